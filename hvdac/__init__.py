@@ -1,0 +1,45 @@
+"""Trains neural audio codecs on clusters. `__all__` is the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hvdac.cluster.protocol import Cluster
+    from hvdac.data.store import Store
+    from hvdac.engine.schedule import Schedule
+    from hvdac.engine.task import Audio, Mean, Task
+    from hvdac.engine.trainer import Trainer
+    from hvdac.errors import UserError
+    from hvdac.tasks.context import Context
+
+__version__ = "0.1.0"
+__all__ = [
+    "Audio",
+    "Cluster",
+    "Context",
+    "Mean",
+    "Schedule",
+    "Store",
+    "Task",
+    "Trainer",
+    "UserError",
+]
+
+_HOMES = {
+    "Audio": "engine.task",
+    "Cluster": "cluster.protocol",
+    "Context": "tasks.context",
+    "Mean": "engine.task",
+    "Schedule": "engine.schedule",
+    "Store": "data.store",
+    "Task": "engine.task",
+    "Trainer": "engine.trainer",
+    "UserError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the command line catches signals within moments of starting.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvdac' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hvdac.{_HOMES[name]}"), name)

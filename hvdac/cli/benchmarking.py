@@ -1,0 +1,170 @@
+"""Times the real trainer beside the stock classes, on the same ranks and the same batches."""
+
+import ctypes
+import gc
+import json
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from hvdac.cli.training import make_context
+from hvdac.cluster.protocol import Cluster, on_rank_zero
+from hvdac.config import Config
+from hvdac.console import say
+from hvdac.data.build import StoreBuild
+from hvdac.data.corpus import list_corpus
+from hvdac.data.extract import plan_shards, write_shard
+from hvdac.data.recipe import Group, Recipe
+from hvdac.data.sampler import Excerpts
+from hvdac.data.store import Store
+from hvdac.engine.metrics import peak_gib
+from hvdac.engine.run import METRICS
+from hvdac.engine.schedule import Schedule
+from hvdac.engine.trainer import Trainer
+from hvdac.errors import UserError
+from hvdac.tasks.codec.stock import StockStep
+from hvdac.tasks.codec.task import CodecTask
+from hvdac.tasks.context import Context
+from hvdac.tasks.torchkit.device import choose_device
+
+_WARM_UP = 3  # steps that pay for TorchScript's profiling, cuDNN's tuning and fresh memory
+
+
+def compare(
+    cluster: Cluster, config: Config, store: Path | None, timed: int, baselines: Sequence[str]
+) -> dict[str, Any]:
+    if config.task != "codec":
+        raise UserError(
+            f"There is no stock step for the task {config.task}. Give a codec's config."
+        )
+    with tempfile.TemporaryDirectory(prefix="hvdac-benchmark-") as scratch:
+        folder = Path(scratch)
+        with Store(store or _noise_store(folder, config.settings.model.sample_rate)) as opened:
+            context = make_context(cluster, config, [opened], None)
+            device = choose_device(cluster, config.compute)
+            # The baselines go first, since hvdac's task retunes the process's allocator.
+            stock = {kind: _time_stock(config, context, device, timed, kind) for kind in baselines}
+            ours = _time_hvdac(config, context, device, timed, folder / "run")
+    for figures in stock.values():
+        figures["speedup"] = figures["step_seconds"] / ours["step_seconds"]
+        figures["memory_ratio"] = ours["peak_gib"] / figures["peak_gib"]
+    return {
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "ranks": cluster.size,
+        "threads": torch.get_num_threads(),
+        "batch_size": context.batch_size,
+        "hvdac": ours,
+        "baselines": stock,
+    }
+
+
+def describe(figures: dict[str, Any]) -> str:
+    ours = figures["hvdac"]
+    lines = [
+        "{device}, batch {batch_size}, ranks {ranks}, threads a rank {threads}".format(**figures),
+        f"{'hvdac ' + ours['precision']:11}{ours['step_seconds']:8.3f} s/step"
+        f"{ours['peak_gib']:7.2f} GiB",
+    ]
+    lines += [
+        f"{kind:11}{stock['step_seconds']:8.3f} s/step{stock['peak_gib']:7.2f} GiB   hvdac is "
+        f"{stock['speedup']:.2f}x as fast, in {stock['memory_ratio']:.0%} of the memory"
+        for kind, stock in figures["baselines"].items()
+    ]
+    return "\n".join(lines)
+
+
+def _time_hvdac(
+    config: Config, context: Context, device: torch.device, timed: int, run: Path
+) -> dict[str, Any]:
+    _reset_peak(device)
+    task = CodecTask(config.settings, context)
+    # The early checkpoint is there so that the peak includes one being written.
+    schedule = Schedule(
+        steps=_WARM_UP + timed, log_every=1, milestones={"early": 1}, keep=1, save_minutes=1e6
+    )
+    Trainer(task, run, schedule, cluster=context.cluster).run()
+    text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
+    lines = [json.loads(line) for line in text.splitlines()[_WARM_UP:]]
+    figures = {
+        f"{part}_seconds": statistics.median(line[f"time/{part}"] for line in lines)
+        for part in ("step", "data", "compute", "communication")
+    }
+    precision = "fp32" if task.layers.dtype == torch.float32 else "bf16"
+    return figures | {"peak_gib": _peak(device), "precision": precision}
+
+
+def _time_stock(
+    config: Config, context: Context, device: torch.device, timed: int, kind: str
+) -> dict[str, Any]:
+    cluster = context.cluster
+    if cluster.rank == 0:
+        say(f"Timing the baseline: {kind}...")
+    _reset_peak(device)
+    update = StockStep(config.settings, device, bf16=kind == "autocast")
+    models = [update.generator, update.gan.discriminator]
+    if cluster.size > 1:
+        _join_torch_group(cluster, device)
+        models = [DistributedDataParallel(model) for model in models]
+    if kind == "compile":
+        options: dict[str, Any] = {"compile_threads": 1} if cluster.size > 1 else {}
+        models = [torch.compile(model, options=options) for model in models]
+    update.generator, update.gan.discriminator = models
+    excerpts, times = Excerpts(context.train, config.settings.data, context.seed), []
+    for step in range(_WARM_UP + timed):
+        audio = torch.from_numpy(np.stack([excerpts[at] for at in context.positions(step)]))
+        began = time.perf_counter()
+        float(update(audio.to(device)))  # reading the loss waits for a GPU
+        times.append(time.perf_counter() - began)
+    if cluster.size > 1:
+        torch.distributed.destroy_process_group()
+    seconds = statistics.mean(cluster.allgather(statistics.median(times[_WARM_UP:])))
+    return {"step_seconds": seconds, "peak_gib": _peak(device)}
+
+
+def _join_torch_group(cluster: Cluster, device: torch.device) -> None:
+    hosts = cluster.allgather(socket.gethostname())
+    host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
+    meeting = None
+    if cluster.rank == 0:
+        meeting = torch.distributed.TCPStore(host, 0, cluster.size, True, wait_for_workers=False)
+    port = cluster.broadcast(meeting.port if meeting else 0)
+    meeting = meeting or torch.distributed.TCPStore(host, port, cluster.size)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    torch.distributed.init_process_group(
+        backend, store=meeting, rank=cluster.rank, world_size=cluster.size
+    )
+
+
+def _reset_peak(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak(device: torch.device) -> float:
+    return torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else peak_gib()
+
+
+def _noise_store(folder: Path, rate: int) -> Path:
+    soundfile.write(folder / "noise.wav", np.random.default_rng(0).normal(0, 0.1, 30 * rate), rate)
+    recipe, store = Recipe(rate, {"noise": Group(["noise.wav"])}), folder / "store"
+    build = StoreBuild(store, recipe, plan_shards(store, recipe, list_corpus(recipe, folder)))
+    for job in build.begin():
+        write_shard(job, strict=True)
+    build.finish(strict=True)
+    return store

@@ -1,0 +1,52 @@
+"""Gathers the commands, and turns mistakes into messages."""
+
+import warnings
+
+import click
+
+from hvdac import __version__
+from hvdac.cli import features, install, jobs, models, runs, train
+from hvdac.cluster.launcher import let_rank_zero_speak
+from hvdac.console import say
+from hvdac.errors import INTERRUPTED, MISTAKE, UserError
+
+_COMMANDS = (
+    features.features,
+    train.train,
+    train.config,
+    train.benchmark,
+    runs.status,
+    runs.stop,
+    runs.logs,
+    models.export,
+    jobs.launch,
+    jobs.submit,
+    install.install_horovod,
+    install.doctor,
+)
+
+
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="hvdac")
+def hvdac() -> None:
+    """Train a Descript Audio Codec on your own audio, on one machine or many."""
+
+
+def run() -> int:
+    """Runs the command line, and returns its exit status."""
+    # The `dac` package uses parts of torch that are deprecated, which a user cannot change.
+    warnings.filterwarnings("ignore", r".*torch\.(nn\.utils\.weight_norm|jit\.script)")
+    try:
+        return int(hvdac.main(prog_name="hvdac", standalone_mode=False) or 0)
+    except click.Abort:
+        say("Interrupted.")
+        return INTERRUPTED
+    except click.ClickException as error:
+        let_rank_zero_speak()
+        error.show()
+    except UserError as error:
+        let_rank_zero_speak()
+        say(f"Error: {error}")
+    except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        say(f"Error: {error.filename}: {error.strerror}. Check the path and its permissions.")
+    return MISTAKE

@@ -1,0 +1,131 @@
+"""Wires a config, stores and a cluster into a run."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvdac import __version__
+from hvdac.cluster.protocol import Cluster
+from hvdac.config import Config
+from hvdac.console import say
+from hvdac.data.stage import check_quickly
+from hvdac.data.store import Store
+from hvdac.engine import checkpoints
+from hvdac.engine.metrics import gather
+from hvdac.engine.trainer import Trainer
+from hvdac.errors import UserError
+from hvdac.files import write_json
+from hvdac.tasks.context import Context
+
+
+class Paths(NamedTuple):
+    train: Sequence[Path]
+    valid: Path | None
+    test: Path | None
+    out: Path
+
+
+def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) -> bool:
+    """Returns whether the run is finished."""
+    if config.schedule.patience and not paths.valid:
+        raise UserError("Patience counts validations. Give a store to --valid.")
+    train = [_open(cluster, path) for path in paths.train]
+    valid, test = (_open(cluster, path) if path else None for path in (paths.valid, paths.test))
+    definition = _dotted(config.definition()) | {"--train": [_identity(one) for one in train]}
+    if valid:  # a run may gain a validation store, but scores of two cannot be compared
+        definition["--valid"] = _identity(valid)
+    others = {"--test": test and _identity(test), "hvdac": __version__}
+    _check_ranks_agree(cluster, definition | dataclasses.asdict(config.schedule) | others)
+
+    context = make_context(cluster, config, train, valid)
+    if test and test.sample_rate != train[0].sample_rate:
+        raise UserError(
+            f"{test.path} holds {test.sample_rate} Hz audio, unlike {train[0].path}. Extract it "
+            f"again with --sample-rate {train[0].sample_rate}."
+        )
+    task = config.task_class(config.settings, context)
+    if cluster.rank == 0 and type(task).__str__ is not object.__str__:
+        say(str(task))
+    if profile and cluster.rank == 0:
+        from hvdac.tasks.torchkit.profile import Profiled
+
+        task = Profiled(task, paths.out / "trace.json")
+    trainer = Trainer(task, paths.out, config.schedule, cluster=cluster, definition=definition)
+    finished = trainer.run().finished
+    if profile and cluster.rank == 0:
+        task.finish()
+    if finished and test:
+        del task, trainer  # frees their device memory
+        _test_and_export(config, dataclasses.replace(context, valid=test), paths.out)
+    return finished
+
+
+def make_context(
+    cluster: Cluster, config: Config, train: Sequence[Store], valid: Store | None
+) -> Context:
+    size, seed = config.stream.batch_size, config.stream.seed
+    if size < cluster.size:
+        raise UserError(
+            f"The batch of {size} is the whole job's, and leaves some of the {cluster.size} ranks "
+            f"no example. Start {size} ranks or fewer, or raise --batch-size."
+        )
+    return Context(
+        cluster=cluster,
+        train=train,
+        valid=valid,
+        batch_size=size,
+        seed=seed,
+        compute=config.compute,
+    )
+
+
+def _open(cluster: Cluster, path: Path) -> Store:
+    store = Store(path)
+    check_quickly(path, cluster.local_rank, cluster.local_size)
+    return store
+
+
+def _identity(store: Store) -> dict[str, Any]:
+    """By content, so that a store may move."""
+    groups = list(store.groups.values())
+    return {"recordings": len(store), "digest": store.header["digest"], "weights": groups}
+
+
+def _dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections' keys side by side, so that a difference is shown alone."""
+    flat = {}
+    for key, value in values.items():
+        is_section = isinstance(value, dict) and value
+        flat |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}
+    return flat
+
+
+def _check_ranks_agree(cluster: Cluster, values: Mapping[str, Any]) -> None:
+    first, *others = cluster.allgather(values)
+    for rank, own in enumerate(others, 1):
+        for key in sorted(first.keys() | own.keys()):
+            if own.get(key) != first.get(key):
+                raise UserError(
+                    f"The ranks differ in {key}: {first.get(key)} on rank 0, {own.get(key)} on rank "
+                    f"{rank}. Give every node the same hvdac, config and stores."
+                )
+
+
+def _test_and_export(config: Config, context: Context, run: Path) -> None:
+    cluster, saved, state = context.cluster, None, {}
+    if cluster.rank == 0:
+        folder = checkpoints.Checkpoints(run)
+        saved = folder.best() or folder.find("latest")
+        state = checkpoints.read(saved.path).state
+    task = config.task_class(config.settings, context)
+    task.restore(cluster.broadcast(state))
+    scores, _ = gather(cluster, task.evaluate())
+    if saved:
+        write_json(run / "test.json", {"step": saved.step} | scores)
+        say(f"Step {saved.step} on the test store: {task.score} {scores[task.score]:.4f}.")
+        if config.task == "codec":
+            from hvdac.tasks.codec import weights
+
+            weights.save_dac(weights.load(saved.path), run / "weights.pth")
+            say(f"Exported it to {run / 'weights.pth'}.")

@@ -1,0 +1,1 @@
+"""Ranks, and the means of starting them."""

@@ -1,0 +1,71 @@
+"""Examines an installation. Each part is tried in a process of its own, where it may crash."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hvdac.cluster.build import APT_LINE, TOOLS, has_gpu, mpi_version
+from hvdac.cluster.supervisor import mpirun_flags
+
+_TORCH = """import torch
+print(torch.__version__, "with", torch.cuda.device_count(), "GPUs")"""
+_DAC = "import dac; print(dac.__version__)"
+_MPI4PY = """import mpi4py.MPI
+print(mpi4py.__version__, "on", mpi4py.MPI.Get_library_version().split(",")[0].splitlines()[0])"""
+_HOROVOD = """import horovod, horovod.torch as hvd
+assert hvd.mpi_built(), "it was built without MPI"
+print(horovod.__version__, "with MPI and NCCL" if hvd.nccl_built() else "with MPI, for CPUs")"""
+_TWO_RANKS = """import numpy
+from hvdac.cluster.launcher import joined
+with joined(horovod=True) as cluster:
+    ones = numpy.ones(1)
+    cluster.allreduce("doctor", ones)()
+    assert ones[0] == 2, "the ranks did not meet"
+    if cluster.rank == 0:
+        print("2 ranks summed an array")"""
+
+
+class Finding(NamedTuple):
+    part: str
+    found: str
+    cure: str | None
+
+
+def examine() -> Iterator[Finding]:
+    gpu, mpi = has_gpu(), mpi_version()
+    torch = _try("torch", _TORCH, "pip install --force-reinstall torch torchaudio")
+    if gpu and torch.found.endswith("with 0 GPUs"):
+        torch = torch._replace(cure="Install a CUDA build of torch that this driver supports.")
+    yield torch
+    yield _try("dac", _DAC, "Install the torchaudio from the same index as your torch.")
+    needed = f"Load your site's modules, or run: {APT_LINE}"
+    missing = ", ".join(tool for tool in TOOLS if not shutil.which(tool))
+    yield Finding(
+        "tools", f"no {missing}" if missing else ", ".join(TOOLS), missing and needed or None
+    )
+    yield Finding(
+        "MPI", mpi or "no mpirun: hvdac runs in one process only", None if mpi else needed
+    )
+    if not mpi:
+        return
+    mpi4py = _try("mpi4py", _MPI4PY, "pip install --force-reinstall --no-binary mpi4py mpi4py")
+    yield mpi4py
+    horovod = _try("Horovod", _HOROVOD, "hvdac install-horovod")
+    if gpu and horovod.found.endswith("for CPUs"):
+        horovod = horovod._replace(cure="hvdac install-horovod --nccl")
+    yield horovod
+    if not (mpi4py.cure or horovod.cure):
+        cure = "Make mpirun, mpi4py and Horovod use one MPI; then run: hvdac install-horovod"
+        yield _try("allreduce", _TWO_RANKS, cure, ["mpirun", *mpirun_flags(), "-np", "2"])
+
+
+def _try(part: str, code: str, cure: str, launcher: Sequence[str] = ()) -> Finding:
+    command = ["timeout", "120", *launcher, sys.executable, "-W", "ignore", "-c", code]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    output = done.stderr if done.returncode else done.stdout
+    lines = [line for line in output.splitlines() if line.strip("- ")]
+    errors = [line for line in lines if "Error" in line]
+    found = (errors or lines or [f"it ended with status {done.returncode}"])[-1]
+    return Finding(part, found.strip()[:200], cure if done.returncode else None)

@@ -1,0 +1,100 @@
+"""The cluster of a job under MPI: Horovod sums arrays, and mpi4py carries everything else."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from hvdac.cluster.watchdog import Watchdog
+from hvdac.errors import UserError
+
+T = TypeVar("T")
+
+
+class MpiCluster:
+    def __init__(self, expected_size: int) -> None:
+        # A waiting rank would otherwise spin on a core that a working one needs.
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        os.environ.setdefault("OMPI_MCA_orte_execute_quiet", "1")  # we say why we abort
+        try:
+            from mpi4py import MPI
+            from mpi4py.util import pkl5
+        except (ImportError, RuntimeError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(
+                f"A launcher started this command, but MPI does not load ({cause}). "
+                "Run `hvdac doctor`."
+            ) from error
+        world = MPI.COMM_WORLD
+        if world.size != expected_size:
+            raise UserError(
+                f"A launcher started {expected_size} processes, but MPI has not joined them, and "
+                "each would act as rank 0. Start the job with horovodrun, or with the mpirun of "
+                "the MPI that `hvdac doctor` names."
+            )
+        if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+            raise UserError("This MPI lacks MPI_THREAD_MULTIPLE. Load one that is built with it.")
+        node = world.Split_type(MPI.COMM_TYPE_SHARED)
+        self.rank, self.size = world.rank, world.size
+        self.local_rank, self.local_size = node.rank, node.size
+        self._world = world
+        self._large = pkl5.Intracomm(world)  # has no limit of 2 GiB, and does not copy arrays
+        self._watchdog = Watchdog(world.Dup())
+        self._horovod: Any = None
+
+    def start_horovod(self) -> None:
+        # Which tensors Horovod fuses depends on timing, and changes the order of the sums.
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+        # Its thread polls the other ranks each cycle; the default of 1 ms takes CPU from the step.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
+        try:
+            import horovod.torch as hvd
+
+            hvd.init()
+        except (ImportError, AttributeError, OSError) as error:
+            raise UserError(
+                f"A launcher started this command, but Horovod does not work here ({error}). "
+                "Run `hvdac install-horovod`."
+            ) from error
+        self._horovod = hvd
+
+    def allreduce(self, name: str, array: Any) -> Callable[[], None]:
+        import torch
+
+        hvd = self._horovod
+        tensor = torch.as_tensor(array)
+        if tensor.is_cuda and not hvd.nccl_built():
+            raise UserError("This Horovod has no GPU support. Run `hvdac install-horovod --nccl`.")
+        handle = hvd.allreduce_async_(tensor, name=name, op=hvd.Sum)
+
+        def wait() -> None:
+            with self._watchdog.waiting():
+                hvd.synchronize(handle)
+
+        return wait
+
+    def broadcast(self, value: T) -> T:
+        with self._watchdog.waiting():
+            received: T = self._large.bcast(value)
+        return received
+
+    def allgather(self, value: T) -> list[T]:
+        with self._watchdog.waiting():
+            return self._world.allgather(value)
+
+    @contextmanager
+    def watch(self, seconds: float) -> Iterator[None]:
+        self._watchdog.allow(seconds)
+        try:
+            yield
+        finally:
+            self._watchdog.allow(None)
+
+    def close(self) -> None:
+        self._world.barrier()
+        self._watchdog.stop()
+        if self._horovod:
+            self._horovod.shutdown()
+
+    def fail(self, message: str, status: int) -> NoReturn:
+        self._watchdog.fail(message, status)

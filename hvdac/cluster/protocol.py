@@ -1,0 +1,59 @@
+"""What the ranks of a job can do together."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Cluster(Protocol):
+    """Every rank makes the same calls in the same order."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    def allreduce(self, name: str, array: Any) -> Callable[[], None]:
+        """Starts summing a contiguous NumPy array or torch tensor in place, over all ranks.
+
+        Returns a function that waits for the sum, which has the same bits on every rank.
+        """
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, of any size."""
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's small value, in the order of the ranks."""
+
+    def watch(self, seconds: float) -> AbstractContextManager[None]:
+        """Ends the job if the block takes this rank longer than `seconds`."""
+
+
+class OneProcess:
+    """The cluster of a command that no launcher started."""
+
+    rank, size, local_rank, local_size = 0, 1, 0, 1
+
+    def allreduce(self, name: str, array: Any) -> Callable[[], None]:
+        return lambda: None
+
+    def broadcast(self, value: T) -> T:
+        return value
+
+    def allgather(self, value: T) -> list[T]:
+        return [value]
+
+    def watch(self, seconds: float) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def share(cluster: Cluster, count: int) -> range:
+    """This rank's part of `range(count)`. Parts differ in size by one at most, and may be empty."""
+    return range(count * cluster.rank // cluster.size, count * (cluster.rank + 1) // cluster.size)
+
+
+def on_rank_zero(cluster: Cluster, work: Callable[[], T]) -> T:
+    """Has rank 0 alone do the work, and gives every rank the result."""
+    return cluster.broadcast(work() if cluster.rank == 0 else None)  # type: ignore[return-value]

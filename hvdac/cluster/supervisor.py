@@ -1,0 +1,111 @@
+"""Starts a job under horovodrun or mpirun, forwards signals to it, and starts it again."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from hvdac.cluster.build import APT_LINE, mpi_version
+from hvdac.console import say
+from hvdac.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
+
+# Ranks on other nodes get a bare environment unless these are passed on.
+_EXPORTED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
+_EXPORTED_PREFIXES = ("HOROVOD_", "HVDAC_", "NCCL_", "TORCH", "UCX_")
+
+
+def search_path() -> str:
+    """PATH with this environment's commands first, as if it were activated."""
+    return f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+
+
+def mpirun_flags(export: bool = True) -> list[str]:
+    version = mpi_version()
+    if version is None:
+        raise UserError(f"There is no mpirun. Load your site's MPI module, or run: {APT_LINE}")
+    if "Open MPI" not in version and "OpenRTE" not in version:
+        return []  # MPICH and Intel MPI pass the environment on, and do not count slots
+    # Open MPI would pin each rank to one core, and refuse more ranks than cores.
+    flags = ["--oversubscribe", "--bind-to", "none"]
+    if os.geteuid() == 0:
+        flags.append("--allow-run-as-root")
+    for name in sorted(os.environ) if export else ():
+        if name in _EXPORTED or name.startswith(_EXPORTED_PREFIXES):
+            flags += ["-x", name]
+    return flags
+
+
+def launcher_command(horovodrun: bool, arguments: Sequence[str]) -> list[str]:
+    if not horovodrun:
+        return ["mpirun", *mpirun_flags(), *arguments]
+    if not shutil.which("horovodrun", path=search_path()):
+        raise UserError("There is no horovodrun. Run `hvdac install-horovod`.")
+    return ["horovodrun", *arguments]
+
+
+class Supervisor:
+    """The first INT, TERM, HUP or USR1 asks the ranks to save and stop; a second INT ends them."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+        self._asked = self._insisted = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                signal.signal(number, self._on_signal)
+
+    def run(self, restarts: int) -> int:
+        for attempt in range(restarts + 1):
+            status = self._run_once()
+            if status in (0, INTERRUPTED, MISTAKE):
+                return status
+            if self._asked:  # the ranks were stopped before they could answer
+                return INTERRUPTED
+            if attempt < restarts:
+                say(f"The job failed (status {status}). Restart {attempt + 1} of {restarts}.")
+        return status if status > 0 else CRASHED
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._insisted = self._asked and number == signal.SIGINT
+        self._asked = True
+
+    def _run_once(self) -> int:
+        # In a session of its own, since mpirun answers INT and TERM by killing the ranks in 2 s.
+        job = subprocess.Popen(
+            self._command,
+            env=os.environ | {"PATH": search_path()},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        # Ends the job when its input closes, which happens even if this process is killed.
+        guard = ["sh", "-c", 'read -r _; kill -TERM "-$0" 2>/dev/null', str(job.pid)]
+        started: set[psutil.Process] = set()
+        forwarded = False
+        leader = psutil.Process(job.pid)
+        with subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True):
+            while job.poll() is None and not self._insisted:
+                with suppress(psutil.Error):
+                    family = [leader, *leader.children(recursive=True)]
+                    started = {one for one in started | set(family) if one.is_running()}
+                    forwarded = forwarded or (self._asked and _ask_to_stop(family))
+                time.sleep(0.25)
+        for left in psutil.wait_procs(started - {leader}, timeout=3)[1]:
+            with suppress(psutil.Error):
+                left.kill()
+        return job.wait()
+
+
+def _ask_to_stop(family: Sequence[psutil.Process]) -> bool:
+    """Signals mpirun, which horovodrun would not, once it has ranks to pass the signal to."""
+    for process in family:
+        if process.name().startswith(("mpirun", "mpiexec", "orterun", "prterun", "prte")):
+            if process.children():
+                process.send_signal(signal.SIGUSR1)
+                return True
+    return False

@@ -1,0 +1,76 @@
+"""Messages and progress, on standard error."""
+
+import sys
+import time
+from types import TracebackType
+
+import rich.console
+import rich.progress
+
+
+def say(text: str) -> None:
+    # One write: under MPI, the parts of a `print` interleave between ranks.
+    sys.stderr.write(text + "\n")
+    sys.stderr.flush()
+
+
+def clock(seconds: float) -> str:
+    days, rest = divmod(round(seconds), 86400)
+    return f"{f'{days}d ' if days else ''}{rest // 3600}:{rest // 60 % 60:02}:{rest % 60:02}"
+
+
+class Progress:
+    """A bar with an ETA: live on a terminal; elsewhere, as under MPI, a line now and then."""
+
+    def __init__(self, label: str, total: int, done: int = 0, quiet_seconds: float = 10) -> None:
+        self.label, self.total, self.done = label, total, done
+        self._quiet_seconds = quiet_seconds
+        self._said = time.monotonic()
+        self._first: tuple[float, int] | None = None  # the rate leaves out start-up
+        self._live = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("ETA {task.fields[eta]}"),
+            console=rich.console.Console(stderr=True, soft_wrap=True),
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._live.add_task(label, total=total, completed=done, eta="?")
+
+    def __enter__(self) -> "Progress":
+        self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._live.stop()
+
+    def update(self, done: int) -> None:
+        now = time.monotonic()
+        if self._first is None and done > self.done:
+            self._first = now, done
+        self.done = done
+        self._live.update(self._task, completed=done, description=self.label, eta=self._eta())
+        if self._live.disable and now - self._said > self._quiet_seconds:
+            say(self.line())
+
+    def seconds_left(self) -> float | None:
+        if self.done >= self.total:
+            return 0
+        if self._first is None or self.done <= self._first[1]:
+            return None
+        pace = (time.monotonic() - self._first[0]) / (self.done - self._first[1])
+        return pace * (self.total - self.done)
+
+    def line(self) -> str:
+        self._said = time.monotonic()
+        filled = 10 * self.done // max(self.total, 1)
+        return f"{self.label} {self.done}/{self.total} [{'#' * filled:-<10}] ETA {self._eta()}"
+
+    def _eta(self) -> str:
+        left = self.seconds_left()
+        return "?" if left is None else clock(left)

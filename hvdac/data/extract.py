@@ -1,0 +1,181 @@
+"""Turns a corpus's entries into shards: decode once, make mono, resample."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soxr
+
+from hvdac.data.corpus import Entry
+from hvdac.data.decode import AudioFile, Undecodable
+from hvdac.data.recipe import Recipe
+from hvdac.data.store import UNFINISHED, shard_name
+from hvdac.data.writer import AudioWriter, new_hdf5
+from hvdac.errors import UserError
+from hvdac.files import checksum, fingerprint, write_json
+
+_MAX_ENTRIES = 20_000  # in a shard
+_MAX_SAMPLE = 1e12  # squares of larger values overflow float32
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """One shard's work. It counts as done once its receipt is written."""
+
+    store: Path
+    number: int
+    recipe: Recipe
+    entries: Sequence[Entry]
+
+    @property
+    def receipt(self) -> Path:
+        return self.store / UNFINISHED / f"{self.number:05}.json"
+
+    def key(self) -> str:
+        recipe = self.recipe
+        return fingerprint([recipe.sample_rate, recipe.channels, recipe.mel, self.entries])
+
+
+def plan_shards(store: Path, recipe: Recipe, entries: Sequence[Entry]) -> list[ShardJob]:
+    """Cuts by the sources' sizes alone, so the store is the same whoever builds it."""
+    sharing = Counter(entry.path for entry in entries)
+    sizes = [max(entry.size, 0) / sharing[entry.path] for entry in entries]
+    # About 32 shards, so that a small corpus spreads over cores, of 1 to 512 MiB of source each.
+    target = 2 ** min(max(math.ceil(math.log2(sum(sizes) / 32 + 1)), 20), 29)
+    shards: list[list[Entry]] = []
+    held = math.inf
+    for entry, size in zip(entries, sizes, strict=True):
+        if held >= target or len(shards[-1]) == _MAX_ENTRIES:
+            shards.append([])
+            held = 0
+        shards[-1].append(entry)
+        held += size
+    return [ShardJob(store, number, recipe, part) for number, part in enumerate(shards)]
+
+
+def write_shard(job: ShardJob, strict: bool) -> None:
+    path = job.store / shard_name(job.number)
+    with new_hdf5(path) as file:
+        shard = _Shard(job.recipe, AudioWriter(file, job.recipe.sample_rate, job.recipe.mel))
+        try:
+            for entry in job.entries:
+                shard.add(entry)
+                if strict and shard.skipped:
+                    raise strict_error(*shard.skipped[0])
+        finally:
+            shard.close()
+        shard.writer.flush()
+    receipt = {
+        "key": job.key(),
+        "file": {"bytes": path.stat().st_size, "checksum": checksum(path)},
+        "rows": shard.rows,
+        "skipped": shard.skipped,
+        "warnings": shard.warnings,
+        "not_audio": shard.not_audio,
+        "mel_sums": shard.writer.mel_sums.tolist(),
+    }
+    write_json(job.receipt, receipt)
+
+
+def strict_error(path: str, reason: str) -> UserError:
+    return UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
+
+
+@dataclass
+class _Shard:
+    recipe: Recipe
+    writer: AudioWriter
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    not_audio: int = 0
+    _audio: AudioFile | None = None  # kept open for the file's next segment
+
+    def close(self) -> None:
+        if self._audio:
+            self._audio.close()
+        self._audio = None
+
+    def add(self, entry: Entry) -> None:
+        mark = self.writer.mark()
+        try:
+            audio = self._open(entry)
+            split = self.recipe.channels == "split" and audio.channels > 1
+            channels = range(audio.channels) if split else [None]
+            rows = [self._add_channel(entry, audio, channel) for channel in channels]
+        except Undecodable as error:
+            self.writer.undo(mark)
+            if entry.claimed or self._audio:
+                segment = "" if entry.offset is None else f"segment {entry.id}: "
+                self.skipped.append((entry.path, f"{segment}{error}"))
+            else:
+                self.not_audio += 1
+            self.close()
+            return
+        self.rows += rows
+        seconds = rows[0]["length"] / self.recipe.sample_rate
+        if audio.damage:
+            self._warn(entry, f"truncated: {audio.damage}; what decodes is kept")
+        elif seconds < 0.99 * (entry.duration or 0) - 0.1:
+            self._warn(entry, f"truncated: {seconds:.2f} s of the {entry.duration:.2f} s listed")
+
+    def _open(self, entry: Entry) -> AudioFile:
+        if self._audio is None or self._audio.path != entry.path:
+            self.close()
+            if entry.size < 0:
+                raise Undecodable("there is no such file")
+            self._audio = AudioFile(entry.path)
+        return self._audio
+
+    def _warn(self, entry: Entry, reason: str) -> None:
+        if (entry.path, reason) not in self.warnings[-1:]:
+            self.warnings.append((entry.path, reason))
+
+    def _add_channel(self, entry: Entry, audio: AudioFile, channel: int | None) -> dict[str, Any]:
+        mono = self._mono(entry, audio, channel)
+        row = self.writer.add(resampled(mono, audio.rate, self.recipe.sample_rate))
+        if not row["length"]:
+            raise Undecodable("it starts past the file's end" if entry.offset else "it is empty")
+        return row | {
+            "id": entry.id if channel is None else f"{entry.id}#{channel}",
+            "path": entry.path,
+            "text": entry.text,
+            "group": entry.group,
+            "source": entry.source,
+            "source_rate": audio.rate,
+            "source_channels": audio.channels,
+        }
+
+    def _mono(self, entry: Entry, audio: AudioFile, channel: int | None) -> Iterator[np.ndarray]:
+        start, stop = round((entry.offset or 0) * audio.rate), None
+        if entry.offset is not None and entry.duration is not None:
+            stop = start + round(entry.duration * audio.rate)
+        mix = np.full(audio.channels, 1 / audio.channels, np.float32)
+        before = after = 0.0
+        for block in audio.blocks(start, stop):
+            if not -_MAX_SAMPLE < block.min() <= block.max() < _MAX_SAMPLE:
+                raise Undecodable("it holds samples that are not finite, or absurdly large")
+            if channel is not None or audio.channels == 1:
+                yield np.ascontiguousarray(block[:, channel or 0])
+            else:
+                mono = block @ mix
+                before += float(np.vdot(block, block)) / audio.channels
+                after += float(mono @ mono)
+                yield mono
+        # Unrelated channels keep 1 / channels of their power; opposed ones keep far less.
+        if after < before / audio.channels / 4:
+            self._warn(entry, "mixing its channels cancels the signal; use --channels split")
+
+
+def resampled(pieces: Iterator[np.ndarray], source: int, target: int) -> Iterator[np.ndarray]:
+    if source == target:
+        yield from pieces
+        return
+    stream = soxr.ResampleStream(source, target, 1, "float32")
+    for piece in pieces:
+        yield stream.resample_chunk(piece)
+    yield stream.resample_chunk(np.empty(0, np.float32), last=True)

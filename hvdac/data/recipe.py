@@ -1,0 +1,57 @@
+"""What goes into a store: groups of sources, and the features to compute."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from hvdac.errors import UserError
+from hvdac.settings import Count, Decay, Positive, SampleRate
+
+
+@dataclass(frozen=True)
+class Group:
+    sources: Annotated[list[str], Field(min_length=1)]
+    weight: Positive = 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sample_rate: SampleRate
+    groups: Annotated[dict[str, Group], Field(min_length=1)]
+    channels: Literal["mix", "split"] = "mix"
+    mel: Annotated[int, Field(ge=1, le=128)] | None = None
+    valid_fraction: Decay = 0
+    limit: Count | None = None
+
+
+def groups_of(sources: Sequence[Path]) -> dict[str, Any]:
+    """One group a source, named after it, and after its parents too where names collide."""
+    paths = [Path(os.path.abspath(source)) for source in sources]
+    if twice := [path for path, count in Counter(paths).items() if count > 1]:
+        raise UserError(f"{twice[0]} is given twice. Give it once; a recipe can raise its weight.")
+    bare = [path if path.is_dir() else path.with_name(_stem(path.name)) for path in paths]
+    parts = [path.parts for path in (bare if len(set(bare)) == len(bare) else paths)]
+
+    def name(own: tuple[str, ...]) -> str:
+        depth = 1
+        while sum(other[-depth:] == own[-depth:] for other in parts) > 1:
+            depth += 1
+        return printable("-".join(own[-depth:]))
+
+    names = [name(own) for own in parts]
+    names = names if len(set(names)) == len(names) else [printable(str(path)) for path in paths]
+    return {key: {"sources": [str(path)]} for key, path in zip(names, paths, strict=True)}
+
+
+def _stem(name: str) -> str:
+    return Path(name.removesuffix(".gz")).stem
+
+
+def printable(text: str) -> str:
+    """HDF5 strings hold neither NUL nor the bytes of a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

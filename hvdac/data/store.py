@@ -1,0 +1,168 @@
+"""Reads a feature store. docs/stores.md describes the format."""
+
+import json
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from hvdac.errors import UserError
+from hvdac.files import checksum
+
+FORMAT = 1
+BLOCK = 256  # samples that share a scale and a power; every recording starts on a block
+HEADER, INDEX, UNFINISHED = "store.json", "index.h5", "unfinished"
+MAX_OPEN_SHARDS = 64
+
+
+class Recording(NamedTuple):
+    """What a store knows of a recording. `length` is in samples, and `loudness` in LUFS."""
+
+    id: str
+    path: str
+    text: str
+    group: str
+    length: int
+    loudness: float
+
+
+class Store:
+    """A finished store, read-only. Threads may share one; open it anew after a fork.
+
+    >>> store = Store("features/speech")
+    >>> store.recording(0).text, store.audio(0, 0, store.sample_rate)
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.header = read_header(self.path)
+        self.sample_rate: int = self.header["sample_rate"]
+        self.groups: dict[str, float] = self.header["groups"]  # each group's weight
+        self._lock = threading.Lock()
+        self._shards: OrderedDict[int, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
+        if problem := file_problem(self.path, INDEX, self.header["files"][INDEX], True):
+            raise damaged(self.path, problem)
+        with self._reading(INDEX):
+            self._index = h5py.File(self.path / INDEX, "r", locking=False)
+        self.lengths, self.group_numbers = self.column("length"), self.column("group")
+        self._shard_numbers, self._starts = self.column("shard"), self.column("start")
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._shards:
+            self._shards.popitem()[1][0].close()
+        self._index.close()
+
+    def column(self, name: str) -> np.ndarray:
+        """A whole column of the index."""
+        data = self._index[name]
+        return np.asarray(data.asstr()[:] if data.dtype == object else data[:])
+
+    def recording(self, number: int) -> Recording:
+        key, path, text = (self._index[name][number].decode() for name in ("id", "path", "text"))
+        group = list(self.groups)[self.group_numbers[number]]
+        loudness = float(self._index["loudness"][number])
+        return Recording(key, path, text, group, int(self.lengths[number]), loudness)
+
+    def audio(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A recording's samples `[start:stop]`, as float32."""
+        start, stop, _ = slice(start, stop).indices(self.lengths[number])
+        first, last = self._blocks(number, start, max(start, stop))
+        blocks = self._read(number, "samples", first * BLOCK, last * BLOCK).reshape(-1, BLOCK)
+        samples = (blocks * self._read(number, "scale", first, last)[:, None]).ravel()
+        return np.asarray(samples[start % BLOCK :][: max(stop - start, 0)])
+
+    def power(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The K-weighted mean square of each block that samples `[start:stop]` touch."""
+        start, stop, _ = slice(start, stop).indices(self.lengths[number])
+        return self._read(number, "power", *self._blocks(number, start, stop))
+
+    def mel(self, number: int) -> np.ndarray:
+        """A recording's log-mel frames, as float32 [frames, bands]."""
+        if not self.header["mel"]:
+            raise UserError(f"{self.path} has no mel frames. Extract it again with --mel N.")
+        start, count = (int(self._index[name][number]) for name in ("mel_start", "mel_length"))
+        return self._read(number, "mel", start, start + count).astype(np.float32)
+
+    def _blocks(self, number: int, start: int, stop: int) -> tuple[int, int]:
+        origin = int(self._starts[number])
+        return (origin + start) // BLOCK, -(-(origin + stop) // BLOCK)
+
+    def _read(self, number: int, name: str, start: int, stop: int) -> np.ndarray:
+        shard = int(self._shard_numbers[number])
+        with self._lock, self._reading(shard_name(shard)):
+            if shard not in self._shards:
+                if len(self._shards) == MAX_OPEN_SHARDS:
+                    self._shards.popitem(last=False)[1][0].close()
+                # Draws are scattered, so a chunk cache would only cost memory.
+                path = self.path / shard_name(shard)
+                self._shards[shard] = h5py.File(path, "r", locking=False, rdcc_nbytes=0), {}
+            self._shards.move_to_end(shard)
+            file, datasets = self._shards[shard]
+            if name not in datasets:
+                datasets[name] = file[name]
+            return np.asarray(datasets[name][start:stop])
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, RuntimeError) as error:
+            raise damaged(self.path, f"{name} cannot be read ({error})") from error
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05}.h5"
+
+
+def read_header(store: Path) -> dict[str, Any]:
+    if not (store / HEADER).is_file():
+        if (store / UNFINISHED).is_dir():
+            raise UserError(f"{store} is unfinished. Run the command that was writing it again.")
+        problem = "is not a feature store" if store.exists() else "does not exist"
+        raise UserError(f"{store} {problem}. Make one with `hvdac features extract`.")
+    try:
+        header = dict(json.loads((store / HEADER).read_bytes()))
+        version = int(header["format"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(store, f"{HEADER} cannot be read") from error
+    if version > FORMAT:
+        raise UserError(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
+    if missing := {"sample_rate", "groups", "files", "digest", "mel"} - header.keys():
+        raise damaged(store, f"{HEADER} lacks {min(missing)}")
+    return header
+
+
+def file_problem(store: Path, name: str, expected: dict[str, Any], thorough: bool) -> str | None:
+    """What is wrong with one of a store's files: by its size, and if `thorough` its checksum."""
+    path = store / name
+    if Path(name).name != name:
+        return f"{HEADER} lists a file outside the store"
+    if not path.is_file():
+        return f"{name} is missing"
+    if (size := path.stat().st_size) != expected["bytes"]:
+        return f"{name} has {size:,} bytes instead of {expected['bytes']:,}"
+    if thorough and checksum(path) != expected["checksum"]:
+        return f"{name} does not match its checksum"
+    return None
+
+
+def damaged(store: Path, problem: str) -> UserError:
+    return UserError(
+        f"The store {store} is damaged: {problem}. Restore it from a good copy with `hvdac "
+        "features stage`, or extract it again with --overwrite."
+    )

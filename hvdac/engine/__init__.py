@@ -1,0 +1,1 @@
+"""The training loop and the run folder. Knows no framework and no model."""

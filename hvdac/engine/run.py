@@ -1,0 +1,170 @@
+"""A run's folder, which rank 0 alone reads and writes."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdac.console import Progress, say
+from hvdac.engine import metrics
+from hvdac.engine.checkpoints import Checkpoint, Checkpoints
+from hvdac.engine.schedule import Schedule
+from hvdac.engine.task import Audio, State
+from hvdac.errors import UserError
+from hvdac.files import is_locked, locked, remove_partials, write_json, writing
+
+METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
+
+
+class RunWriter:
+    def __init__(self, folder: Path, schedule: Schedule) -> None:
+        self._folder, self._schedule = folder, schedule
+        self.checkpoints = Checkpoints(folder)
+        self._held = ExitStack()
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def open(self, definition: Mapping[str, Any]) -> Checkpoint | None:
+        """Takes the folder, and returns the checkpoint to go on from, if there is one."""
+        self._held.enter_context(locked(self._folder))
+        checkpoint = self.checkpoints.newest_good()
+        if checkpoint:
+            self._check_same_run(checkpoint.definition, json.loads(json.dumps(definition)))
+        elif metrics.last_line(self._folder / METRICS):
+            raise UserError(
+                f"{self._folder} has trained, but its checkpoints are gone. Restore "
+                f"{self.checkpoints.folder}, or choose a new --out to start over."
+            )
+        return checkpoint
+
+    def begin(self, step: int, steps: int, resumed: bool, state: State) -> None:
+        from hvdac.engine.tensorboard import Events  # slow to import, and `status` needs none
+
+        with writing(self._folder):
+            remove_partials(self._folder)
+            remove_partials(self.checkpoints.folder)
+            if step < steps:
+                self._check_space(state)
+            (self._folder / STOP).unlink(missing_ok=True)
+            metrics.rewind(self._folder / METRICS, step)
+            self._events = Events(self._folder / "tensorboard", step + resumed)
+        self.bar = self._held.enter_context(Progress("step", steps, step, quiet_seconds=60))
+        self.report("running")
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._held.close()
+
+    def note(self, text: str) -> None:
+        say(text)
+        with writing(self._folder / LOG), (self._folder / LOG).open("a", errors="replace") as log:
+            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def log(self, step: int, numbers: Mapping[str, float], sounds: Mapping[str, Audio]) -> None:
+        with writing(self._folder):
+            self._events.write(step, numbers, sounds)
+            if step:
+                metrics.append_line(self._folder / METRICS, step, numbers)
+                self.note(f"{self.bar.line()} | {metrics.summary(numbers)}")
+
+    def report(self, state: str) -> None:
+        """Leaves word for `hvdac status`."""
+        facts = {"state": state, "step": self.bar.done, "steps": self.bar.total}
+        write_json(self._folder / PROGRESS, facts | {"eta_seconds": self.bar.seconds_left()})
+
+    def is_asked_to_stop(self) -> bool:
+        return (self._folder / STOP).exists()
+
+    def save(self, checkpoint: Checkpoint, best: float | None) -> None:
+        """Returns once the arrays are copied; a thread writes them."""
+        self.wait()
+        copied = {
+            name: value.copy() if isinstance(value, np.ndarray) else json.loads(json.dumps(value))
+            for name, value in checkpoint.state.items()
+        }
+        history = dict(checkpoint.history)
+        held = Checkpoint(checkpoint.step, checkpoint.definition, history, copied)
+        self._pending = self._writer.submit(self._write, held, best)
+
+    def wait(self, block: bool = True) -> None:
+        """Raises the error of a save that has failed."""
+        if self._pending and (block or self._pending.done()):
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def _write(self, checkpoint: Checkpoint, best: float | None) -> None:
+        # A checkpoint must not outlive, in a power cut, the log lines that lead up to it.
+        for log in (self._folder / METRICS, self._events.path):
+            with writing(log), log.open("ab") as file:
+                os.fsync(file.fileno())
+        self.checkpoints.save(checkpoint, best, self._schedule.milestones, self._schedule.keep)
+
+    def _check_same_run(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        changes = [
+            f"  {key}: {json.dumps(value)} in the run, {json.dumps(given.get(key))} now"
+            for key, value in saved.items()
+            if given.get(key) != value
+        ]
+        if changes:
+            raise UserError(
+                f"{self._folder} holds a different run:\n" + "\n".join(changes) + "\n"
+                "Give the same settings and stores to resume it, or choose a new --out."
+            )
+
+    def _check_space(self, state: State) -> None:
+        size = sum(value.nbytes for value in state.values() if isinstance(value, np.ndarray))
+        # The last few, the best, and the one being written.
+        wanted = self._schedule.keep + 2 + len(self._schedule.milestones)
+        needed = size * max(wanted - len(self.checkpoints.list()), 1)
+        if (free := shutil.disk_usage(self._folder).free) < needed:
+            raise UserError(
+                f"The disk of {self._folder} is too full: checkpoints need {needed / 2**20:,.1f} "
+                f"MiB more, and {free / 2**20:,.1f} MiB are free. Free some space, choose another "
+                "--out, or keep fewer with --set keep=1."
+            )
+
+
+@contextmanager
+def run_writer(folder: Path, schedule: Schedule, rank: int) -> Iterator[RunWriter | None]:
+    writer = None if rank else RunWriter(folder, schedule)
+    try:
+        yield writer
+    finally:
+        if writer:
+            writer.close()
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    checkpoints = Checkpoints(folder)
+    saved, best = checkpoints.list(), checkpoints.best()
+    progress = {"state": "stopped", "step": 0, "steps": None}
+    if (folder / PROGRESS).exists():
+        progress = json.loads((folder / PROGRESS).read_bytes())
+    if not is_locked(folder):
+        progress["eta_seconds"] = None
+        progress["step"] = saved[-1].step if saved else 0  # where the same command goes on from
+        if progress["state"] == "running":
+            progress["state"] = "failed"
+    elif progress["state"] != "running":
+        progress |= {"state": "starting", "eta_seconds": None}
+    return progress | {
+        "best": best and {"step": best.step, "score": best.best, "path": str(best.path)},
+        "checkpoints": [
+            {"step": one.step, "path": str(one.path), "milestone": one.milestone} for one in saved
+        ],
+        "metrics": metrics.last_line(folder / METRICS),
+    }
+
+
+def ask_to_stop(folder: Path) -> None:
+    if not is_locked(folder):
+        raise UserError(f"No job is training in {folder}. See `hvdac status`.")
+    with writing(folder / STOP):
+        (folder / STOP).touch()

@@ -1,0 +1,55 @@
+"""What the engine asks of a task."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+Batch = TypeVar("Batch")
+
+
+class Mean(NamedTuple):
+    """A total and a count, so that uneven shares average correctly.
+
+    The total may be a scalar on a device: it is read only when it is logged.
+    """
+
+    total: Any
+    count: float = 1  # type: ignore[assignment]
+
+
+class Audio(NamedTuple):
+    samples: np.ndarray  # mono, float
+    sample_rate: int
+
+
+Metrics = Mapping[str, Mean | Audio]
+State = dict[str, Any]  # NumPy arrays, and values that JSON holds
+
+
+class Task(Protocol[Batch]):
+    """Models, optimizers and the whole update. Every rank has one, and calls it alike."""
+
+    score: str  # the metric of `evaluate` that ranks checkpoints; lower is better
+    steps_per_epoch: int
+
+    def batches(self, start: int) -> Iterator[Batch]:
+        """This rank's share of each batch, from step `start` on, whatever came before."""
+
+    def train_batch(self, step: int, batch: Batch) -> Metrics:
+        """One update, after `step` earlier ones.
+
+        The engine acts on two metrics: `skipped` is above 0, on every rank, if the update was left
+        out, and `time/communication` is the seconds spent waiting for other ranks.
+        """
+
+    def evaluate(self) -> Metrics:
+        """This rank's share of validation, which may be empty."""
+
+    def state(self) -> State:
+        """All that a resumed run needs, the same on every rank. The engine copies the arrays."""
+
+    def restore(self, state: State) -> None: ...
+
+    def describe(self, step: int) -> list[str]:
+        """Names the examples of a step's global batch, for the log."""

@@ -1,0 +1,219 @@
+"""The training loop. Every rank runs it, and every decision in it is the same on all of them."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvdac import signals
+from hvdac.cluster.protocol import Cluster, OneProcess
+from hvdac.engine.checkpoints import Checkpoint, digest
+from hvdac.engine.metrics import Pace, gather
+from hvdac.engine.run import run_writer
+from hvdac.engine.schedule import Schedule
+from hvdac.engine.task import Mean, Metrics, Task
+from hvdac.errors import UserError
+
+
+class Outcome(NamedTuple):
+    step: int
+    finished: bool  # False if the run was asked to stop, and the same call would go on
+
+
+@dataclass
+class _History:
+    """The engine's own part of a checkpoint."""
+
+    best_score: float | None = None
+    stale: int = 0  # scheduled validations since the best
+    skips: int = 0  # updates skipped in a row
+
+
+class Trainer:
+    """Trains `task` in `folder`, going on from the newest checkpoint there.
+
+    `definition` holds the plain values that make the run what it is: a resume with others is
+    refused. `clock` gives the seconds that `save_minutes` and `max_time` count.
+    """
+
+    def __init__(
+        self,
+        task: Task[Any],
+        folder: str | os.PathLike[str],
+        schedule: Schedule,
+        *,
+        cluster: Cluster | None = None,
+        definition: Mapping[str, Any] | None = None,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        began = time.monotonic()
+        self._task, self._folder, self._schedule = task, Path(folder), schedule
+        self._cluster = cluster or OneProcess()
+        self._definition = dict(definition or {})
+        self._clock = clock or (lambda: time.monotonic() - began)
+        self._steps = schedule.steps or (schedule.epochs or 0) * task.steps_per_epoch
+        self._history = _History()
+        self._pace = Pace()
+        self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
+        self._slowest: float | None = None  # of the steps so far, in seconds
+
+    def run(self) -> Outcome:
+        schedule = self._schedule
+        with run_writer(self._folder, schedule, self._cluster.rank) as self._writer:
+            step = self._start()
+            batches = self._task.batches(step)
+            stop, _ = self._agree()
+            while not (stop or self._is_finished(step)):
+                began = time.monotonic()
+                with self._cluster.watch(self._time_limit()):
+                    with self._pace.timing("data"):
+                        batch = next(batches)
+                    with self._pace.timing("compute"):
+                        metrics = self._task.train_batch(step, batch)
+                    with self._pace.timing("communication"):
+                        stop, overdue = self._agree()
+                step += 1
+                self._count(step, metrics, time.monotonic() - began)
+
+                last = step == self._steps
+                epoch = bool(schedule.epochs) and step % self._task.steps_per_epoch == 0
+                scheduled = epoch or step % schedule.valid_every == 0
+                save = bool(stop) or overdue or last or epoch or self._is_save_step(step)
+                best = None
+                if last or scheduled or step % schedule.log_every == 0:
+                    best = self._log(step, metrics, validate=last or scheduled, counts=scheduled)
+                if save or best is not None or self._is_finished(step):
+                    self._save(step, best)
+            return self._end(step, stop)
+
+    def _start(self) -> int:
+        writer, cluster = self._writer, self._cluster
+        checkpoint = writer.open(self._definition) if writer else None
+        resumed = cluster.broadcast(checkpoint is not None)
+        if not resumed and writer:
+            checkpoint = Checkpoint(0, {}, {}, self._task.state())
+        checkpoint = cluster.broadcast(checkpoint)
+        assert checkpoint
+        self._task.restore(checkpoint.state)
+        self._history = _History(**checkpoint.history)
+        self._saved_at = self._clock()
+        if writer:
+            writer.begin(checkpoint.step, self._steps, resumed, checkpoint.state)
+            verb = f"Resuming from step {checkpoint.step}" if resumed else "Starting"
+            writer.note(f"{verb} on {cluster.size} rank{'s' * (cluster.size > 1)}.")
+        if not resumed:  # the model as it starts is the best until it is beaten
+            self._save(0, self._log(0, {}, validate=True, counts=False))
+            if writer:
+                writer.wait()
+        return checkpoint.step
+
+    def _agree(self) -> tuple[str | None, bool]:
+        """Whether any rank has a reason to stop, and whether rank 0's clock calls for a save."""
+        stop, overdue = signals.received(), False
+        if writer := self._writer:
+            writer.wait(block=False)
+            if writer.is_asked_to_stop():
+                stop = "`hvdac stop`"
+            elif self._clock() >= (self._schedule.max_time or math.inf):
+                stop = "the time limit"
+            overdue = self._clock() - self._saved_at >= 60 * self._schedule.save_minutes
+        votes = self._cluster.allgather((stop, overdue))
+        return next((reason for reason, _ in votes if reason), None), votes[0][1]
+
+    def _time_limit(self) -> float:
+        timeout = self._schedule.step_timeout
+        # The first step also compiles and tunes.
+        return 10 * timeout if self._slowest is None else max(timeout, 3 * self._slowest)
+
+    def _is_finished(self, step: int) -> bool:
+        return step >= self._steps or self._history.stale >= (self._schedule.patience or math.inf)
+
+    def _is_save_step(self, step: int) -> bool:
+        every = self._schedule.save_every
+        return bool(every and step % every == 0) or step in self._schedule.milestones.values()
+
+    def _count(self, step: int, metrics: Metrics, seconds: float) -> None:
+        self._slowest = max(self._slowest or 0, seconds)
+        self._pace.count(metrics)
+        skipped = metrics.get("skipped")
+        self._unchecked.append((step, skipped.total if isinstance(skipped, Mean) else 0))
+        if self._writer:
+            self._writer.bar.update(step)
+
+    def _check_skips(self) -> None:
+        """Runs before every log line and save, and not at each step, which would stall a GPU."""
+        with self._pace.timing("compute"):
+            flags = [(step, bool(skipped)) for step, skipped in self._unchecked]
+        self._unchecked.clear()
+        for step, skipped in flags:
+            self._history.skips = self._history.skips + 1 if skipped else 0
+            if skipped and self._writer:
+                names = "".join(f"\n  {name}" for name in self._task.describe(step - 1))
+                self._writer.note(
+                    f"Step {step} was skipped: a gradient is not finite. It had:{names}"
+                )
+            if self._history.skips >= self._schedule.max_skips:
+                if self._writer:
+                    self._writer.wait()
+                raise UserError(
+                    f"{self._history.skips} updates in a row, up to step {step}, had gradients "
+                    f"that are not finite. The checkpoints in {self._folder} are intact. Check the "
+                    "recordings named in the log, or try --precision fp32, or fine-tune from a "
+                    "checkpoint at a lower learning rate."
+                )
+
+    def _log(self, step: int, metrics: Metrics, validate: bool, counts: bool) -> float | None:
+        """Returns the validation score, if it is a new best."""
+        self._check_skips()
+        numbers, _ = gather(self._cluster, {**metrics, **self._pace.metrics()} if step else {})
+        self._pace = Pace()
+        if seconds := numbers.pop("audio_seconds", None):
+            numbers["audio_per_second"] = seconds / numbers["time/step"]
+        scores, sounds = gather(self._cluster, self._task.evaluate()) if validate else ({}, {})
+        score, history = scores.get(self._task.score), self._history
+        record = math.inf if history.best_score is None else history.best_score
+        is_best = score is not None and score < record
+        if is_best:
+            history.best_score, history.stale = score, 0
+        elif score is not None and counts:
+            history.stale += 1
+        if writer := self._writer:
+            writer.log(step, numbers | {f"valid/{k}": v for k, v in scores.items()}, sounds)
+            if score is not None:
+                writer.note(f"Step {step}: {self._task.score} {score:.4f}{' (best)' * is_best}")
+            writer.report("running")
+        return score if is_best else None
+
+    def _save(self, step: int, best: float | None) -> None:
+        self._check_skips()
+        state = self._task.state()
+        if self._cluster.size > 1:
+            digests = self._cluster.allgather(digest(state))
+            if odd := [rank for rank, own in enumerate(digests) if own != digests[0]]:
+                raise RuntimeError(
+                    f"At step {step}, the weights of ranks {odd} differ from rank 0's, so nothing "
+                    "was saved. Check those nodes' hardware; the same command resumes."
+                )
+        self._saved_at = self._clock()
+        if self._writer:
+            self._writer.save(
+                Checkpoint(step, self._definition, asdict(self._history), state), best
+            )
+        self._cluster.allgather(None)  # a slow disk is waited for here, where no limit runs
+
+    def _end(self, step: int, stop: str | None) -> Outcome:
+        finished = self._is_finished(step)
+        if writer := self._writer:
+            writer.wait()
+            writer.report("finished" if finished else "stopped")
+            if not finished:
+                writer.note(f"Stopped by {stop} at step {step}. The same command resumes.")
+            elif step < self._steps:
+                stale = self._history.stale
+                writer.note(f"Finished early at step {step}: {stale} validations with no new best.")
+            else:
+                writer.note(f"Finished at step {step}.")
+        return self._cluster.broadcast(Outcome(step, finished))

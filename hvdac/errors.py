@@ -1,0 +1,9 @@
+"""How a command ends."""
+
+CRASHED = 1  # running it again may help
+MISTAKE = 2  # running it again will not help until the user acts
+INTERRUPTED = 75  # stopped on request, with its work saved (EX_TEMPFAIL)
+
+
+class UserError(Exception):
+    """A fault that the user can cure. Its message names the file, the cause and the cure."""

@@ -1,0 +1,6 @@
+base: dac-44khz
+model:
+  sample_rate: 16000
+  encoder_rates: [2, 4, 5, 8]
+  decoder_rates: [8, 5, 4, 2]
+  n_codebooks: 12

@@ -1,0 +1,4 @@
+base: dac-44khz
+model:
+  n_codebooks: 18
+  latent_dim: 128

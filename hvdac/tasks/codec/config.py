@@ -1,0 +1,77 @@
+"""The codec's settings. The defaults are the paper's recipe at 44.1 kHz."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from hvdac.data.sampler import Sampling
+from hvdac.settings import Count, Positive, SampleRate, Share, Weight
+from hvdac.tasks.torchkit.optimizer import AdamW
+
+SHORTEST = 2048  # samples: the longest window of the losses
+_Strides = Annotated[tuple[Annotated[int, Field(ge=2)], ...], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Model:
+    """The arguments of `dac.DAC`."""
+
+    sample_rate: SampleRate = 44100
+    encoder_dim: Count = 64
+    encoder_rates: _Strides = (2, 4, 8, 8)
+    latent_dim: Count | None = None
+    decoder_dim: Count = 1536
+    decoder_rates: _Strides = (8, 8, 4, 2)
+    n_codebooks: Count = 9
+    codebook_size: Annotated[int, Field(ge=2, le=65536)] = 1024
+    codebook_dim: Count = 8
+
+    def __post_init__(self) -> None:
+        if self.decoder_rates != self.encoder_rates[::-1]:
+            raise ValueError(f"decoder_rates must be {list(self.encoder_rates[::-1])}, the reverse")
+        if self.decoder_dim < 2 ** len(self.decoder_rates):
+            raise ValueError("decoder_dim is too small to be halved at each stride")
+
+
+@dataclass(frozen=True)
+class Discriminators:
+    """The arguments of `dac.model.Discriminator`."""
+
+    periods: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (2, 3, 5, 7, 11)
+    fft_sizes: tuple[Annotated[int, Field(ge=32, multiple_of=4)], ...] = (2048, 1024, 512)
+
+    def __post_init__(self) -> None:
+        if not self.periods and not self.fft_sizes:
+            raise ValueError("give at least one period or FFT size")
+
+
+@dataclass(frozen=True)
+class LossWeights:
+    mel: Weight = 15
+    features: Weight = 2
+    adversarial: Weight = 1
+    commitment: Weight = 0.25
+    codebook: Weight = 1
+
+
+@dataclass(frozen=True)
+class MaxNorms:
+    generator: Positive = 1000
+    discriminator: Positive = 10
+
+
+@dataclass(frozen=True)
+class CodecConfig:
+    model: Model = Model()
+    discriminator: Discriminators = Discriminators()
+    loss: LossWeights = LossWeights()
+    optimizer: AdamW = AdamW()
+    clip: MaxNorms = MaxNorms()
+    quantizer_dropout: Share = 0.5
+    data: Sampling = field(default_factory=Sampling)
+
+    def __post_init__(self) -> None:
+        shortest = max((SHORTEST, *self.discriminator.fft_sizes)) / self.model.sample_rate
+        if min(self.data.seconds, self.data.valid_seconds) < shortest:
+            raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")

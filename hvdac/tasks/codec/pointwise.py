@@ -1,0 +1,95 @@
+"""Snake and the L1 distance, each as one fused pass forward and one backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdac.console import say
+from hvdac.tasks.torchkit.kernels import Kernel
+
+
+@Kernel
+def _snake(x: Tensor, alpha: Tensor) -> Tensor:
+    wide = x.float()  # [rows, channels]
+    return torch.addcmul(wide, (alpha * wide).sin_().square_(), 1 / (alpha + 1e-9)).to(x.dtype)
+
+
+@Kernel
+def _snake_backward(grad: Tensor, x: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    wide, grad, inverse = x.float(), grad.float(), 1 / (alpha + 1e-9)
+    sine = (alpha * wide).sin()
+    slope = 2 * inverse * sine * (alpha * wide).cos()
+    by_alpha = grad * (wide * slope - (sine * inverse).square())
+    return (grad * (1 + alpha * slope)).to(x.dtype), by_alpha
+
+
+@Kernel
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() - b.float()).abs_().sum()
+
+
+@Kernel
+def _distance_backward(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+    return ((a.float() - b.float()).sign_() * scale).to(a.dtype)
+
+
+class Snake(torch.autograd.Function):
+    """x + sin(alpha x)^2 / alpha over the last axis. Keeps x alone, where autograd keeps three."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, alpha: Tensor, fused: bool) -> Tensor:
+        ctx.save_for_backward(x, alpha)
+        ctx.fused = fused
+        return _snake(fused, *_as_rows(alpha, x)).view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, alpha = ctx.saved_tensors
+        by_x, by_alpha = _snake_backward(ctx.fused, *_as_rows(alpha, grad, x))
+        return by_x.view(x.shape), by_alpha.sum(0).view(-1, len(alpha)).sum(0), None
+
+
+def _as_rows(alpha: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Joins the rows of narrow layers, to fill the CPU's vectors."""
+    width = len(alpha)
+    while width < 64 and tensors[0].numel() % (2 * width) == 0:
+        width *= 2
+    rows = (tensor.contiguous().view(-1, width) for tensor in tensors)
+    return *rows, alpha if width == len(alpha) else alpha.repeat(width // len(alpha))
+
+
+class Distance(torch.autograd.Function):
+    """The mean absolute difference, in fp32, with a gradient for the first argument alone."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, fused: bool) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.fused = fused
+        return _distance(fused, a.flatten(), b.flatten()) / a.numel()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        a, b = ctx.saved_tensors
+        by_a = _distance_backward(ctx.fused, a.flatten(), b.flatten(), grad / a.numel())
+        return by_a.view(a.shape), None, None
+
+
+def compile_kernels(device: torch.device, dtype: torch.dtype, quiet: bool = False) -> bool:
+    """Returns whether they could be compiled."""
+    x, y = (torch.zeros(4096, 96, device=device, dtype=dtype) for _ in range(2))
+    alpha, scale = torch.ones(96, device=device), torch.ones((), device=device)
+    try:
+        _snake.compile(x, alpha)
+        _snake_backward.compile(y, x, alpha)
+        _distance.compile(x.flatten().data, y.flatten().data)
+        _distance_backward.compile(x.flatten().data, y.flatten().data, scale)
+    except Exception as error:  # the compiler's failures have no common type
+        if not quiet:
+            cause = str(error).strip().partition("\n")[0][:200]
+            say(
+                f"torch.compile does not work here ({cause}), so training is slower. Install a "
+                "C++ compiler and Python's headers, or silence this with --set compile=false."
+            )
+        return False
+    return True

@@ -1,0 +1,75 @@
+"""The recipe's step with the `dac` package's own classes: the baseline that hvdac is timed by."""
+
+from typing import Any
+
+import torch
+from audiotools import AudioSignal
+from dac import DAC
+from dac.model import Discriminator
+from dac.nn import loss
+from torch import Tensor
+
+from hvdac.settings import plain
+from hvdac.tasks.codec.config import CodecConfig
+
+
+def stock_mel_distance() -> Any:
+    scales = range(7)
+    return loss.MelSpectrogramLoss(
+        [5 << i for i in scales],
+        [32 << i for i in scales],
+        mag_weight=0,
+        pow=1,
+        mel_fmin=[0 for _ in scales],
+        mel_fmax=[None for _ in scales],
+    )
+
+
+class StockStep:
+    """Wrap `generator` and `gan.discriminator` to compile or to distribute them."""
+
+    def __init__(self, config: CodecConfig, device: torch.device, bf16: bool = False) -> None:
+        self._config, self._rate = config, config.model.sample_rate
+        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+        self.generator = DAC(**plain(config.model), quantizer_dropout=config.quantizer_dropout)
+        critics = Discriminator(sample_rate=self._rate, **plain(config.discriminator))
+        self.gan = loss.GANLoss(critics.to(device))
+        adam = config.optimizer
+        self._optimizers = {
+            name: torch.optim.AdamW(model.parameters(), adam.learning_rate, adam.betas)
+            for name, model in (
+                ("generator", self.generator.to(device)),
+                ("discriminator", critics),
+            )
+        }
+        self._mel = stock_mel_distance()
+        self._only_logged = loss.MultiScaleSTFTLoss(), loss.L1Loss()
+
+    def __call__(self, audio: Tensor) -> Tensor:
+        """One update on audio [batch, samples]. Returns the generator's loss."""
+        with self._autocast:
+            out = self.generator(audio[:, None], self._rate)
+            fake = AudioSignal(out["audio"].float(), self._rate)
+            # Stride-5 models may return a few samples too few.
+            real = AudioSignal(audio[:, None, : fake.signal_length], self._rate)
+            judged = self.gan.discriminator_loss(fake, real)
+        self._update("discriminator", judged)
+        with self._autocast:
+            for distance in self._only_logged:
+                distance(fake, real)
+            losses = dict(
+                zip(("adversarial", "features"), self.gan.generator_loss(fake, real), strict=True)
+            )
+            losses["mel"] = self._mel(fake, real)
+        losses |= {name: out[f"vq/{name}_loss"] for name in ("commitment", "codebook")}
+        total: Tensor = sum(getattr(self._config.loss, name) * x for name, x in losses.items())
+        self._update("generator", total)
+        return total.detach()
+
+    def _update(self, name: str, total: Tensor) -> None:
+        optimizer = self._optimizers[name]
+        optimizer.zero_grad()
+        total.backward()
+        parameters = optimizer.param_groups[0]["params"]
+        torch.nn.utils.clip_grad_norm_(parameters, getattr(self._config.clip, name))
+        optimizer.step()

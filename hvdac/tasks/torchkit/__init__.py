@@ -1,0 +1,1 @@
+"""What any torch task needs: a device, a distributed optimizer, and compiled kernels."""
