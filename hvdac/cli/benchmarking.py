@@ -88,10 +88,7 @@ def _time_hvdac(
 ) -> dict[str, Any]:
     _reset_peak(device)
     task = CodecTask(config.settings, context)
-    # The early checkpoint is there so that the peak includes one being written.
-    schedule = Schedule(
-        steps=_WARM_UP + timed, log_every=1, milestones={"early": 1}, keep=1, save_minutes=1e6
-    )
+    schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
     lines = [json.loads(line) for line in text.splitlines()[_WARM_UP:]]

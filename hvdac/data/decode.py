@@ -1,5 +1,6 @@
 """Decodes any audio file, a block at a time: with libsndfile, or else with FFmpeg."""
 
+import io
 import os
 import re
 from collections.abc import Generator, Iterator
@@ -10,11 +11,21 @@ import soundfile
 
 _FRAMES = 1 << 16
 _UNKNOWN_LENGTH = 2**63 - 1
+# libsndfile stops an MP3 at a length that it has only estimated, and prints about its tags.
+_MP3 = re.compile(rb"ID3|\xff[\xe0-\xff]")
 _SHORT_DATA = re.compile(r"(data|SSND) *: \d+ \(should be|truncated|lacks an end-of-stream", re.I)
 
 
 class Undecodable(Exception):
     """Its message is the reason, as the user reads it beside the file's path."""
+
+
+class _Source(io.FileIO):
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return super().seek(offset, whence)
+        except OSError:  # FFmpeg probes before a short file's start, and expects an error code
+            return -1
 
 
 class AudioFile:
@@ -60,6 +71,8 @@ class AudioFile:
         return self._read(self._sound, start, stop)
 
     def _with_libsndfile(self) -> soundfile.SoundFile | None:
+        if _MP3.match(os.pread(self._handle.fileno(), 3, 0)):
+            return None
         try:
             # By descriptor, so that the content decides and not the name.
             sound = soundfile.SoundFile(os.dup(self._handle.fileno()))
@@ -67,7 +80,6 @@ class AudioFile:
             return None
         if _SHORT_DATA.search(sound.extra_info):
             self.damage = "it ends before its header says"
-        # libsndfile stops an MP3 at a length that it has only estimated.
         if sound.frames == _UNKNOWN_LENGTH or sound.subtype.startswith("MPEG"):
             sound.close()
             return None
@@ -119,7 +131,7 @@ class AudioFile:
         closed = {"protocol_whitelist": "none"}
         try:
             with (
-                open(self.path, "rb") as handle,
+                _Source(self.path) as handle,
                 av.open(handle, "r", options=closed, metadata_errors="ignore") as container,
             ):
                 if container.streams.audio:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_PATCH_VALUES = 2 << 20  # gathered for one matrix product: few enough to stay in the cache
+_PATCH_VALUES = 1 << 19  # gathered for one matrix product: few enough to stay in the cache
 _NARROW = 32  # channels; below it, gathering patches costs more than it saves
 
 
@@ -23,6 +23,8 @@ class Geometry(NamedTuple):
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry) -> Tensor:
     if x.is_cuda:
         return _forward(x, weight, bias, geometry)
+    if weight.shape[1:3] == (1, 1):
+        return F.linear(x, weight.flatten(1), bias)
     result: Tensor = _CpuConvolution.apply(x, weight, bias, geometry)
     return result
 
@@ -53,39 +55,59 @@ class _CpuConvolution(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         geometry, grad = ctx.geometry, grad.contiguous()
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        own = for_weight and min(weight.shape[0], weight.shape[3]) >= _NARROW
-        mask = [for_x, for_weight and not own, False]
-        shaped = grad.new_empty(ctx.shape) if x is None else x
-        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-            _first(grad), _first(shaped), _first(weight), None, *geometry, (0, 0), 1, mask
-        )
-        if own:
+        grad_x = grad_weight = None
+        if for_x and weight.shape[3] == 2 and not geometry.transposed:
+            grad_x = _spectrum_gradient(grad, weight, ctx.shape, geometry)
+        if for_weight and min(weight.shape[0], weight.shape[3]) >= _NARROW:
             sides = (grad, x) if geometry.transposed else (x, grad)
             grad_weight = _weight_gradient(*sides, weight.shape, geometry)
-        elif for_weight:
-            grad_weight = _last(grad_weight)
-        grad_bias = grad.flatten(0, 2).sum(0) if for_bias else None
-        return _last(grad_x) if for_x else None, grad_weight, grad_bias, None
+        left = [for_x and grad_x is None, for_weight and grad_weight is None, False]
+        if any(left):
+            shaped = grad.new_empty(ctx.shape) if x is None else x
+            by_x, by_weight, _ = torch.ops.aten.convolution_backward(
+                _first(grad), _first(shaped), _first(weight), None, *geometry, (0, 0), 1, left
+            )
+            grad_x = _last(by_x) if left[0] else grad_x
+            grad_weight = _last(by_weight) if left[1] else grad_weight
+        return grad_x, grad_weight, grad.flatten(0, 2).sum(0) if for_bias else None, None
+
+
+def _spectrum_gradient(grad: Tensor, weight: Tensor, shape: torch.Size, by: Geometry) -> Tensor:
+    """For an input of two channels, which would leave most of oneDNN's vector lanes empty."""
+    patches = weight.permute(3, 1, 2, 0).flatten(0, 2) @ grad.flatten(1, 2).mT
+    return _last(F.fold(patches, shape[1:3], weight.shape[1:3], by.dilation, by.padding, by.stride))
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, shape: torch.Size, geometry: Geometry) -> Tensor:
-    """The output's gradient, transposed, times the patch of x that each output saw."""
-    (step_h, step_w), (pad_h, pad_w), (gap_h, gap_w), _ = geometry
-    x = F.pad(x, (0, 0, pad_w, pad_w, pad_h, pad_h)) if pad_h or pad_w else x.contiguous()
+    """A matrix product of the output's gradient with the patches of x that the outputs saw.
+
+    Only the taps along the width are gathered from x. Those along the height, where the stride is
+    always 1, are gathered from the gradient, which is less to copy and makes the product squarer.
+    """
+    (_, stride), (pad_height, pad_width), (_, gap), _ = geometry
+    outputs, height, width, inputs = shape
+    places = (*x.shape[:2], grad.shape[2])
+    x, grad = _padded(x, 2, pad_width), _padded(grad, 1, height - 1 - pad_height)
     batch, row, column, _ = x.stride()
-    patches = x.as_strided(  # [batch, height, width, kernel height, kernel width, in]
-        (*grad.shape[:3], *shape[1:]),
-        (batch, row * step_h, column * step_w, row * gap_h, column * gap_w, 1),
-    )
-    width = shape[1:].numel()
-    total = torch.zeros(shape[0], width)
-    for seen, part in _pieces(patches, grad, max(_PATCH_VALUES // width, 1024)):
-        left, right = part.reshape(-1, shape[0]).T, seen.reshape(-1, width)
+    patches = x.as_strided((*places, width, inputs), (batch, row, column * stride, column * gap, 1))
+    batch, row, column, _ = grad.stride()
+    shifted = grad.as_strided((*places, height, outputs), (batch, row, column, row, 1))
+    total = torch.empty(height * outputs, width * inputs)
+    rows = max(_PATCH_VALUES // (width * inputs), 2 * outputs)
+    for i, (seen, part) in enumerate(_pieces(patches, shifted, rows)):
+        left, right = part.reshape(-1, height * outputs).T, seen.reshape(-1, width * inputs)
         if x.dtype == total.dtype:
-            total.addmm_(left, right)
-        else:
-            total += left @ right
-    return total.view(shape).to(x.dtype)
+            total.addmm_(left, right, beta=min(i, 1))
+        else:  # partial sums stay in fp32
+            (total.add_ if i else total.copy_)(left @ right)
+    by_tap = total.view(height, outputs, width, inputs)
+    return (by_tap.flip(0) if height > 1 else by_tap).transpose(0, 1).contiguous().to(x.dtype)
+
+
+def _padded(x: Tensor, axis: int, amount: int) -> Tensor:
+    """In one pass, where `F.pad` takes two."""
+    zeros = x.new_zeros((*x.shape[:axis], amount, *x.shape[axis + 1 :]))
+    return torch.cat([zeros, x, zeros], axis) if amount else x.contiguous()
 
 
 def _pieces(patches: Tensor, grad: Tensor, rows: int, axis: int = 0) -> list[tuple[Tensor, Tensor]]:

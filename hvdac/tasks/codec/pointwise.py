@@ -1,5 +1,6 @@
 """Snake and the L1 distance, each as one fused pass forward and one backward."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,19 +9,36 @@ from torch import Tensor
 from hvdac.console import say
 from hvdac.tasks.torchkit.kernels import Kernel
 
+_TAYLOR = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # of sin(x) / x, in x^2
+
+
+def _sine_and_cosine(angle: Tensor) -> tuple[Tensor, Tensor]:
+    """Up to a sign that they share, which Snake and its slope do not see."""
+    if angle.is_cuda or not torch.compiler.is_compiling():
+        return angle.sin(), angle.cos()
+    # Fused, Taylor's series is as exact as fp32, and several times faster than the library.
+    angle = angle - math.pi * (angle * (1 / math.pi)).round()
+    results = []
+    for x in (angle, math.pi / 2 - angle.abs()):
+        series: Any = _TAYLOR[-1]
+        for coefficient in _TAYLOR[-2::-1]:
+            series = coefficient + series * x.square()
+        results.append(x * series)
+    return results[0], results[1]
+
 
 @Kernel
-def _snake(x: Tensor, alpha: Tensor) -> Tensor:
-    wide = x.float()  # [rows, channels]
-    return torch.addcmul(wide, (alpha * wide).sin_().square_(), 1 / (alpha + 1e-9)).to(x.dtype)
+def _snake(x: Tensor, alpha: Tensor, inverse: Tensor) -> Tensor:
+    angle = alpha * x  # fp32 [rows, channels]
+    sine = _sine_and_cosine(angle)[0] if torch.compiler.is_compiling() else angle.sin_()
+    return torch.addcmul(x, sine.square_(), inverse).to(x.dtype)
 
 
 @Kernel
-def _snake_backward(grad: Tensor, x: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    wide, grad, inverse = x.float(), grad.float(), 1 / (alpha + 1e-9)
-    sine = (alpha * wide).sin()
-    slope = 2 * inverse * sine * (alpha * wide).cos()
-    by_alpha = grad * (wide * slope - (sine * inverse).square())
+def _snake_backward(grad: Tensor, x: Tensor, alpha: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+    sine, cosine = _sine_and_cosine(alpha * x)
+    slope = 2 * inverse * sine * cosine
+    by_alpha = grad * (x * slope - (sine * inverse).square())
     return (grad * (1 + alpha * slope)).to(x.dtype), by_alpha
 
 
@@ -56,7 +74,8 @@ def _as_rows(alpha: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     while width < 64 and tensors[0].numel() % (2 * width) == 0:
         width *= 2
     rows = (tensor.contiguous().view(-1, width) for tensor in tensors)
-    return *rows, alpha if width == len(alpha) else alpha.repeat(width // len(alpha))
+    alpha = alpha.expand(width // len(alpha), -1).flatten()
+    return *rows, alpha, (alpha + 1e-9).reciprocal()
 
 
 class Distance(torch.autograd.Function):
@@ -80,10 +99,10 @@ def compile_kernels(device: torch.device, dtype: torch.dtype, quiet: bool = Fals
     x, y = (torch.zeros(4096, 96, device=device, dtype=dtype) for _ in range(2))
     alpha, scale = torch.ones(96, device=device), torch.ones((), device=device)
     try:
-        _snake.compile(x, alpha)
-        _snake_backward.compile(y, x, alpha)
-        _distance.compile(x.flatten().data, y.flatten().data)
-        _distance_backward.compile(x.flatten().data, y.flatten().data, scale)
+        _snake.compile(*_as_rows(alpha, x))
+        _snake_backward.compile(*_as_rows(alpha, y, x))
+        _distance.compile(x.flatten(), y.flatten())
+        _distance_backward.compile(x.flatten(), y.flatten(), scale)
     except Exception as error:  # the compiler's failures have no common type
         if not quiet:
             cause = str(error).strip().partition("\n")[0][:200]

@@ -3,6 +3,7 @@
 Whole models take minutes to compile, and again for every new length. These take seconds, once.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -27,7 +28,16 @@ class Kernel(Generic[T]):
     @torch.no_grad()
     def compile(self, *examples: Tensor) -> None:
         """The examples' sizes decide how the kernel is threaded, and so the order of its sums."""
-        options: dict[str, Any] = {"compile_threads": 1}  # no forking once MPI has started
-        compiled = torch.compile(self._eager, dynamic=True, fullgraph=True, options=options)
-        compiled(*examples)
+        options: dict[str, Any] = {
+            "compile_threads": 1,  # no forking once MPI has started
+            "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+        }
+        compiled = torch.compile(self._eager, fullgraph=True, options=options)
+        # Sizes alone vary: `dynamic=True` would make every constant an argument too.
+        tensors = [tensor.data for tensor in examples]
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
+        # Looking for a CUDA toolkit, torch warns on a machine that has one and no GPU.
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+        compiled(*tensors)
         self._compiled = compiled
