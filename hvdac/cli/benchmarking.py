@@ -120,7 +120,7 @@ def _time_stock(
     for step in range(_WARM_UP + timed):
         audio = torch.from_numpy(np.stack([excerpts[at] for at in context.positions(step)]))
         began = time.perf_counter()
-        float(update(audio.to(device)))  # reading the loss waits for a GPU
+        float(update(audio.to(device))["loss"])  # reading the loss waits for a GPU
         times.append(time.perf_counter() - began)
     if cluster.size > 1:
         torch.distributed.destroy_process_group()

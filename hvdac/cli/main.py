@@ -19,6 +19,7 @@ _COMMANDS = (
     runs.stop,
     runs.logs,
     models.export,
+    models.reconstruct,
     jobs.launch,
     jobs.submit,
     install.install_horovod,

@@ -107,8 +107,8 @@ def _check_ranks_agree(cluster: Cluster, values: Mapping[str, Any]) -> None:
         for key in sorted(first.keys() | own.keys()):
             if own.get(key) != first.get(key):
                 raise UserError(
-                    f"The ranks differ in {key}: {first.get(key)} on rank 0, {own.get(key)} on rank "
-                    f"{rank}. Give every node the same hvdac, config and stores."
+                    f"The ranks differ in {key}: {first.get(key)} on rank 0, {own.get(key)} on "
+                    f"rank {rank}. Give every node the same hvdac, config and stores."
                 )
 
 

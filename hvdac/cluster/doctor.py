@@ -43,7 +43,7 @@ def examine() -> Iterator[Finding]:
     needed = f"Load your site's modules, or run: {APT_LINE}"
     missing = ", ".join(tool for tool in TOOLS if not shutil.which(tool))
     yield Finding(
-        "tools", f"no {missing}" if missing else ", ".join(TOOLS), missing and needed or None
+        "tools", f"no {missing}" if missing else ", ".join(TOOLS), (missing and needed) or None
     )
     yield Finding(
         "MPI", mpi or "no mpirun: hvdac runs in one process only", None if mpi else needed

@@ -104,8 +104,8 @@ class Supervisor:
 def _ask_to_stop(family: Sequence[psutil.Process]) -> bool:
     """Signals mpirun, which horovodrun would not, once it has ranks to pass the signal to."""
     for process in family:
-        if process.name().startswith(("mpirun", "mpiexec", "orterun", "prterun", "prte")):
-            if process.children():
-                process.send_signal(signal.SIGUSR1)
-                return True
+        is_mpirun = process.name().startswith(("mpirun", "mpiexec", "orterun", "prte"))
+        if is_mpirun and process.children():
+            process.send_signal(signal.SIGUSR1)
+            return True
     return False

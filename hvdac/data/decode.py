@@ -4,10 +4,15 @@ import io
 import os
 import re
 from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path
 
 import av
 import numpy as np
 import soundfile
+
+from hvdac.console import say
+from hvdac.errors import UserError
 
 _FRAMES = 1 << 16
 _UNKNOWN_LENGTH = 2**63 - 1
@@ -38,7 +43,7 @@ class AudioFile:
         self.path = path
         self.damage: str | None = None  # why the file seems cut short, once that is known
         try:
-            self._handle = open(path, "rb")
+            self._handle = _Source(path)
         except (OSError, ValueError) as error:
             raise Undecodable(getattr(error, "strerror", None) or str(error)) from error
         try:
@@ -164,3 +169,17 @@ class AudioFile:
             except av.InvalidDataError:
                 self.damage = "it is damaged or cut short"
         yield None  # flushes the converter
+
+
+def read_whole(path: Path) -> tuple[np.ndarray, int]:
+    """A file's float32 [frames, channels], and its rate."""
+    try:
+        with closing(AudioFile(str(path))) as audio:
+            blocks = list(audio.blocks())
+        if not blocks or not all(np.isfinite(block).all() for block in blocks):
+            raise Undecodable("it is empty, or holds samples that are not finite")
+    except Undecodable as error:
+        raise UserError(f"{path}: {error}. Give an audio file.") from error
+    if audio.damage:
+        say(f"{path} is truncated: {audio.damage}.")
+    return np.concatenate(blocks), audio.rate

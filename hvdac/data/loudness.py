@@ -15,7 +15,7 @@ _GATE = 10 ** ((SILENCE - _OFFSET) / 10)
 @functools.cache
 def _sections(rate: int) -> np.ndarray:
     stages = (
-        pyloudnorm.IIRfilter(4.0, 1 / math.sqrt(2), 1500.0, rate, "high_shelf"),
+        pyloudnorm.IIRfilter(4.0, 1 / math.sqrt(2), min(1500.0, rate / 4), rate, "high_shelf"),
         pyloudnorm.IIRfilter(0.0, 0.5, 38.0, rate, "high_pass"),
     )
     return np.array([[*stage.b, *stage.a] for stage in stages])

@@ -79,16 +79,17 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
             file.write(_bytes(array))
 
 
-def read(path: Path, arrays: bool = True) -> Checkpoint:
-    """Checks the file against its digest, unless only the plain values are wanted."""
+def read(path: Path) -> Checkpoint:
+    """Checks the file against its digest."""
     path.open("rb").close()  # a file that we may not read is not a damaged one
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata()
             if int(metadata["format"]) > FORMAT:
                 raise UserError(f"{path} was written by a later hvdac. Upgrade hvdac.")
-            loaded = {name: file.get_tensor(name) for name in file.keys() if arrays}
-        if arrays and digest(loaded | {"": metadata["hvdac"]}) != metadata["digest"]:
+            names = file.keys()
+            loaded = {name: file.get_tensor(name) for name in names}
+        if digest(loaded | {"": metadata["hvdac"]}) != metadata["digest"]:
             raise ValueError("it does not match its digest")
         facts = json.loads(metadata["hvdac"])
         return Checkpoint(**facts | {"state": facts["state"] | loaded})

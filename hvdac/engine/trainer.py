@@ -55,6 +55,7 @@ class Trainer:
         self._definition = dict(definition or {})
         self._clock = clock or (lambda: time.monotonic() - began)
         self._steps = schedule.steps or (schedule.epochs or 0) * task.steps_per_epoch
+        self._milestones = set(schedule.milestones.values())
         self._history = _History()
         self._pace = Pace()
         self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
@@ -81,12 +82,13 @@ class Trainer:
                 last = step == self._steps
                 epoch = bool(schedule.epochs) and step % self._task.steps_per_epoch == 0
                 scheduled = epoch or step % schedule.valid_every == 0
-                save = bool(stop) or overdue or last or epoch or self._is_save_step(step)
                 best = None
                 if last or scheduled or step % schedule.log_every == 0:
                     best = self._log(step, metrics, validate=last or scheduled, counts=scheduled)
-                if save or best is not None or self._is_finished(step):
+                if stop or best is not None or self._is_finished(step):
                     self._save(step, best)
+                elif overdue or epoch or self._is_save_step(step):
+                    self._save(step, None, unless_skipping=True)
             return self._end(step, stop)
 
     def _start(self) -> int:
@@ -133,7 +135,7 @@ class Trainer:
 
     def _is_save_step(self, step: int) -> bool:
         every = self._schedule.save_every
-        return bool(every and step % every == 0) or step in self._schedule.milestones.values()
+        return bool(every and step % every == 0) or step in self._milestones
 
     def _count(self, step: int, metrics: Metrics, seconds: float) -> None:
         self._slowest = max(self._slowest or 0, seconds)
@@ -187,8 +189,10 @@ class Trainer:
             writer.report("running")
         return score if is_best else None
 
-    def _save(self, step: int, best: float | None) -> None:
+    def _save(self, step: int, best: float | None, unless_skipping: bool = False) -> None:
         self._check_skips()
+        if unless_skipping and self._history.skips and step not in self._milestones:
+            return  # saves during a streak would push out the last good checkpoint
         state = self._task.state()
         if self._cluster.size > 1:
             digests = self._cluster.allgather(digest(state))

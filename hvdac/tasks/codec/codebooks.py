@@ -9,7 +9,7 @@ from hvdac.engine.task import Mean
 
 
 def count_codes(codes: Tensor, size: int) -> Tensor:
-    """Codes [batch, codebooks, frames] as counts [codebooks, size]. `bincount` would stall a GPU."""
+    """Codes [batch, codebooks, frames] as counts [codebooks, size]. `bincount` stalls a GPU."""
     flat = codes.transpose(0, 1).flatten(1)
     counts = torch.zeros(len(flat), size, device=codes.device)
     return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype))

@@ -35,7 +35,9 @@ def _snake(x: Tensor, alpha: Tensor, inverse: Tensor) -> Tensor:
 
 
 @Kernel
-def _snake_backward(grad: Tensor, x: Tensor, alpha: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+def _snake_backward(
+    grad: Tensor, x: Tensor, alpha: Tensor, inverse: Tensor
+) -> tuple[Tensor, Tensor]:
     sine, cosine = _sine_and_cosine(alpha * x)
     slope = 2 * inverse * sine * cosine
     by_alpha = grad * (x * slope - (sine * inverse).square())

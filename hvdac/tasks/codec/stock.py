@@ -35,7 +35,7 @@ class StockStep:
         critics = Discriminator(sample_rate=self._rate, **plain(config.discriminator))
         self.gan = loss.GANLoss(critics.to(device))
         adam = config.optimizer
-        self._optimizers = {
+        self.optimizers = {
             name: torch.optim.AdamW(model.parameters(), adam.learning_rate, adam.betas)
             for name, model in (
                 ("generator", self.generator.to(device)),
@@ -45,8 +45,8 @@ class StockStep:
         self._mel = stock_mel_distance()
         self._only_logged = loss.MultiScaleSTFTLoss(), loss.L1Loss()
 
-    def __call__(self, audio: Tensor) -> Tensor:
-        """One update on audio [batch, samples]. Returns the generator's loss."""
+    def __call__(self, audio: Tensor) -> dict[str, Tensor]:
+        """One update on audio [batch, samples]. Returns the losses, by hvdac's names for them."""
         with self._autocast:
             out = self.generator(audio[:, None], self._rate)
             fake = AudioSignal(out["audio"].float(), self._rate)
@@ -64,10 +64,11 @@ class StockStep:
         losses |= {name: out[f"vq/{name}_loss"] for name in ("commitment", "codebook")}
         total: Tensor = sum(getattr(self._config.loss, name) * x for name, x in losses.items())
         self._update("generator", total)
-        return total.detach()
+        named = {f"loss/{name}": x for name, x in (losses | {"discriminator": judged}).items()}
+        return {name: x.detach() for name, x in (named | {"loss": total}).items()}
 
     def _update(self, name: str, total: Tensor) -> None:
-        optimizer = self._optimizers[name]
+        optimizer = self.optimizers[name]
         optimizer.zero_grad()
         total.backward()
         parameters = optimizer.param_groups[0]["params"]

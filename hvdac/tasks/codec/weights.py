@@ -40,7 +40,7 @@ def load(source: Path, checkpoint: str = "latest") -> DAC:
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:200]
         raise UserError(
-            f"{source}: the weights do not fit the model that it describes ({cause}). Save it again."
+            f"{source}: the weights do not fit the model described ({cause}). Save it again."
         ) from error
     return model.eval()
 

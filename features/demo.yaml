@@ -1,0 +1,6 @@
+# The store that bin/demo trains `tiny` on.
+#   hvdac features extract --recipe features/demo.yaml --root AUDIO_FOLDER --out STORE
+sample_rate: 16000
+groups:
+  audio:
+    sources: ["."]

@@ -1,0 +1,64 @@
+"""Two nodes on one machine: network namespaces joined by a veth pair. Needs root."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+
+class Nodes:
+    def __init__(self, folder):
+        self.names = [f"hv{os.getpid()}{letter}" for letter in "ab"]
+        # Each node has a private, empty disk here.
+        self.local_disk = folder / "local"
+        self.disks = [folder / f"disk-{letter}" for letter in "ab"]
+        for made in (self.local_disk, *self.disks):
+            made.mkdir()
+        self._agent = folder / "enter-node"
+        self._agent.write_text(
+            "#!/bin/sh\n"
+            "node=$1; shift\n"
+            'exec ip netns exec "$node" unshare --uts sh -c '
+            f'"hostname $node; mount --bind {folder}/disk-${{node##*[0-9]}} '
+            f'{self.local_disk}; $*"\n'
+        )
+        self._agent.chmod(0o755)
+
+    def launch(self, ranks=(1, 1)):
+        """The start of a command line that runs on both nodes."""
+        hosts = ",".join(f"{name}:{count}" for name, count in zip(self.names, ranks, strict=True))
+        flags = f"--mca plm_rsh_agent {self._agent} --mca btl_tcp_if_include veth"
+        flags += f" --mca oob_tcp_if_include veth -H {hosts} -np {sum(ranks)}"
+        return [self._agent, self.names[0], f"hvdac launch {flags}"]
+
+    def cap(self, rate):
+        for name in self.names:
+            limit = f"root tbf rate {rate} burst 1mb latency 100ms"
+            _call(f"tc -n {name} qdisc replace dev veth {limit}")
+
+
+def _call(command):
+    subprocess.run(command.split(), check=True)
+
+
+@contextlib.contextmanager
+def two_nodes(folder):
+    nodes = Nodes(Path(folder))
+    first, second = nodes.names
+    try:
+        for name in nodes.names:
+            _call(f"ip netns add {name}")
+            Path(f"/etc/netns/{name}").mkdir(parents=True)
+            hosts = f"127.0.0.1 localhost\n10.213.0.1 {first}\n10.213.0.2 {second}\n"
+            Path(f"/etc/netns/{name}/hosts").write_text(hosts)
+        _call(f"ip link add name veth netns {first} type veth peer name veth netns {second}")
+        for number, name in enumerate(nodes.names, 1):
+            _call(f"ip -n {name} address add 10.213.0.{number}/24 dev veth")
+            for device in ("veth", "lo"):
+                _call(f"ip -n {name} link set dev {device} up")
+        yield nodes
+    finally:
+        for name in nodes.names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+            shutil.rmtree(f"/etc/netns/{name}", ignore_errors=True)

@@ -1,0 +1,205 @@
+"""Audio, stores and real jobs for the tests."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import soundfile
+
+from hvdac.cli.main import run as run_cli
+from hvdac.cluster.supervisor import mpirun_flags, search_path
+from hvdac.data.build import StoreBuild
+from hvdac.data.corpus import list_corpus
+from hvdac.data.extract import plan_shards, write_shard
+from hvdac.data.recipe import Recipe, groups_of
+from hvdac.engine import checkpoints
+from hvdac.settings import parse
+
+ROOT = Path(__file__).parents[1]
+TOY = ROOT / "tests/toy.yaml"
+MICRO = ROOT / "tests/micro.yaml"
+HVDAC = [sys.executable, "-m", "hvdac"]
+
+
+def voice(seconds, rate=16000, pitch=200.0, seed=0):
+    """A wavering buzz with some noise."""
+    time = np.arange(round(seconds * rate)) / rate
+    phase = 2 * np.pi * pitch * (time + 0.01 * np.sin(2 * np.pi * 3 * time))
+    buzz = sum(np.sin(k * phase) / k for k in range(1, 8)) * (1.2 + np.sin(2 * np.pi * 2 * time))
+    noise = np.random.default_rng(seed).normal(size=len(time))
+    return (0.08 * buzz + 0.01 * noise).astype(np.float32)
+
+
+def write(path, samples, rate=16000, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, samples, rate, **options)
+    return path
+
+
+def write_corpus(folder):
+    for i in range(5):
+        write(folder / f"low/{i}.wav", voice(0.2 + 0.3 * i, pitch=100 + 10 * i, seed=i))
+    for i in range(2):
+        write(folder / f"high/{i}.flac", voice(1.5, 22050, 400 + 50 * i, seed=9 + i), 22050)
+    return folder
+
+
+def make_store(out, *sources, sample_rate=16000, **settings):
+    """In this process, which is quicker than the command."""
+    out = Path(out)
+    values = {"groups": groups_of([Path(one) for one in sources]), "sample_rate": sample_rate}
+    recipe = parse(Recipe, values | settings, "test")
+    build = StoreBuild(out, recipe, plan_shards(out, recipe, list_corpus(recipe, Path())))
+    for job in build.begin():
+        write_shard(job, strict=False)
+    build.finish(strict=False)
+    return out
+
+
+def cli(capsys, *arguments, status=0):
+    """Runs a command in this process, and returns what it printed."""
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["hvdac", *map(str, arguments)])
+        found = run_cli()
+    printed = capsys.readouterr()
+    assert found == status, printed.err
+    return printed
+
+
+def need(condition, what):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {what}")
+
+
+def need_root(*programs):
+    need(os.geteuid() == 0, "root")
+    for program in programs:
+        need(shutil.which(program), program)
+
+
+def mpirun(ranks):
+    need(shutil.which("mpirun"), "MPI")
+    return ["mpirun", *mpirun_flags(), "-np", ranks]
+
+
+def sets(**values):
+    return [f"--set={key.replace('__', '.')}={value}" for key, value in values.items()]
+
+
+class Job:
+    """A real process. It and all that it started are ended when the block is left."""
+
+    def __init__(self, *command, env=None, cwd=None):
+        self._log = Path(f"job-{time.monotonic_ns()}.log").resolve()
+        with self._log.open("wb") as log:
+            self.process = psutil.Popen(
+                [str(word) for word in command],
+                env=os.environ | {"PATH": search_path()} | (env or {}),
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in [*self.family(), self.process]:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def family(self):
+        try:
+            return self.process.children(recursive=True)
+        except psutil.Error:
+            return []
+
+    def rank(self, number):
+        def is_it(process):
+            return process.environ().get("OMPI_COMM_WORLD_RANK") == str(number)
+
+        return next(filter(is_it, self.family()))
+
+    def wait(self, timeout=300):
+        return self.process.wait(timeout)
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None)
+        assert text in self.output, self.output
+
+
+def run(*command, status=0, **options):
+    with Job(*command, **options) as job:
+        found = job.wait()
+    assert found == status if status is not None else found != 0, job.output
+    return job.output
+
+
+def wait_until(condition, timeout=200):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def logged(run_folder):
+    lines = (Path(run_folder) / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def losses(run_folder):
+    return [(line["step"], line["loss"]) for line in logged(run_folder)]
+
+
+def saved(run_folder):
+    return checkpoints.Checkpoints(Path(run_folder)).list()
+
+
+def final_state(run_folder, which="latest"):
+    return checkpoints.read(checkpoints.Checkpoints(Path(run_folder)).find(which).path).state
+
+
+def final_digest(run_folder):
+    return checkpoints.digest(final_state(run_folder))
+
+
+def flip_a_byte(path, at=0.5):
+    data = bytearray(path.read_bytes())
+    data[int(len(data) * at)] ^= 0x10
+    path.write_bytes(data)
+
+
+@contextlib.contextmanager
+def tmpfs(folder, size):
+    need_root("mount")
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)

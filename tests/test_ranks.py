@@ -1,0 +1,170 @@
+"""Real Horovod ranks under real MPI, with the NumPy task: agreement, failure and launching."""
+
+import re
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import (
+    HVDAC,
+    ROOT,
+    TOY,
+    Job,
+    cli,
+    final_state,
+    is_gone,
+    logged,
+    losses,
+    mpirun,
+    run,
+    saved,
+    sets,
+    wait_until,
+)
+
+LAUNCH = ROOT / "bin/launch"
+
+
+@pytest.fixture
+def train(store):
+    return ["hvdac", "train", TOY, "--train", store, "--valid", store, "--out", "run"]
+
+
+@pytest.fixture
+def alone(train, capsys):
+    cli(capsys, *train[1:-1], "alone")
+    return "alone"
+
+
+def assert_same_run(found, wanted):
+    np.testing.assert_allclose(losses(found), losses(wanted), rtol=1e-9)
+    np.testing.assert_allclose(final_state(found)["weights"], final_state(wanted)["weights"], 1e-9)
+
+
+def test_a_stop_on_one_rank_and_a_resume_from_two_ranks_to_three(train, alone):
+    said = run(*mpirun(2), *train, env={"FAULT": "SIGUSR1:1:5"}, status=75)
+    assert said.count("Stopped by SIGUSR1 at step 5") == 1 and saved("run")[-1].step == 5
+    assert "Resuming from step 5 on 3 ranks" in run(*mpirun(3), *train)
+    assert_same_run("run", alone)
+    # Two validation examples: rank 2 had none, and neither was counted twice.
+    assert logged("run")[-1]["valid/error"] == pytest.approx(logged(alone)[-1]["valid/error"])
+
+
+def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
+    said = run(*mpirun(2), *train, env={"FAULT": "poison:1:3"})
+    assert said.count("Step 3 was skipped") == 1
+    assert [line["step"] for line in logged("run") if line["skipped"]] == [3]
+    assert np.isfinite(final_state("run")["weights"]).all()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("raise:1:3", 1, r"(?s)Error on rank 1 \(.*ZeroDivisionError: the toy broke"),
+        ("raise:0:3", 1, r"Error on rank 0 \("),
+        ("mistake:1:3", 2, r"Error on rank 1 \(.*\): The toy is misused"),
+        ("SIGKILL:1:3", None, r"rank 1 .* signal 9"),
+        ("SIGSTOP:0:3", 1, r"Error on rank 0 \(.*silent"),
+        ("hang:1:3", 1, r"(?s)Error on rank 1 \(.*frozen.*in misbehave"),
+        ("drift:1:3", 1, r"ranks \[1\] differ"),
+    ],
+)
+def test_a_fault_on_one_rank_ends_the_job_and_names_it(train, fault, status, message):
+    env = {"FAULT": fault, "HVDAC_SILENCE_SECONDS": "4"}
+    limit = sets(step_timeout=3) if "hang" in fault else []
+    with Job(*mpirun(2), *train, *limit, env=env) as job:
+        job.wait_for("step 2/")
+        ranks = job.family()
+        found = job.wait(timeout=40)
+    assert found == status if status else found != 0
+    assert len(re.findall(message, job.output)) == 1, job.output
+    assert ("Traceback" in job.output) == fault.startswith(("raise", "drift"))
+    assert all(map(is_gone, ranks)) and saved("run")[-1].step == 0
+
+
+def test_a_slow_validation_is_not_taken_for_a_frozen_rank(train):
+    env = {"FAULT": "slow-validation:1:4", "HVDAC_SILENCE_SECONDS": "4"}
+    assert "Finished" in run(*mpirun(2), *train, *sets(step_timeout=2), env=env)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [(["--batch-size", "1"], "raise --batch-size"), (["--stepz", "1"], "No such option")],
+)
+def test_a_mistake_is_reported_once_for_the_job(train, mistake, message):
+    said = run(*mpirun(2), *train, *mistake, status=2)
+    assert said.count(message) == 1 and "Traceback" not in said
+
+
+def test_ranks_with_different_configs_are_refused(train):
+    said = run(*mpirun(1), *train, ":", "-np", 1, *train, *sets(seed=5), status=2)
+    assert said.count("differ in seed: 0 on rank 0, 5 on rank 1") == 1
+
+
+def test_a_launcher_without_a_working_horovod_is_an_error(train, tmp_path):
+    (tmp_path / "horovod.py").write_text("raise ImportError('undefined symbol')")
+    said = run(*mpirun(2), *train, env={"PYTHONPATH": str(tmp_path)}, status=2)
+    assert said.count("hvdac install-horovod") == 1 and not Path("run").exists()
+
+
+def test_a_launcher_that_mpi_does_not_know_is_an_error(train):
+    said = run(*train, env={"WORLD_SIZE": "8", "RANK": "0"}, status=2)
+    assert "each would act as rank 0" in said and not Path("run").exists()
+
+
+def test_sigkill_during_a_save(train, capsys):
+    large = sets(ballast=30_000_000, keep=1)
+    with Job(*mpirun(2), *train, *large, "--save-every", 1, env={"PAUSE": "0.1"}) as job:
+        job.wait_for("step 2/")
+        writer = job.rank(0)
+
+        def caught_writing():
+            writer.suspend()
+            time.sleep(0.01)
+            return any(Path("run/checkpoints").glob(".*.partial")) or writer.resume()
+
+        wait_until(caught_writing)
+        writer.kill()
+        assert job.wait() != 0
+    said = cli(capsys, *train[1:], *large).err
+    assert "Resuming" in said and "damaged" not in said
+    assert not any(Path("run/checkpoints").glob(".*"))
+    cli(capsys, *train[1:-1], "alone", *large)
+    assert_same_run("run", "alone")
+
+
+def test_launch_restarts_a_crash_but_not_a_mistake(train, alone):
+    env = {"FAULT": "SIGKILL:1:7", "FAULT_ONCE": "struck"}
+    said = run(LAUNCH, "-np", 2, "--restarts", 2, *train, "--save-every", 3, env=env)
+    assert said.count("Restart") == 1 and "Resuming from step" in said
+    assert_same_run("run", alone)
+    assert "Restart" not in run(LAUNCH, "--restarts", 2, "-np", 1, "sh", "-c", "exit 2", status=2)
+    said = run(LAUNCH, "--restarts", 2, "-np", 1, "sh", "-c", "exit 1", status=1)
+    assert said.count("Restart") == 2
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number"), [([], signal.SIGINT), (["--horovodrun"], signal.SIGTERM)]
+)
+def test_launch_turns_a_signal_into_a_saved_stop(train, launcher, number):
+    with Job(LAUNCH, *launcher, "-np", 2, *train, "--steps", 9999, env={"PAUSE": "0.1"}) as job:
+        job.wait_for("step 2/")
+        family = job.family()
+        job.process.send_signal(number)
+        assert job.wait() == 75, job.output
+    assert all(map(is_gone, family))
+    assert saved("run")[-1].step == logged("run")[-1]["step"]
+
+
+def test_a_killed_launch_leaves_no_orphans():
+    with Job(LAUNCH, "-np", 2, "sh", "-c", "echo up; exec sleep 200") as job:
+        job.wait_for("up\nup")
+        family = job.family()
+        job.process.kill()
+        wait_until(lambda: all(map(is_gone, family)), timeout=20)
+
+
+def test_doctor_finds_this_machine_well():
+    assert "2 ranks summed an array" in run(*HVDAC, "doctor")
