@@ -48,10 +48,10 @@ def load_config(name: str, *changes: Mapping[str, Any]) -> Config:
     kinds = Stream, task_class.Config, Schedule, Compute
     origin = name + " with the command line's settings" * any(changes)
     check_keys(values, origin, *kinds)
-    parts = (
+    parts: list[Any] = [
         parse(kind, {k: v for k, v in values.items() if k in kind.__dataclass_fields__}, origin)
         for kind in kinds
-    )
+    ]
     return Config(task, task_class, *parts)
 
 

@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from support import make_store, write_corpus
+
+# Tests run side by side, where OpenMP's spinning threads would slow each other tenfold.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 
 settings.register_profile(
     "seeded",

@@ -1,11 +1,13 @@
 """The codec's whole update, in one process."""
 
+import json
+
 import numpy as np
 import pytest
 import soundfile
 import torch
 from dac import DAC
-from support import MICRO, cli, logged, make_store, run, sets, voice, write
+from support import MICRO, cli, logged, make_store, run, saved, sets, voice, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,6 +22,8 @@ from hvdac.tasks.codec.generator import padded_length, reconstruct
 from hvdac.tasks.codec.layers import Layers
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import Batch, CodecTask
+from hvdac.tasks.torchkit.device import Stopwatch
+from hvdac.tasks.torchkit.optimizer import AdamW, Optimizer
 
 
 def make_task(store, *changes):
@@ -82,9 +86,6 @@ def test_a_step_equals_the_stock_step(store, strides, monkeypatch):
 
 
 def test_the_optimizer_follows_torchs_over_many_steps():
-    from hvdac.tasks.torchkit.device import Stopwatch
-    from hvdac.tasks.torchkit.optimizer import AdamW, Optimizer
-
     torch.manual_seed(0)
     ours, theirs = torch.nn.Conv1d(3, 5, 4), torch.nn.Conv1d(3, 5, 4)
     theirs.load_state_dict(ours.state_dict())
@@ -179,7 +180,7 @@ def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
     wanted = {"loss", "gradient_norm/generator", "usage/2", "entropy/2", "valid/entropy/0"}
     assert wanted <= set(events.Tags()["scalars"])
     assert [event.step for event in events.Audio("reconstruction/0")] == [0, 5]
-    assert f"{last['valid/mel_distance']:.4f}" in said.split("test store")[1]
+    assert f"{min(one.best or 99 for one in saved('run')):.4f}" in said.split("test store")[1]
     assert (tmp_path / "run/weights.pth").exists()
 
     cli(capsys, "export", "run", "--out", "out/weights.pth")
@@ -209,8 +210,6 @@ def test_loading_weights_runs_no_code(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Empty filters")
 def test_the_benchmark_compares_with_the_stock_step(capsys):
-    import json
-
     found = json.loads(cli(capsys, "benchmark", MICRO, "--steps", 1, "--json").out)
     stock = found["baselines"]["stock"]
     assert stock["speedup"] == stock["step_seconds"] / found["hvdac"]["step_seconds"]

@@ -92,7 +92,9 @@ def test_snake_and_distance(fused):
     assert_near(*(torch.autograd.grad(3 * y, a)[0] for y in (found, wanted)))
 
 
-def test_a_residual_unit_in_bf16_and_recomputed():
+@pytest.mark.parametrize("hardware", [False, True])
+def test_a_residual_unit_in_bf16_and_recomputed(hardware, monkeypatch):
+    monkeypatch.setattr(convolution, "cpu_has_bf16", lambda: hardware)
     unit = ResidualUnit(32, 3)
     compare(unit, torch.randn(2, 32, 200), Layers(recompute=True))
     compare(unit, torch.randn(2, 32, 200), Layers(torch.bfloat16), 2e-2)

@@ -81,7 +81,8 @@ def test_a_fault_on_one_rank_ends_the_job_and_names_it(train, fault, status, mes
     assert found == status if status else found != 0
     assert len(re.findall(message, job.output)) == 1, job.output
     assert ("Traceback" in job.output) == fault.startswith(("raise", "drift"))
-    assert all(map(is_gone, ranks)) and saved("run")[-1].step == 0
+    wait_until(lambda: all(map(is_gone, ranks)), timeout=5)
+    assert saved("run")[-1].step == 0
 
 
 def test_a_slow_validation_is_not_taken_for_a_frozen_rank(train):

@@ -53,7 +53,7 @@ def compare(
             context = make_context(cluster, config, [opened], None)
             device = choose_device(cluster, config.compute)
             # The baselines go first, since hvdac's task retunes the process's allocator.
-            stock = {kind: _time_stock(config, context, device, timed, kind) for kind in baselines}
+            stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
             ours = _time_hvdac(config, context, device, timed, folder / "run")
     for figures in stock.values():
         figures["speedup"] = figures["step_seconds"] / ours["step_seconds"]
@@ -100,7 +100,7 @@ def _time_hvdac(
     return figures | {"peak_gib": _peak(device), "precision": precision}
 
 
-def _time_stock(
+def time_stock(
     config: Config, context: Context, device: torch.device, timed: int, kind: str
 ) -> dict[str, Any]:
     cluster = context.cluster

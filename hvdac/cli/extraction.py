@@ -13,11 +13,11 @@ from pathlib import Path
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.console import Progress, say
-from hvdac.data.build import StoreBuild, check_destination, check_sources
+from hvdac.data.build import StoreBuild, check_sources
 from hvdac.data.corpus import is_held_out, list_corpus
 from hvdac.data.extract import ShardJob, plan_shards, strict_error, write_shard
 from hvdac.data.recipe import Recipe
-from hvdac.data.store import UNFINISHED, Store
+from hvdac.data.store import UNFINISHED, Store, check_destination
 from hvdac.data.summary import describe, summarise
 from hvdac.errors import UserError
 from hvdac.files import locked, writing

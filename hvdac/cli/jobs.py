@@ -81,7 +81,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
             copies[str(store)] = f"{stage}/hvdac-{fingerprint(header)[:16]}"
     del given["profile"]
     train.load(**given)  # a mistake shows now, and not after a day in the queue
-    job = slurm.Job(**resources | {"name": resources["name"] or run.name})
+    job = slurm.Job(resources.pop("name") or run.name, **resources)
     hvdac = [sys.executable, "-m", "hvdac"]
     script = slurm.script(job, run, hvdac, _with_copies(words, copies), copies)
     if dry_run:

@@ -11,7 +11,7 @@ COUNT = click.IntRange(min=1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
-class Duration(click.ParamType):  # type: ignore[type-arg]
+class Duration(click.ParamType):
     """Seconds, from a number with a unit, or from Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
 
     name = "duration"

@@ -94,7 +94,7 @@ def _identity(store: Store) -> dict[str, Any]:
 
 def _dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     """Sections' keys side by side, so that a difference is shown alone."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         is_section = isinstance(value, dict) and value
         flat |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}

@@ -56,15 +56,15 @@ class Watchdog:
         """Has rank 0 report the failure and end the job; does both itself if rank 0 does not."""
         failure = self._comm.rank if rank is None else rank, message, status
         self._allowed = None
-        if self._comm.rank:
+        if self._comm.rank == 0:
+            self._failures.append(failure)
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+        elif rank != 0:  # unless it is rank 0 that has failed
             sent = self._comm.isend(failure, 0, _FAILURE)
             for _ in range(int(10 / _TICK)):
                 sent.test()
                 time.sleep(_TICK)
-        else:
-            self._failures.append(failure)
-            if threading.current_thread() is not self._thread:
-                self._thread.join()
         self._abort([failure])
 
     def _run(self) -> None:

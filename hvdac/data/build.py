@@ -202,11 +202,3 @@ def _mel_header(recipe: Recipe, sums: np.ndarray, count: int) -> dict[str, Any] 
         "mean": mean.tolist(),
         "std": np.sqrt((squares - mean**2).clip(0)).tolist(),
     }
-
-
-def check_destination(folder: Path) -> None:
-    """A store goes only into a new or empty folder, or over another store."""
-    if not folder.exists() or (folder / HEADER).exists() or (folder / UNFINISHED).is_dir():
-        return
-    if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise UserError(f"{folder} holds something other than a store. Choose a new folder.")

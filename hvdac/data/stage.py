@@ -4,8 +4,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from hvdac.data.build import check_destination
-from hvdac.data.store import HEADER, UNFINISHED, damaged, file_problem, read_header
+from hvdac.data.store import (
+    HEADER,
+    UNFINISHED,
+    check_destination,
+    damaged,
+    file_problem,
+    read_header,
+)
 from hvdac.errors import UserError
 from hvdac.files import atomic, checksum, locked, remove_partials, writing
 

@@ -1,4 +1,4 @@
-"""Reads a feature store. docs/stores.md describes the format."""
+"""Reads a feature store. docs/formats.md describes the format."""
 
 import json
 import os
@@ -145,6 +145,14 @@ def read_header(store: Path) -> dict[str, Any]:
     if missing := {"sample_rate", "groups", "files", "digest", "mel"} - header.keys():
         raise damaged(store, f"{HEADER} lacks {min(missing)}")
     return header
+
+
+def check_destination(folder: Path) -> None:
+    """A store goes only into a new or empty folder, or over another store."""
+    if not folder.exists() or (folder / HEADER).exists() or (folder / UNFINISHED).is_dir():
+        return
+    if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise UserError(f"{folder} holds something other than a store. Choose a new folder.")
 
 
 def file_problem(store: Path, name: str, expected: dict[str, Any], thorough: bool) -> str | None:

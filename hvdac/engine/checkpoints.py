@@ -1,4 +1,4 @@
-"""A run's checkpoints: one safetensors file a step. docs/checkpoints.md describes the format."""
+"""A run's checkpoints: one safetensors file a step. docs/formats.md describes the format."""
 
 import json
 import re

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hvdac.tasks.torchkit.device import cpu_has_bf16
+
 _PATCH_VALUES = 1 << 19  # gathered for one matrix product: few enough to stay in the cache
 _NARROW = 32  # channels; below it, gathering patches costs more than it saves
 
@@ -23,10 +25,15 @@ class Geometry(NamedTuple):
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry) -> Tensor:
     if x.is_cuda:
         return _forward(x, weight, bias, geometry)
-    if weight.shape[1:3] == (1, 1):
+    if weight.shape[1:3] == (1, 1) and _arithmetic(x) == x.dtype:
         return F.linear(x, weight.flatten(1), bias)
     result: Tensor = _CpuConvolution.apply(x, weight, bias, geometry)
     return result
+
+
+def _arithmetic(x: Tensor) -> torch.dtype:
+    """Without bf16 hardware, fp32 on the same values is the same sum, and far quicker."""
+    return x.dtype if cpu_has_bf16() else torch.float32
 
 
 def _first(x: Tensor) -> Tensor:
@@ -48,19 +55,21 @@ class _CpuConvolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry) -> Tensor:
         ctx.geometry, ctx.shape = geometry, x.shape
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _forward(x, weight, bias, geometry).data  # no view, so it can be changed in place
+        wide = _arithmetic(x)
+        result = _forward(x.to(wide), weight.to(wide), bias.to(wide), geometry)
+        return result.to(x.dtype).data  # no view, so it can be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        geometry, grad = ctx.geometry, grad.contiguous()
+        geometry, grad = ctx.geometry, grad.to(_arithmetic(grad)).contiguous()
+        x, weight = (kept if kept is None else kept.to(grad.dtype) for kept in ctx.saved_tensors)
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
         grad_x = grad_weight = None
         if for_x and weight.shape[3] == 2 and not geometry.transposed:
             grad_x = _spectrum_gradient(grad, weight, ctx.shape, geometry)
         if for_weight and min(weight.shape[0], weight.shape[3]) >= _NARROW:
-            sides = (grad, x) if geometry.transposed else (x, grad)
-            grad_weight = _weight_gradient(*sides, weight.shape, geometry)
+            long, short = (grad, x) if geometry.transposed else (x, grad)
+            grad_weight = _weight_gradient(long, short, weight.shape, geometry)
         left = [for_x and grad_x is None, for_weight and grad_weight is None, False]
         if any(left):
             shaped = grad.new_empty(ctx.shape) if x is None else x

@@ -62,7 +62,7 @@ class StockStep:
             )
             losses["mel"] = self._mel(fake, real)
         losses |= {name: out[f"vq/{name}_loss"] for name in ("commitment", "codebook")}
-        total: Tensor = sum(getattr(self._config.loss, name) * x for name, x in losses.items())
+        total: Any = sum(getattr(self._config.loss, name) * x for name, x in losses.items())
         self._update("generator", total)
         named = {f"loss/{name}": x for name, x in (losses | {"discriminator": judged}).items()}
         return {name: x.detach() for name, x in (named | {"loss": total}).items()}

@@ -178,7 +178,9 @@ class CodecTask:
             "commitment": quantized.commitment,
             "codebook": quantized.codebook,
         }
-        total = share * sum(getattr(weights, name) * loss for name, loss in direct.items())
+        total = (
+            share * torch.stack([getattr(weights, k) * loss for k, loss in direct.items()]).sum()
+        )
         torch.autograd.backward([total, judged], [None, seen.grad])
         return {name: share * loss.detach() for name, loss in (losses | direct).items()}
 

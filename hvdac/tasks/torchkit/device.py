@@ -1,6 +1,7 @@
 """Chooses a rank's device, precision and threads, and times waits without stalling a GPU."""
 
 import ctypes
+import functools
 import os
 import socket
 import time
@@ -46,18 +47,18 @@ def choose_device(cluster: Cluster, compute: Compute) -> torch.device:
 
 
 def choose_dtype(cluster: Cluster, compute: Compute, device: torch.device) -> torch.dtype:
-    everywhere = all(cluster.allgather(has_bf16(device)))
+    """`auto` is bf16 if every rank has it in hardware: emulated, it is slower than fp32."""
+    on_gpu = device.type == "cuda"
+    here = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
+    everywhere = all(cluster.allgather(here))
     use_bf16 = compute.precision == "bf16" or (compute.precision == "auto" and everywhere)
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-def has_bf16(device: torch.device) -> bool:
-    """In hardware: emulated bf16 is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(
-        Path("/proc/cpuinfo").read_text().split()
-    )
+@functools.cache
+def cpu_has_bf16() -> bool:
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
 def _thread_share(cluster: Cluster) -> int:

@@ -1,0 +1,27 @@
+#!/bin/sh
+# The step beside the stock classes. Run it on an idle machine, in hvdac's environment.
+#   benchmarks/step.sh STORE_44KHZ STORE_16KHZ [CASE...]
+set -eu
+full="dac-44khz --batch-size 4" wide=$1 narrow=$2
+shift 2
+[ $# -gt 0 ] || set -- fp32 bf16 compile recompute tiny ranks
+
+# shellcheck disable=SC2086
+for case; do
+    echo "== $case"
+    case $case in
+    fp32) hvdac benchmark $full --train "$wide" --set threads=2 --precision fp32 --json ;;
+    bf16) hvdac benchmark $full --train "$wide" --set threads=2 --precision bf16 --json \
+        --baseline stock --baseline autocast ;;
+    compile) hvdac benchmark $full --train "$wide" --set threads=2 --json --baseline compile ;;
+    recompute) for on in false true; do
+        hvdac benchmark $full --train "$wide" --set threads=2 --precision fp32 --json \
+            --set recompute=$on --baseline none
+    done ;;
+    tiny) hvdac benchmark tiny --batch-size 8 --train "$narrow" --set threads=1 --precision fp32 \
+        --steps 30 --json ;;
+    ranks) timeout 1800 horovodrun -np 2 hvdac benchmark $full --train "$wide" --set threads=1 \
+        --precision fp32 --json ;;
+    *) echo "There is no case $case." >&2; exit 2 ;;
+    esac
+done
