@@ -26,7 +26,6 @@ setup(
         "numpy>=2",
         "psutil",
         "pydantic>=2.7",
-        "pyloudnorm",
         "pyyaml",
         "rich",
         "safetensors",

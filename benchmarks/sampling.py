@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 
 import soundfile
+import threadpoolctl
 import torch
 from audiotools.core import util
 from audiotools.data import datasets, transforms
@@ -66,6 +67,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "hvdac", *extract], check=True)
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         torch.set_num_threads(1)
+        threadpoolctl.threadpool_limits(1)
         excerpts = Excerpts([Store(store)], Sampling(), seed=0)
         ours = per_second(lambda positions: [excerpts[at] for at in positions], 60)
         stock = per_second(stock_loader(folders), 4)

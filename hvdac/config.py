@@ -46,6 +46,9 @@ def load_config(name: str, *changes: Mapping[str, Any]) -> Config:
     task = str(values.pop("task", "codec"))
     task_class = _import_task(task, path)
     kinds = Stream, task_class.Config, Schedule, Compute
+    keys = [key for kind in kinds for key in kind.__dataclass_fields__]
+    if taken := {key for key in keys if keys.count(key) > 1}:
+        raise UserError(f"{task}'s Config has the key {min(taken)}, which is hvdac's. Rename it.")
     origin = name + " with the command line's settings" * any(changes)
     check_keys(values, origin, *kinds)
     parts: list[Any] = [

@@ -7,3 +7,11 @@ INTERRUPTED = 75  # stopped on request, with its work saved (EX_TEMPFAIL)
 
 class UserError(Exception):
     """A fault that the user can cure. Its message names the file, the cause and the cure."""
+
+    status = MISTAKE
+
+
+class PassingFault(UserError):
+    """The machine has failed in a way that may pass, so a restart is worth trying."""
+
+    status = CRASHED

@@ -15,9 +15,16 @@ from typing import Any
 
 import xxhash
 
-from hvdac.errors import UserError
+from hvdac.errors import PassingFault, UserError
 
 _LOCK = ".lock"
+
+
+def raise_if_passing(path: Path, error: BaseException) -> None:
+    """Network file systems fail in these ways, and recover."""
+    number = getattr(error, "errno", None)
+    if number in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE):
+        raise PassingFault(f"{path}: {os.strerror(number)}. Run the command again.") from error
 
 
 @contextmanager
@@ -26,6 +33,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        raise_if_passing(path, error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             cause = "the disk is full. Free some space"
         else:
@@ -69,18 +77,20 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path, patience: float = 3) -> Iterator[None]:
+def locked(folder: Path, patience: float | None = None) -> Iterator[None]:
     """Creates `folder` and holds it. The kernel frees the lock when its holder dies."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         handle = (folder / _LOCK).open("a")
+    # A killed job takes a moment to go, and NFS keeps a dead node's lock for its lease of 90 s.
+    restarted = {"SLURM_RESTART_COUNT", "HVDAC_RESTARTED"} & os.environ.keys()
     with handle:
-        deadline = time.monotonic() + patience  # a killed job takes a moment to go
+        deadline = time.monotonic() + (patience or (300 if restarted else 3))
         while not _try_lock(handle.fileno(), fcntl.LOCK_EX, folder):
             if time.monotonic() > deadline:
                 raise UserError(
                     f"Another job is writing to {folder}. Wait for it or stop it, or choose "
-                    "another folder."
+                    "another folder. If that job's node has died, its lock lapses within minutes."
                 )
             time.sleep(0.1)
         yield

@@ -16,13 +16,14 @@ def gradients(run_folder, model):
 def test_ranks_and_micro_batches_change_nothing_and_a_resume_not_a_bit(store, capsys):
     train = ["train", MICRO, "--train", store, "--valid", store, "--batch-size", 5, "--steps", 4]
     # A period discriminator is large enough for several buckets to be in flight at once.
-    train += sets(discriminator__periods=[2], milestones={"first": 1})
+    train += sets(discriminator__periods=[2], milestones={"first": 1}, clip__discriminator=0.1)
     cli(capsys, *train, "--out", "one")
     cli(capsys, *train, "--out", "micro", "--micro-batch", 1, *sets(recompute=True))
 
-    # Rank 2 has more threads, as on a larger node. The ranks' weights are compared at each save.
+    # Rank 2 is on another kind of node. The ranks' weights are compared at each save.
     def on_three(*own):
-        return [*mpirun(2), "hvdac", *own, ":", "-np", 1, "hvdac", *own, *sets(threads=2)]
+        odd = ["env", "ATEN_CPU_CAPABILITY=avx2", "hvdac", *own, *sets(threads=2)]
+        return [*mpirun(2), "hvdac", *own, ":", "-np", 1, *odd]
 
     train += ["--micro-batch", 1]
     run(*on_three(*train, "--out", "three"))

@@ -135,7 +135,7 @@ def test_bf16_stays_near_fp32_and_keeps_its_state_in_fp32(store):
 
 def test_a_poisoned_batch_changes_no_weight(store):
     def learnt():
-        return digest({k: v for k, v in task.state().items() if k != "recent_codes"})
+        return digest(task.state())
 
     task = make_task(store)
     task.train_batch(0, task.batch(0))
@@ -145,7 +145,7 @@ def test_a_poisoned_batch_changes_no_weight(store):
     assert learnt() == before
     assert not task.train_batch(2, task.batch(2))["skipped"].total
     assert learnt() != before
-    assert [name.split(" at ")[0][-4:] for name in task.describe(1)] == [".wav", "flac"] * 2
+    assert [name.split(" (")[0][-4:] for name in task.describe(1)] == [".wav", "flac"] * 2
 
 
 def test_quantizer_dropout_is_by_example(store):

@@ -217,3 +217,17 @@ def test_all_the_real_audio_goes_in(shared, capsys):
     found = json.loads(cli(capsys, "features", "info", "s", "--json").out)
     assert [group["items"] for group in found["groups"].values()] == [1200, 15, 10, 136, 14]
     assert [warning["path"] for warning in found["warnings"]] == ["digits"]
+
+
+def test_shuffled_segments_decode_each_channel_once(monkeypatch):
+    write("a.mp3", np.stack([voice(20), voice(20, pitch=300)], 1))
+    offsets = np.random.default_rng(0).permutation(20)
+    Path("m.csv").write_text("path,offset,duration\n" + "".join(f"a.mp3,{i},1\n" for i in offsets))
+    passes, rewind = [], AudioFile._rewind
+    monkeypatch.setattr(AudioFile, "_rewind", lambda self: passes.append(rewind(self)))
+    store = Store(make_store("store", "m.csv", channels="split"))
+    assert len(passes) == 2 and store.column("channel").tolist() == [0, 1] * 20
+    assert store.recording(15).offset == 7
+    np.testing.assert_allclose(
+        store.audio(15), read_whole(Path("a.mp3"))[0][112000:128000, 1], atol=1e-4
+    )

@@ -1,6 +1,8 @@
 """The loop and the run folder, in one process, with the NumPy task."""
 
+import errno
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -280,3 +282,30 @@ def test_a_disk_that_is_or_gets_full(train, tmp_path, monkeypatch):
 def test_a_folder_that_cannot_be_written(train):
     Path("file").touch()
     assert "Cannot write file/run" in train(out="file/run", status=2)
+
+
+def test_another_tools_files_are_left_alone(train):
+    Path("run/tensorboard").mkdir(parents=True)
+    Path("run/tensorboard/events.out.tfevents.1.host").write_text("theirs")
+    Path("run/metrics.jsonl").write_text('{"epoch": 1}\n')
+    train(status=2)
+    assert Path("run/metrics.jsonl").read_text() == '{"epoch": 1}\n'
+    Path("run/metrics.jsonl").unlink()
+    train()
+    assert Path("run/tensorboard/events.out.tfevents.1.host").read_text() == "theirs"
+
+
+def test_events_zeroed_by_a_power_cut_do_not_block_a_resume(train):
+    train("--steps", 4)
+    (events,) = Path("run/tensorboard").iterdir()
+    with events.open("ab") as file:
+        file.write((40).to_bytes(8, "little") + bytes(100))
+    assert "Finished at step 12" in train()
+
+
+def test_a_fault_that_may_pass_is_worth_a_restart(train, monkeypatch):
+    def stale(_):
+        raise OSError(errno.ESTALE, "")
+
+    monkeypatch.setattr(os, "fsync", stale)
+    assert "Stale file handle" in train(status=1)

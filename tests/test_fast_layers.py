@@ -14,7 +14,7 @@ from support import voice
 
 from hvdac.config import load_config
 from hvdac.settings import plain
-from hvdac.tasks.codec import convolution
+from hvdac.tasks.codec import convolution, products
 from hvdac.tasks.codec.discriminator import judge
 from hvdac.tasks.codec.generator import reconstruct
 from hvdac.tasks.codec.layers import Layers
@@ -64,16 +64,18 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize("patch_values", [1 << 19, 1])
-def test_convolutions(name, patch_values, monkeypatch):
-    monkeypatch.setattr(convolution, "_PATCH_VALUES", patch_values)
+@pytest.mark.parametrize("as_if_wide", [False, True])
+def test_convolutions(name, as_if_wide, monkeypatch):
+    if as_if_wide:
+        monkeypatch.setattr(products, "_PATCH_VALUES", 1)
+        monkeypatch.setattr(convolution, "_WIDE", 33 if name == "band" else 32)
     make, shape = CONVOLUTIONS[name]
     compare(make(), torch.randn(shape), Layers())
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_the_gpus_form_of_the_convolutions(name, monkeypatch):
-    monkeypatch.setattr(convolution._CpuConvolution, "apply", convolution._forward)
+    monkeypatch.setattr(convolution._CpuConvolution, "apply", convolution._library)
     make, shape = CONVOLUTIONS[name]
     compare(make(), torch.randn(shape), Layers())
 

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pyloudnorm
 import pytest
 import torch
 from audiotools import AudioSignal
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from support import make_store, voice, write
 
 from hvdac import Store, UserError
-from hvdac.data.loudness import level, loudness
+from hvdac.data.loudness import Weighting, level, loudness
 from hvdac.data.prefetch import prefetched
 from hvdac.data.sampler import Clips, Excerpts, Mix, Sampling
 from hvdac.data.spectra import shift_phase
@@ -99,3 +100,14 @@ def test_prefetching_keeps_the_order_and_passes_errors_on():
     assert [next(batches) for _ in range(3)] == [4, 6, 12]
     with pytest.raises(ZeroDivisionError):
         next(batches)
+
+
+@given(st.sampled_from([8000, 44100, 192000]), st.integers(0, 400))
+def test_k_weighting_in_pieces_equals_the_reference_filter(rate, runs):
+    samples = voice(2)[:25600] + 0.3
+    wanted = samples.astype(float)
+    for stage in pyloudnorm.Meter(rate)._filters.values():
+        wanted = stage.apply_filter(wanted)
+    weighting = Weighting(rate)
+    found = np.concatenate([weighting(samples[: 64 * runs]), weighting(samples[64 * runs :])])
+    np.testing.assert_allclose(found, wanted, atol=1e-4)

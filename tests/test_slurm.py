@@ -102,7 +102,7 @@ def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
     flags = (
         "--nodes 4 --gpus 8 --cpus 6 --memory 200G --time 1-12:00:00 --partition gpu --account a"
     )
-    train = [TOY, "--train", store, "--out", "run"]
+    train = [TOY, "--train", store, "--out", "run", "--batch-size", 32]
     script = cli(capsys, "submit", "--dry-run", *flags.split(), *train).out
     wanted = "nodes=4 ntasks-per-node=8 gres=gpu:8 cpus-per-task=6 mem=200G time=36:00:00"
     for directive in f"{wanted} partition=gpu account=a signal=B:USR1@300 job-name=run".split():
@@ -113,6 +113,7 @@ def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
         (["--name", "a\ntouch sprung"], "control character"),
         (["--set", "rat=1"], "Did you mean rate?"),
         (["--valid", "nowhere"], "does not exist"),
+        (["--nodes", 33], "raise --batch-size"),
         (["--time", "90"], "no duration"),
     ]:
         assert message in cli(capsys, "submit", "--dry-run", *train, *mistake, status=2).err

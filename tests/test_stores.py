@@ -1,6 +1,7 @@
 """Making, resuming, checking and copying stores."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_the_store_is_the_same_whoever_builds_it(large, capsys):
 
 def test_a_killed_extraction_carries_on(large, capsys):
     with Job(*HVDAC, *extract(large), "--workers", 1, "--mel", 128) as job:
-        wait_until(Path("store/unfinished/00001.json").exists)
+        wait_until(Path("store/.hvdac-unfinished/00001.json").exists)
         job.process.suspend()
         workers = job.family()
         job.process.kill()
@@ -205,3 +206,14 @@ def test_info(store, capsys):
     copy = shutil.copytree(store, Path("later"))
     (copy / "store.json").write_text('{"format": 2}')
     assert "Upgrade hvdac" in cli(capsys, "features", "info", copy, status=2).err
+
+
+def test_overwrite_tries_skipped_files_again(corpus, capsys):
+    source = shutil.copytree(corpus / "low", Path("low"))
+    good, facts = (source / "0.wav").read_bytes(), (source / "0.wav").stat()
+    for content, wanted in ((b"x" * len(good), 4), (good, 5)):
+        (source / "0.wav").write_bytes(content)
+        os.utime(source / "0.wav", ns=(facts.st_atime_ns, facts.st_mtime_ns))
+        cli(capsys, *extract(source), "--overwrite")
+        with Store("store") as store:
+            assert len(store) == wanted

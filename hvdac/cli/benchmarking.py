@@ -1,14 +1,14 @@
 """Times the real trainer beside the stock classes, on the same ranks and the same batches."""
 
-import ctypes
-import gc
 import json
+import multiprocessing
 import socket
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,11 @@ from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
 from hvdac.errors import UserError
+from hvdac.tasks.codec.config import CodecConfig
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
-from hvdac.tasks.torchkit.device import choose_device
+from hvdac.tasks.torchkit.device import choose_device, processor
 
 _WARM_UP = 3  # steps that pay for TorchScript's profiling, cuDNN's tuning and fresh memory
 
@@ -52,14 +53,13 @@ def compare(
         with Store(store or _noise_store(folder, config.settings.model.sample_rate)) as opened:
             context = make_context(cluster, config, [opened], None)
             device = choose_device(cluster, config.compute)
-            # The baselines go first, since hvdac's task retunes the process's allocator.
             stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
             ours = _time_hvdac(config, context, device, timed, folder / "run")
     for figures in stock.values():
         figures["speedup"] = figures["step_seconds"] / ours["step_seconds"]
         figures["memory_ratio"] = ours["peak_gib"] / figures["peak_gib"]
     return {
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "device": processor(device),
         "ranks": cluster.size,
         "threads": torch.get_num_threads(),
         "batch_size": context.batch_size,
@@ -86,7 +86,6 @@ def describe(figures: dict[str, Any]) -> str:
 def _time_hvdac(
     config: Config, context: Context, device: torch.device, timed: int, run: Path
 ) -> dict[str, Any]:
-    _reset_peak(device)
     task = CodecTask(config.settings, context)
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
@@ -103,54 +102,57 @@ def _time_hvdac(
 def time_stock(
     config: Config, context: Context, device: torch.device, timed: int, kind: str
 ) -> dict[str, Any]:
+    """In a process of its own, so that neither side inherits the other's heap."""
     cluster = context.cluster
     if cluster.rank == 0:
         say(f"Timing the baseline: {kind}...")
-    _reset_peak(device)
-    update = StockStep(config.settings, device, bf16=kind == "autocast")
-    models = [update.generator, update.gan.discriminator]
-    if cluster.size > 1:
-        _join_torch_group(cluster, device)
-        models = [DistributedDataParallel(model) for model in models]
-    if kind == "compile":
-        options: dict[str, Any] = {"compile_threads": 1} if cluster.size > 1 else {}
-        models = [torch.compile(model, options=options) for model in models]
-    update.generator, update.gan.discriminator = models
-    excerpts, times = Excerpts(context.train, config.settings.data, context.seed), []
-    for step in range(_WARM_UP + timed):
-        audio = torch.from_numpy(np.stack([excerpts[at] for at in context.positions(step)]))
-        began = time.perf_counter()
-        float(update(audio.to(device))["loss"])  # reading the loss waits for a GPU
-        times.append(time.perf_counter() - began)
-    if cluster.size > 1:
-        torch.distributed.destroy_process_group()
-    seconds = statistics.mean(cluster.allgather(statistics.median(times[_WARM_UP:])))
-    return {"step_seconds": seconds, "peak_gib": _peak(device)}
-
-
-def _join_torch_group(cluster: Cluster, device: torch.device) -> None:
+    excerpts = Excerpts(context.train, config.settings.data, context.seed)
+    steps = range(_WARM_UP + timed)
+    batches = [np.stack([excerpts[at] for at in context.positions(step)]) for step in steps]
     hosts = cluster.allgather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
     meeting = None
-    if cluster.rank == 0:
-        meeting = torch.distributed.TCPStore(host, 0, cluster.size, True, wait_for_workers=False)
-    port = cluster.broadcast(meeting.port if meeting else 0)
-    meeting = meeting or torch.distributed.TCPStore(host, port, cluster.size)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    torch.distributed.init_process_group(
-        backend, store=meeting, rank=cluster.rank, world_size=cluster.size
-    )
+    if cluster.size > 1 and cluster.rank == 0:
+        meeting = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+    place = host, cluster.broadcast(meeting.port if meeting else 0), cluster.rank, cluster.size
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        arguments = config.settings, batches, device, torch.get_num_threads(), kind, place
+        seconds, peak = child.submit(_run_stock, *arguments).result()
+    return {"step_seconds": statistics.mean(cluster.allgather(seconds)), "peak_gib": peak}
 
 
-def _reset_peak(device: torch.device) -> None:
-    gc.collect()
+def _run_stock(
+    settings: CodecConfig,
+    batches: Sequence[np.ndarray],
+    device: torch.device,
+    threads: int,
+    kind: str,
+    place: tuple[str, int, int, int],
+) -> tuple[float, float]:
+    warnings.simplefilter("ignore")  # the stock classes warn at every step
+    torch.set_num_threads(threads)
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    update = StockStep(settings, device, bf16=kind == "autocast")
+    models = [update.generator, update.gan.discriminator]
+    host, port, rank, size = place
+    if size > 1:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        meeting = torch.distributed.TCPStore(host, port)
+        torch.distributed.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+        models = [DistributedDataParallel(model) for model in models]
+    if kind == "compile":
+        models = [torch.compile(model) for model in models]
+    update.generator, update.gan.discriminator = models
+    times = []
+    for batch in batches:
+        began = time.perf_counter()
+        float(update(torch.from_numpy(batch).to(device))["loss"])  # reading it waits for a GPU
+        times.append(time.perf_counter() - began)
+    if size > 1:
+        torch.distributed.destroy_process_group()
+    return statistics.median(times[_WARM_UP:]), _peak(device)
 
 
 def _peak(device: torch.device) -> float:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import secrets
 import signal
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -37,7 +38,7 @@ def extract_stores(
         builds = _plan(recipe, root, out, held) if cluster.rank == 0 else []
         # Every store is checked before any is touched.
         unfinished = [build for build in builds if not build.is_finished(overwrite)]
-        jobs = [job for build in unfinished for job in build.begin()]
+        jobs = [job for build in unfinished for job in build.begin(retry_skipped=overwrite)]
         if done := sum(len(build.jobs) for build in unfinished) - len(jobs):
             say(f"Carrying on: {done} shards are already written.")
         if cluster.size > 1:
@@ -139,14 +140,14 @@ def _leave_token(jobs: Sequence[ShardJob]) -> Path | None:
 @contextmanager
 def _counting_receipts(jobs: Sequence[ShardJob]) -> Iterator[None]:
     """Shows all ranks' progress on rank 0, the only rank that has `jobs`."""
-    over = threading.Event()
+    over, folders = threading.Event(), {job.receipt.parent for job in jobs}
 
     def count() -> None:
-        left = jobs
         with Progress("shards", len(jobs)) as bar:
-            while left and not over.wait(2):
-                left = [job for job in left if not job.receipt.exists()]
-                bar.update(len(jobs) - len(left))
+            while jobs and not over.wait(2):
+                # By listing: NFS would remember that a receipt asked for by name was missing.
+                written = {path for folder in folders for path in folder.iterdir()}
+                bar.update(sum(job.receipt in written for job in jobs))
 
     counter = threading.Thread(target=count, daemon=True)
     counter.start()
@@ -155,3 +156,6 @@ def _counting_receipts(jobs: Sequence[ShardJob]) -> Iterator[None]:
     finally:
         over.set()
         counter.join()
+    for folder in {job.store for job in jobs} | folders:
+        with writing(folder), tempfile.TemporaryFile(dir=folder):
+            pass  # changing a folder makes NFS look at it afresh

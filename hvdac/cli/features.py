@@ -1,7 +1,6 @@
 """hvdac features: make, inspect, check and copy stores."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +54,6 @@ def extract(
         raise click.UsageError("Give either SOURCES or --recipe.")
     if sources and flags["sample_rate"] is None:
         raise click.UsageError("Give --sample-rate: 44100 for dac-44khz, 16000 for tiny.")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # there is a process on every core already
     from hvdac.cli.extraction import extract_stores
     from hvdac.data.recipe import Recipe, groups_of
     from hvdac.settings import parse, read_yaml

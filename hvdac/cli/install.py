@@ -25,9 +25,16 @@ def install_horovod(nccl: bool | None, cuda_arch: str | None, source: Path | Non
 
     if cuda_arch and not re.fullmatch(r"\d+(,\d+)*", cuda_arch):
         raise click.BadParameter("write numbers, as in 80,90", param_hint="--cuda-arch")
-    # An NCCL build made on a login node, which has no GPU, is kept.
     if nccl is None:
-        nccl = bool(cuda_arch) or build.has_gpu() or build.installed_variant().startswith("nccl")
+        # An earlier choice stands, such as an NCCL build made on a login node with no GPU.
+        earlier = build.installed_variant()
+        nccl = bool(cuda_arch) or (earlier.startswith("nccl") if earlier else build.has_gpu())
+        if nccl and not (cuda_arch or earlier or build.cuda_toolkit()):
+            nccl = False
+            say(
+                "There is a GPU but no CUDA toolkit, so this Horovod is for CPUs. For GPU ranks, "
+                "load the toolkit and run: hvdac install-horovod --nccl"
+            )
     variant = build.Variant(nccl, cuda_arch)
     if variant.is_installed():
         say(f"Horovod {build.VERSION} is installed.")

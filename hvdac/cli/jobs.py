@@ -33,13 +33,13 @@ def launch(restarts: int, horovodrun: bool, arguments: tuple[str, ...]) -> int:
     # These two may also come after the launcher's flags, up to the command.
     rest = list(arguments)
     end = next((i for i, word in enumerate(rest) if Path(word).name == "hvdac"), 0)
-    late = [i for i in range(end) if rest[i].partition("=")[0] in ("--restarts", "--horovodrun")]
-    if late:
-        first = late[0]
-        moved = rest[first : first + 1 + (rest[first] == "--restarts")]
-        rest = rest[:first] + rest[first + len(moved) :]
-        flags = [f"--restarts={restarts}", *["--horovodrun"] * horovodrun, *moved]
-        return int(launch.main([*flags, *rest], standalone_mode=False))
+    for i in reversed(range(end)):
+        flag, _, value = rest[i].partition("=")
+        if flag == "--horovodrun":
+            horovodrun = bool(rest.pop(i))
+        elif flag == "--restarts":
+            restarts = click.IntRange(0)(value or rest.pop(i + 1)) or 0
+            del rest[i]
     return Supervisor(launcher_command(horovodrun, rest)).run(restarts)
 
 
@@ -65,6 +65,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
 
     The job saves before its time limit, and requeues itself until the run is finished.
     """
+    from hvdac.cli.training import Paths, check_request
     from hvdac.cluster import slurm
     from hvdac.data.store import read_header
     from hvdac.files import fingerprint
@@ -72,16 +73,18 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     words = list(arguments[arguments[0] == "train" :])
     with train.train.make_context("hvdac train", list(words)) as parsed:
         given = dict(parsed.params)
-    run = Path(os.path.abspath(given.pop("out")))
-    stores = [*given.pop("stores"), *filter(None, (given.pop("valid"), given.pop("test")))]
-    copies = {}
-    for store in stores:
-        header = read_header(store)
-        if stage:  # named by content, so that jobs share a copy and never meet a stale one
-            copies[str(store)] = f"{stage}/hvdac-{fingerprint(header)[:16]}"
-    del given["profile"]
-    train.load(**given)  # a mistake shows now, and not after a day in the queue
+    paths = Paths(*(given.pop(key) for key in ("stores", "valid", "test", "out")))
+    run = Path(os.path.abspath(paths.out))
     job = slurm.Job(resources.pop("name") or run.name, **resources)
+    del given["profile"]
+    # A mistake shows now, and not after a day in the queue.
+    check_request(train.load(**given), paths, job.nodes * (job.gpus or job.ranks or 1))
+    # Copies are named by content, so that jobs share one and never meet a stale one.
+    copies = {
+        str(store): f"{stage}/hvdac-{fingerprint(read_header(store))[:16]}"
+        for store in paths.stores()
+        if stage
+    }
     hvdac = [sys.executable, "-m", "hvdac"]
     script = slurm.script(job, run, hvdac, _with_copies(words, copies), copies)
     if dry_run:

@@ -1,5 +1,6 @@
 """Gathers the commands, and turns mistakes into messages."""
 
+import os
 import warnings
 
 import click
@@ -35,6 +36,8 @@ def hvdac() -> None:
 
 def run() -> int:
     """Runs the command line, and returns its exit status."""
+    # NumPy's products are small here, and its idle threads would spin on other workers' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The `dac` package uses parts of torch that are deprecated, which a user cannot change.
     warnings.filterwarnings("ignore", r".*torch\.(nn\.utils\.weight_norm|jit\.script)")
     try:
@@ -48,6 +51,7 @@ def run() -> int:
     except UserError as error:
         let_rank_zero_speak()
         say(f"Error: {error}")
+        return error.status
     except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         say(f"Error: {error.filename}: {error.strerror}. Check the path and its permissions.")
     return MISTAKE

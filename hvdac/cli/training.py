@@ -25,11 +25,24 @@ class Paths(NamedTuple):
     test: Path | None
     out: Path
 
+    def stores(self) -> list[Path]:
+        return [*self.train, *filter(None, (self.valid, self.test))]
+
+
+def check_request(config: Config, paths: Paths, ranks: int) -> None:
+    """What can be refused before any rank has started."""
+    _check_batch(config, ranks)
+    if config.schedule.patience and not paths.valid:
+        raise UserError("Patience counts validations. Give a store to --valid.")
+    for path in paths.stores():
+        with Store(path) as store:
+            if config.task == "codec":
+                config.settings.check(store)
+
 
 def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) -> bool:
     """Returns whether the run is finished."""
-    if config.schedule.patience and not paths.valid:
-        raise UserError("Patience counts validations. Give a store to --valid.")
+    check_request(config, paths, cluster.size)
     train = [_open(cluster, path) for path in paths.train]
     valid, test = (_open(cluster, path) if path else None for path in (paths.valid, paths.test))
     definition = _dotted(config.definition()) | {"--train": [_identity(one) for one in train]}
@@ -39,11 +52,6 @@ def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) 
     _check_ranks_agree(cluster, definition | dataclasses.asdict(config.schedule) | others)
 
     context = make_context(cluster, config, train, valid)
-    if test and test.sample_rate != train[0].sample_rate:
-        raise UserError(
-            f"{test.path} holds {test.sample_rate} Hz audio, unlike {train[0].path}. Extract it "
-            f"again with --sample-rate {train[0].sample_rate}."
-        )
     task = config.task_class(config.settings, context)
     if cluster.rank == 0 and type(task).__str__ is not object.__str__:
         say(str(task))
@@ -64,12 +72,8 @@ def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) 
 def make_context(
     cluster: Cluster, config: Config, train: Sequence[Store], valid: Store | None
 ) -> Context:
+    _check_batch(config, cluster.size)
     size, seed = config.stream.batch_size, config.stream.seed
-    if size < cluster.size:
-        raise UserError(
-            f"The batch of {size} is the whole job's, and leaves some of the {cluster.size} ranks "
-            f"no example. Start {size} ranks or fewer, or raise --batch-size."
-        )
     return Context(
         cluster=cluster,
         train=train,
@@ -80,9 +84,18 @@ def make_context(
     )
 
 
+def _check_batch(config: Config, ranks: int) -> None:
+    if (size := config.stream.batch_size) < ranks:
+        raise UserError(
+            f"The batch of {size} is the whole job's, and leaves some of the {ranks} ranks no "
+            f"example. Start {size} ranks or fewer, or raise --batch-size."
+        )
+
+
 def _open(cluster: Cluster, path: Path) -> Store:
     store = Store(path)
-    check_quickly(path, cluster.local_rank, cluster.local_size)
+    if not check_quickly(path, cluster.local_rank, cluster.local_size) and cluster.rank == 0:
+        say(f"{path} is checked as it is read. `hvdac features verify` checks it whole.")
     return store
 
 

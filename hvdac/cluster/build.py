@@ -175,7 +175,11 @@ def _environment(variant: Variant, work: Path) -> dict[str, str]:
         "MAKEFLAGS": os.environ.get("MAKEFLAGS") or f"-j{min(8, len(os.sched_getaffinity(0)))}",
     }
     if variant.nccl:
-        toolkit = _cuda_toolkit()
+        if not (toolkit := cuda_toolkit()):
+            raise UserError(
+                "The NCCL build needs the CUDA toolkit of torch's CUDA version, and no nvcc was "
+                "found. Load it or set CUDA_HOME; or, to train on CPUs, add --no-nccl."
+            )
         env |= {
             "CUDA_HOME": str(toolkit),
             "HOROVOD_CUDA_HOME": str(toolkit),
@@ -190,17 +194,14 @@ def _environment(variant: Variant, work: Path) -> dict[str, str]:
     return env
 
 
-def _cuda_toolkit() -> Path:
+def cuda_toolkit() -> Path | None:
     homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
     if nvcc := shutil.which("nvcc"):
         homes.append(Path(nvcc).resolve().parents[1])
     for folder in [*homes, Path("/usr/local/cuda")]:
         if (folder / "bin/nvcc").exists() and (folder / "include/cuda_runtime.h").exists():
             return folder
-    raise UserError(
-        "The NCCL build needs the CUDA toolkit of torch's CUDA version, and no nvcc was found. "
-        "Load it or set CUDA_HOME; or, to train on CPUs, run: hvdac install-horovod --no-nccl"
-    )
+    return None
 
 
 def _torchs_nccl(work: Path) -> dict[str, str]:

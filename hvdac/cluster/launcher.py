@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hvdac.cluster.protocol import Cluster, OneProcess
-from hvdac.errors import CRASHED, MISTAKE, UserError
+from hvdac.errors import CRASHED, UserError
 
 # (size, rank): Open MPI, MPICH and Intel MPI, horovodrun, torchrun, srun
 _VARIABLES = (
@@ -53,7 +53,7 @@ def joined(horovod: bool) -> Iterator[Cluster]:
         yield cluster
         cluster.close()
     except UserError as error:
-        cluster.fail(str(error), MISTAKE)
+        cluster.fail(str(error), error.status)
     except BaseException:
         sys.stdout.flush()
         cluster.fail(traceback.format_exc().rstrip(), CRASHED)

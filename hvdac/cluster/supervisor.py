@@ -1,5 +1,6 @@
 """Starts a job under horovodrun or mpirun, forwards signals to it, and starts it again."""
 
+import math
 import os
 import shutil
 import signal
@@ -55,6 +56,7 @@ class Supervisor:
 
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
+        self._env = os.environ | {"PATH": search_path()}
         self._asked = self._insisted = False
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
@@ -69,6 +71,7 @@ class Supervisor:
                 return INTERRUPTED
             if attempt < restarts:
                 say(f"The job failed (status {status}). Restart {attempt + 1} of {restarts}.")
+                self._env["HVDAC_RESTARTED"] = "1"
         return status if status > 0 else CRASHED
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -79,21 +82,23 @@ class Supervisor:
         # In a session of its own, since mpirun answers INT and TERM by killing the ranks in 2 s.
         job = subprocess.Popen(
             self._command,
-            env=os.environ | {"PATH": search_path()},
+            env=self._env,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
         # Ends the job when its input closes, which happens even if this process is killed.
         guard = ["sh", "-c", 'read -r _; kill -TERM "-$0" 2>/dev/null', str(job.pid)]
         started: set[psutil.Process] = set()
-        forwarded = False
+        forwarded = -math.inf
         leader = psutil.Process(job.pid)
         with subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True):
             while job.poll() is None and not self._insisted:
                 with suppress(psutil.Error):
                     family = [leader, *leader.children(recursive=True)]
                     started = {one for one in started | set(family) if one.is_running()}
-                    forwarded = forwarded or (self._asked and _ask_to_stop(family))
+                    # Again now and then, since ranks on other nodes may not have started yet.
+                    if self._asked and time.monotonic() > forwarded + 20 and _ask_to_stop(family):
+                        forwarded = time.monotonic()
                 time.sleep(0.25)
         for left in psutil.wait_procs(started - {leader}, timeout=3)[1]:
             with suppress(psutil.Error):

@@ -18,6 +18,7 @@ from hvdac.data.store import (
     HEADER,
     INDEX,
     UNFINISHED,
+    Store,
     damaged,
     file_problem,
     read_header,
@@ -37,6 +38,8 @@ _COLUMNS = {
     "start": np.int64,
     "length": np.int64,
     "loudness": np.float32,
+    "offset": np.float64,
+    "channel": np.int16,
     "source_rate": np.int32,
     "source_channels": np.int16,
 }
@@ -71,7 +74,8 @@ class StoreBuild:
                     if problem := file_problem(self.store, name, expected, overwrite):
                         raise damaged(self.store, problem)
                 shutil.rmtree(self.store / UNFINISHED, ignore_errors=True)
-                return True
+                with Store(self.store) as store:  # a skipped file may have been mended unseen
+                    return not (overwrite and len(store.column("skipped/path")))
             if self._plan.exists():
                 self._compare(json.loads(self._plan.read_bytes()), "an unfinished store")
         except UserError:
@@ -79,13 +83,13 @@ class StoreBuild:
                 raise
         return False
 
-    def begin(self) -> list[ShardJob]:
+    def begin(self, retry_skipped: bool = False) -> list[ShardJob]:
         """Makes the folder an unfinished store, and returns the jobs that are still to do."""
         with writing(self.store):
             write_json(self._plan, self._request)
             (self.store / HEADER).unlink(missing_ok=True)
             remove_partials(self.store)
-            todo = [job for job in self.jobs if not self._is_done(job)]
+            todo = [job for job in self.jobs if not self._is_done(job, retry_skipped)]
             for job in todo:
                 job.receipt.unlink(missing_ok=True)
             done = {job.number for job in self.jobs} - {job.number for job in todo}
@@ -117,10 +121,12 @@ class StoreBuild:
                 "Choose another --out, or add --overwrite."
             )
 
-    def _is_done(self, job: ShardJob) -> bool:
+    def _is_done(self, job: ShardJob, retry_skipped: bool) -> bool:
         if not job.receipt.exists():
             return False
         receipt = json.loads(job.receipt.read_bytes())
+        if retry_skipped and receipt["skipped"]:
+            return False
         whole = not file_problem(self.store, shard_name(job.number), receipt["file"], False)
         return bool(whole and receipt["key"] == self._keys[job.number])
 
@@ -172,7 +178,7 @@ class StoreBuild:
 def check_sources(builds: Sequence[StoreBuild]) -> None:
     """Refuses a source that gave no recording to any of the stores, before any is finished."""
     jobs = [job for build in builds for job in build.jobs]
-    if not all(job.receipt.exists() for job in jobs):  # a finished store has passed this check
+    if any((build.store / HEADER).exists() for build in builds):  # so this check has passed
         return
     usable, reasons = set(), {}
     for job in jobs:

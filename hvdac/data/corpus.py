@@ -73,10 +73,10 @@ def is_held_out(entry: Entry, fraction: float) -> bool:
 
 
 def _list_source(source: Path, group: str, most: int) -> list[Entry]:
+    if (source / "wav.scp").is_file():  # a Kaldi folder
+        source /= "wav.scp"
     if source.is_dir():
         entries = list(itertools.islice(_from_folder(source, group), most))
-        if not any(entry.claimed for entry in entries) and (source / "wav.scp").exists():
-            return _list_source(source / "wav.scp", group, most)
         if not entries:
             raise UserError(f"{source} holds no audio files. Check the path.")
         return entries
@@ -93,6 +93,9 @@ def _list_source(source: Path, group: str, most: int) -> list[Entry]:
             f"{source}, line {rows[0].line}: {entries[0].path} does not exist, nor does any other "
             "file listed. Paths are relative to the manifest, and a table needs a `path` column."
         )
+    if any(entry.offset for entry in entries):  # in the order that decodes each file once
+        files = {path: i for i, path in enumerate(dict.fromkeys(e.path for e in entries))}
+        entries.sort(key=lambda entry: (files[entry.path], entry.offset or 0))
     return entries
 
 
@@ -137,7 +140,7 @@ def _from_row(row: Listed, manifest: Path, group: str) -> Entry:
             break
     else:
         path = os.path.join(folder, row.path)
-    name = os.path.normpath(path if os.path.isabs(row.path) else path[len(folder) :].lstrip("/"))
+    name = os.path.normpath(path.removeprefix(os.path.join(folder, "")))
     key = row.id or (name if row.offset is None else f"{name}@{row.offset:.3f}")
     segment = row.text, row.offset, row.duration
     return Entry(key, path, name, group, str(manifest), size, modified, True, *segment)

@@ -93,23 +93,23 @@ class _Shard:
     skipped: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[tuple[str, str]] = field(default_factory=list)
     not_audio: int = 0
-    _audio: AudioFile | None = None  # kept open for the file's next segment
+    # By channel, and kept open: so a file's segments cost one pass for each, in any format.
+    _readers: dict[int, AudioFile] = field(default_factory=dict)
 
     def close(self) -> None:
-        if self._audio:
-            self._audio.close()
-        self._audio = None
+        while self._readers:
+            self._readers.popitem()[1].close()
 
     def add(self, entry: Entry) -> None:
         mark = self.writer.mark()
         try:
-            audio = self._open(entry)
+            audio = self._open(entry, 0)
             split = self.recipe.channels == "split" and audio.channels > 1
             channels = range(audio.channels) if split else [None]
-            rows = [self._add_channel(entry, audio, channel) for channel in channels]
+            rows = [self._add_channel(entry, channel) for channel in channels]
         except Undecodable as error:
             self.writer.undo(mark)
-            if entry.claimed or self._audio:
+            if entry.claimed or self._readers:
                 segment = "" if entry.offset is None else f"segment {entry.id}: "
                 self.skipped.append((entry.path, f"{segment}{error}"))
             else:
@@ -123,19 +123,21 @@ class _Shard:
         elif seconds < 0.99 * (entry.duration or 0) - 0.1:
             self._warn(entry, f"truncated: {seconds:.2f} s of the {entry.duration:.2f} s listed")
 
-    def _open(self, entry: Entry) -> AudioFile:
-        if self._audio is None or self._audio.path != entry.path:
+    def _open(self, entry: Entry, channel: int) -> AudioFile:
+        if self._readers and self._readers[0].path != entry.path:
             self.close()
-            if entry.size < 0:
-                raise Undecodable("there is no such file")
-            self._audio = AudioFile(entry.path)
-        return self._audio
+        if entry.size < 0:
+            raise Undecodable("there is no such file")
+        if channel not in self._readers:
+            self._readers[channel] = AudioFile(entry.path)
+        return self._readers[channel]
 
     def _warn(self, entry: Entry, reason: str) -> None:
         if (entry.path, reason) not in self.warnings[-1:]:
             self.warnings.append((entry.path, reason))
 
-    def _add_channel(self, entry: Entry, audio: AudioFile, channel: int | None) -> dict[str, Any]:
+    def _add_channel(self, entry: Entry, channel: int | None) -> dict[str, Any]:
+        audio = self._open(entry, channel or 0)
         mono = self._mono(entry, audio, channel)
         row = self.writer.add(resampled(mono, audio.rate, self.recipe.sample_rate))
         if not row["length"]:
@@ -146,6 +148,8 @@ class _Shard:
             "text": entry.text,
             "group": entry.group,
             "source": entry.source,
+            "offset": entry.offset or 0.0,
+            "channel": -1 if channel is None else channel,
             "source_rate": audio.rate,
             "source_channels": audio.channels,
         }

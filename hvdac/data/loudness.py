@@ -4,44 +4,76 @@ import functools
 import math
 
 import numpy as np
-import pyloudnorm
-import scipy.signal
 
 SILENCE = -70.0
 _OFFSET = -0.691
 _GATE = 10 ** ((SILENCE - _OFFSET) / 10)
+_RUN = 64  # samples that one row of a matrix product filters
+
+
+def _biquads(rate: int) -> list[np.ndarray]:
+    """A shelf of 4 dB from 1.5 kHz and a high-pass at 38 Hz, as [[b0, b1, b2], [1, a1, a2]]."""
+    angle, gain = 2 * math.pi * min(1500 / rate, 0.25), 10 ** (4 / 40)
+    cos, width = math.cos(angle), math.sqrt(2 * gain) * math.sin(angle)
+    more, less = gain + 1, gain - 1
+    shelf = [
+        gain
+        * np.array(
+            [more + less * cos + width, -2 * (less + more * cos), more + less * cos - width]
+        ),
+        [more - less * cos + width, 2 * (less - more * cos), more - less * cos - width],
+    ]
+    cos, sin = math.cos(2 * math.pi * 38 / rate), math.sin(2 * math.pi * 38 / rate)
+    high_pass = [(1 + cos) * np.array([0.5, -1, 0.5]), [1 + sin, -2 * cos, 1 - sin]]
+    return [np.array(stage) / stage[1][0] for stage in (shelf, high_pass)]
 
 
 @functools.cache
-def _sections(rate: int) -> np.ndarray:
-    stages = (
-        pyloudnorm.IIRfilter(4.0, 1 / math.sqrt(2), min(1500.0, rate / 4), rate, "high_shelf"),
-        pyloudnorm.IIRfilter(0.0, 0.5, 38.0, rate, "high_pass"),
-    )
-    return np.array([[*stage.b, *stage.a] for stage in stages])
+def _matrices(rate: int) -> tuple[np.ndarray, ...]:
+    """What a run's samples, and the 4 values of state before it, add to its output and state."""
+    unit = np.eye(_RUN + 4)  # the filter is linear, so run it on each of those alone
+    signal, state = unit[:_RUN], unit[_RUN:].reshape(2, 2, -1)
+    for (b, a), held in zip(_biquads(rate), state, strict=True):
+        for i, x in enumerate(signal):
+            y = b[0] * x + held[0]
+            held[:] = b[1] * x - a[1] * y + held[1], b[2] * x - a[2] * y
+            signal[i] = y
+    output, after = signal.T.astype(np.float32), unit[_RUN:].T
+    return output[:_RUN], output[_RUN:], after[:_RUN].astype(np.float32), after[_RUN:]
 
 
 class Weighting:
-    """The K-weighting filter, over a recording that comes in pieces."""
+    """The K-weighting filter, over a recording that comes in pieces of a multiple of 64 samples.
+
+    As matrix products: filtering sample by sample would take a third of extraction's time.
+    """
 
     def __init__(self, rate: int) -> None:
-        self._sections, self._state = _sections(rate), np.zeros((2, 2))
+        self._matrices, self._state = _matrices(rate), np.zeros((1, 4))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
-        # The offset keeps the filter out of denormal numbers, which are slow, in silence.
-        lifted = np.add(samples, 1e-20, dtype=np.float64)
-        weighted, self._state = scipy.signal.sosfilt(self._sections, lifted, zi=self._state)
-        return np.asarray(weighted)
+        direct, from_state, to_state, carry = self._matrices
+        runs = samples.astype(np.float32, copy=False).reshape(-1, _RUN)
+        states = np.concatenate([self._state, runs @ to_state])
+        reach = 1
+        while reach < len(states) and abs(carry).max() > 1e-15:  # a prefix sum, by doubling
+            states[reach:] += states[:-reach] @ carry
+            reach, carry = 2 * reach, carry @ carry
+        self._state = states[-1:]
+        weighted = runs @ direct
+        weighted += states[:-1].astype(np.float32) @ from_state
+        return np.asarray(weighted.ravel())
 
 
 def loudness(samples: np.ndarray, rate: int) -> float:
     """Of mono samples, zero-padded to half a second."""
-    padded = np.zeros(max(len(samples), rate // 2), samples.dtype)
+    length = max(len(samples), rate // 2)
+    padded = np.zeros(length + -length % _RUN, np.float32)
     padded[: len(samples)] = samples
-    weighted = Weighting(rate)(padded)
+    weighted = Weighting(rate)(padded)[:length]
     window, hop = int(0.4 * rate), int(0.4 * rate * 0.25)
-    parts = (weighted[start : start + window] for start in _starts(len(padded), window, hop))
-    return _gated(np.array([np.einsum("i,i", part, part) for part in parts]) / window)
+    parts = (weighted[start : start + window] for start in _starts(length, window, hop))
+    return _gated(np.array([float(part @ part) for part in parts]) / window)
 
 
 def loudness_of_blocks(power: np.ndarray, per_second: float) -> float:

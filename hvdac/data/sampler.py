@@ -38,7 +38,8 @@ class Draw(NamedTuple):
 
     def __str__(self) -> str:
         found = self.store.recording(self.recording)
-        return f"{found.path} at {self.start / self.store.sample_rate:.2f} s"
+        seconds = found.offset + self.start / self.store.sample_rate
+        return f"{found.id} ({found.path} at {seconds:.2f} s)"
 
 
 def keyed(seed: int, purpose: str, *position: int) -> np.random.Generator:

@@ -55,10 +55,11 @@ def _holds_another(folder: Path, digest: str) -> bool:
         return False
 
 
-def check_quickly(store: Path, rank: int, size: int) -> None:
-    """One rank's share of a node's check: every file's size, and a small store's checksums."""
+def check_quickly(store: Path, rank: int, size: int) -> bool:
+    """A rank's share of a node's check: of sizes, and if the store is small (True) of checksums."""
     files = list(read_header(store)["files"].items())
     thorough = sum(file["bytes"] for _, file in files) < _CHECKED_AT_START * size
     for name, expected in files[rank::size]:
         if problem := file_problem(store, name, expected, thorough):
             raise damaged(store, problem)
+    return bool(thorough)

@@ -13,23 +13,24 @@ import h5py
 import numpy as np
 
 from hvdac.errors import UserError
-from hvdac.files import checksum
+from hvdac.files import checksum, raise_if_passing
 
 FORMAT = 1
 BLOCK = 256  # samples that share a scale and a power; every recording starts on a block
-HEADER, INDEX, UNFINISHED = "store.json", "index.h5", "unfinished"
+HEADER, INDEX, UNFINISHED = "store.json", "index.h5", ".hvdac-unfinished"
 MAX_OPEN_SHARDS = 64
 
 
 class Recording(NamedTuple):
-    """What a store knows of a recording. `length` is in samples, and `loudness` in LUFS."""
+    """What a store knows of a recording."""
 
     id: str
     path: str
     text: str
     group: str
-    length: int
-    loudness: float
+    length: int  # samples
+    loudness: float  # LUFS
+    offset: float  # seconds into the file
 
 
 class Store:
@@ -75,8 +76,8 @@ class Store:
     def recording(self, number: int) -> Recording:
         key, path, text = (self._index[name][number].decode() for name in ("id", "path", "text"))
         group = list(self.groups)[self.group_numbers[number]]
-        loudness = float(self._index["loudness"][number])
-        return Recording(key, path, text, group, int(self.lengths[number]), loudness)
+        loudness, offset = (float(self._index[name][number]) for name in ("loudness", "offset"))
+        return Recording(key, path, text, group, int(self.lengths[number]), loudness, offset)
 
     def audio(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """A recording's samples `[start:stop]`, as float32."""
@@ -122,6 +123,7 @@ class Store:
         try:
             yield
         except (OSError, KeyError, RuntimeError) as error:
+            raise_if_passing(self.path / name, error)
             raise damaged(self.path, f"{name} cannot be read ({error})") from error
 
 

@@ -121,7 +121,7 @@ class AudioWriter:
         mel_start = self._columns["mel"].length if log_mel else 0
         span = round(0.1 * self._rate / BLOCK)  # blocks in one step of the loudness meter
         steps = []
-        for samples, last in _regrouped(pieces, 64 * span * BLOCK):
+        for samples, last in _regrouped(pieces, 16 * span * BLOCK):
             row["length"] += len(samples)
             if log_mel:
                 self._add_mel(log_mel(samples, last))
@@ -151,7 +151,9 @@ class AudioWriter:
 
 def _quantise(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """16 bits under each block's own peak. Scales are powers of two, so 16-bit audio is exact."""
-    peak = np.maximum(blocks.max(axis=1) / 32767, blocks.min(axis=1) / -32768)
+    starts = np.arange(0, blocks.size, BLOCK)  # reduceat is quicker than max() over short rows
+    high, low = (f.reduceat(blocks.ravel(), starts) for f in (np.maximum, np.minimum))
+    peak = np.maximum(high / 32767, low / -32768)
     mantissa, exponent = np.frexp(np.maximum(peak, 2.0**-100))
     scale = np.ldexp(np.float32(1), exponent - (mantissa == 0.5))
     scaled = blocks * (1 / scale)[:, None]

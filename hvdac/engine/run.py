@@ -34,12 +34,14 @@ class RunWriter:
     def open(self, definition: Mapping[str, Any]) -> Checkpoint | None:
         """Takes the folder, and returns the checkpoint to go on from, if there is one."""
         self._held.enter_context(locked(self._folder))
+        with writing(self._folder):
+            (self._folder / STOP).unlink(missing_ok=True)
         checkpoint = self.checkpoints.newest_good()
         if checkpoint:
             self._check_same_run(checkpoint.definition, json.loads(json.dumps(definition)))
-        elif metrics.last_line(self._folder / METRICS):
+        elif (self._folder / METRICS).exists() and (self._folder / METRICS).stat().st_size:
             raise UserError(
-                f"{self._folder} has trained, but its checkpoints are gone. Restore "
+                f"{self._folder} holds a {METRICS}, but its checkpoints are gone. Restore "
                 f"{self.checkpoints.folder}, or choose a new --out to start over."
             )
         return checkpoint
@@ -52,7 +54,6 @@ class RunWriter:
             remove_partials(self.checkpoints.folder)
             if step < steps:
                 self._check_space(state)
-            (self._folder / STOP).unlink(missing_ok=True)
             metrics.rewind(self._folder / METRICS, step)
             self._events = Events(self._folder / "tensorboard", step + resumed)
         self.bar = self._held.enter_context(Progress("step", steps, step, quiet_seconds=60))
@@ -107,6 +108,7 @@ class RunWriter:
         self.checkpoints.save(checkpoint, best, self._schedule.milestones, self._schedule.keep)
 
     def _check_same_run(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        # By the saved keys: a run may gain --valid, and a later release may add settings.
         changes = [
             f"  {key}: {json.dumps(value)} in the run, {json.dumps(given.get(key))} now"
             for key, value in saved.items()

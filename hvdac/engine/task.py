@@ -39,8 +39,10 @@ class Task(Protocol[Batch]):
     def train_batch(self, step: int, batch: Batch) -> Metrics:
         """One update, after `step` earlier ones.
 
-        The engine acts on two metrics: `skipped` is above 0, on every rank, if the update was left
-        out, and `time/communication` is the seconds spent waiting for other ranks.
+        Any metric is logged. These also mean something to the engine: `skipped` is above 0, on
+        every rank, if the update was left out; `time/communication` is the seconds spent waiting
+        for other ranks; and `loss`, `audio_seconds` (of the global batch) and `memory/gpu_gib`
+        go into the log line.
         """
 
     def evaluate(self) -> Metrics:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import soundfile
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -18,7 +19,7 @@ from hvdac.engine.task import Audio
 class Events:
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
-        for earlier in sorted(folder.glob("events.out.tfevents.*"), reverse=True):
+        for earlier in sorted(folder.glob("events.out.tfevents.*.hvdac"), reverse=True):
             if _cut(earlier, first_step):
                 break
         self.path = folder / f"events.out.tfevents.{time.time():.6f}.hvdac"
@@ -56,7 +57,10 @@ def _cut(path: Path, step: int) -> bool:
             (length,) = struct.unpack("<Q", head[:8])
             if not length or kept + 16 + length > size:
                 break
-            event = Event.FromString(file.read(length + 4)[:length])
+            try:
+                event = Event.FromString(file.read(length + 4)[:length])
+            except DecodeError:  # a power cut can leave zeros
+                break
             if event.HasField("summary"):
                 if event.step >= step:
                     break

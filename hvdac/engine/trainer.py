@@ -163,8 +163,8 @@ class Trainer:
                 raise UserError(
                     f"{self._history.skips} updates in a row, up to step {step}, had gradients "
                     f"that are not finite. The checkpoints in {self._folder} are intact. Check the "
-                    "recordings named in the log, or try --precision fp32, or fine-tune from a "
-                    "checkpoint at a lower learning rate."
+                    "recordings named in the log, or resume with --precision fp32; other data or "
+                    "a lower learning rate needs a new run."
                 )
 
     def _log(self, step: int, metrics: Metrics, validate: bool, counts: bool) -> float | None:

@@ -37,7 +37,7 @@ class Context:
     valid: Store | None
     batch_size: int  # over all ranks
     seed: int
-    compute: Compute
+    compute: Compute = Compute()
 
     def positions(self, step: int) -> range:
         """This rank's examples at a step, as positions in the run's one stream of examples."""

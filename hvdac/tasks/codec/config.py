@@ -6,6 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from hvdac.data.sampler import Sampling
+from hvdac.data.store import Store
+from hvdac.errors import UserError
 from hvdac.settings import Count, Positive, SampleRate, Share, Weight
 from hvdac.tasks.torchkit.optimizer import AdamW
 
@@ -75,3 +77,10 @@ class CodecConfig:
         shortest = max((SHORTEST, *self.discriminator.fft_sizes)) / self.model.sample_rate
         if min(self.data.seconds, self.data.valid_seconds) < shortest:
             raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
+
+    def check(self, store: Store) -> None:
+        if store.sample_rate != (rate := self.model.sample_rate):
+            raise UserError(
+                f"{store.path} holds {store.sample_rate} Hz audio, but the model takes {rate} Hz. "
+                f"Extract it again with --sample-rate {rate}, or choose a preset for its rate."
+            )

@@ -9,8 +9,9 @@ from dac.nn.layers import Snake1d
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hvdac.tasks.codec.convolution import Geometry, convolve
+from hvdac.tasks.codec.convolution import convolve
 from hvdac.tasks.codec.pointwise import Snake
+from hvdac.tasks.codec.products import Geometry
 
 Convolution = nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d
 
@@ -20,6 +21,13 @@ def normalised(layer: nn.Module) -> Tensor:
     direction = layer.get_parameter("weight_v").movedim(1, -1)
     length = layer.get_parameter("weight_g").view(-1, 1)
     return torch._weight_norm(direction.flatten(1).contiguous(), length, 0).view(direction.shape)
+
+
+def drop_cached_weights(model: nn.Module) -> None:
+    """The package keeps a normalised copy of every weight, which only its own forward uses."""
+    for layer in model.modules():
+        if hasattr(layer, "weight_v"):
+            del layer.weight
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,8 @@ class Layers:
             case Snake1d():
                 return Snake.apply(x.to(self.dtype), module.alpha.view(-1), self.fused)
             case nn.LeakyReLU():
-                return F.leaky_relu(x.to(self.dtype), module.negative_slope, inplace=True)
+                # A GPU's convolution returns a view, for which in-place costs autograd a copy.
+                return F.leaky_relu(x.to(self.dtype), module.negative_slope, not x.is_cuda)
             case nn.Tanh():
                 return x.tanh()
             case dac.ResidualUnit():

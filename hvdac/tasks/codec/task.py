@@ -16,13 +16,12 @@ from torch import Tensor
 from hvdac.data.prefetch import prefetched
 from hvdac.data.sampler import Clips, Excerpts, keyed
 from hvdac.engine.task import Audio, Mean, Metrics, State
-from hvdac.errors import UserError
 from hvdac.settings import plain
 from hvdac.tasks.codec.codebooks import count_codes, usage_metrics
 from hvdac.tasks.codec.config import SHORTEST, CodecConfig
 from hvdac.tasks.codec.discriminator import judge
 from hvdac.tasks.codec.generator import Quantized, reconstruct
-from hvdac.tasks.codec.layers import Layers
+from hvdac.tasks.codec.layers import Layers, drop_cached_weights
 from hvdac.tasks.codec.pointwise import Distance, compile_kernels
 from hvdac.tasks.codec.spectra import mel_distance
 from hvdac.tasks.context import Context
@@ -47,12 +46,8 @@ class CodecTask:
         cluster, compute = context.cluster, context.compute
         self._rate = config.model.sample_rate
         for store in (*context.train, context.valid):
-            if store and store.sample_rate != self._rate:
-                raise UserError(
-                    f"{store.path} holds {store.sample_rate} Hz audio, but the model takes "
-                    f"{self._rate} Hz. Extract it again with --sample-rate {self._rate}, or "
-                    "choose a preset for its rate."
-                )
+            if store:
+                config.check(store)
         self._excerpts = Excerpts(context.train, config.data, context.seed)
         self._clips = Clips(context.valid, config.data, SHORTEST) if context.valid else None
         per_step = self._excerpts.length * context.batch_size
@@ -65,9 +60,10 @@ class CodecTask:
         fused = compute.compile and compile_kernels(device, dtype, quiet=cluster.local_rank > 0)
         self.layers = Layers(dtype, fused, compute.recompute)
         torch.manual_seed(int(keyed(context.seed, "weights").integers(2**63)))
-        self.generator = DAC(**plain(config.model)).to(device)
-        critics = Discriminator(sample_rate=self._rate, **plain(config.discriminator))
-        self.discriminator = critics.to(device)
+        self.generator = DAC(**plain(config.model))
+        self.discriminator = Discriminator(sample_rate=self._rate, **plain(config.discriminator))
+        for model in (self.generator, self.discriminator):
+            drop_cached_weights(model.to(device))
         self._optimizers = {
             name: Optimizer(name, getattr(self, name), config.optimizer, max_norm, cluster)
             for name, max_norm in asdict(config.clip).items()
@@ -130,20 +126,24 @@ class CodecTask:
         counted = self.context.cluster.allreduce("codes", counts)
         norms["discriminator"] = optimizer.step(step, waiting)
 
-        optimizer, frozen = self._optimizers["generator"], self.layers.frozen()
+        optimizer = self._optimizers["generator"]
         optimizer.zero_grad()
         for i, real in reversed(list(enumerate(audio))):
             if i != last:
                 fake, quantized = generate(real, kept[i])
             if i == 0:
                 optimizer.reduce_during_backward()
-            for name, value in self._generator_backward(frozen, real, fake, quantized).items():
+            for name, value in self._generator_backward(real, fake, quantized).items():
                 losses[name] += value
-        norms["generator"] = optimizer.step(step, waiting)
+        norms["generator"] = optimizer.step(step, waiting, norms["discriminator"].isfinite())
 
         counted()
-        self._recent_codes.mul_(_MEMORY).add_(counts)
-        return self._metrics(step, count, losses, norms) | {"time/communication": Mean(waiting)}
+        sound = torch.stack(list(norms.values())).isfinite().all()
+        self._recent_codes.copy_(
+            (_MEMORY * self._recent_codes + counts).where(sound, self._recent_codes)
+        )
+        for_engine = {"skipped": Mean(~sound), "time/communication": Mean(waiting)}
+        return self._metrics(step, count, losses, norms) | for_engine
 
     def _discriminator_backward(self, real: Tensor, fake: Tensor) -> Tensor:
         """The discriminators share nothing, so each runs and frees its activations in turn."""
@@ -158,7 +158,7 @@ class CodecTask:
         return total
 
     def _generator_backward(
-        self, frozen: Layers, real: Tensor, fake: Tensor, quantized: Quantized
+        self, real: Tensor, fake: Tensor, quantized: Quantized
     ) -> dict[str, Tensor]:
         share, weights = len(real) / self.context.batch_size, self.config.loss
         target, judged = (self.discriminator.preprocess(audio) for audio in (real, fake))
@@ -166,6 +166,7 @@ class CodecTask:
         seen = judged.detach().requires_grad_()
         losses = {name: real.new_zeros(()) for name in ("adversarial", "features")}
         for critic in self.discriminator.discriminators:
+            frozen = self.layers.frozen()
             scores, maps = judge(frozen, critic, seen)
             pairs = zip(maps, judge(frozen, critic, target)[1], strict=True)
             features = torch.stack([Distance.apply(*pair, frozen.fused) for pair in pairs]).sum()
@@ -194,7 +195,6 @@ class CodecTask:
             **{f"loss/{name}": Mean(loss, share) for name, loss in losses.items()},
             **{f"gradient_norm/{name}": Mean(norm) for name, norm in norms.items()},
             "learning_rate": Mean(self.config.optimizer.rate(step)),
-            "skipped": Mean(~torch.stack(list(norms.values())).isfinite().all()),
             "audio_seconds": Mean(count * self._excerpts.length / self._rate, share),
             **usage_metrics(self._recent_codes, least=_MEMORY**100),
         }

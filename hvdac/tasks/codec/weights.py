@@ -1,5 +1,6 @@
 """A trained generator: read from a run or a `dac` weights file, and written as the latter."""
 
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -21,6 +22,8 @@ def load(source: Path, checkpoint: str = "latest") -> DAC:
     """Strictly, and without running code from the file, as `DAC.load` might."""
     if source.is_dir():
         source = checkpoints.Checkpoints(source).find(checkpoint).path
+    elif checkpoint != "latest":
+        raise UserError(f"{source} is not a run's folder. Leave --checkpoint out.")
     if source.suffix == ".safetensors":
         state = checkpoints.read(source).state
         arguments = state.get("model")
@@ -67,5 +70,7 @@ def _read_dac(path: Path) -> tuple[Any, Any]:
 
 def save_dac(model: DAC, path: Path) -> None:
     arguments = {name: getattr(model, name) for name in Model.__dataclass_fields__}
-    with atomic(path) as aside, aside.open("wb") as file:
-        torch.save({"state_dict": model.state_dict(), "metadata": {"kwargs": arguments}}, file)
+    packed = io.BytesIO()  # torch's own writer does not tell a full disk from any other fault
+    torch.save({"state_dict": model.state_dict(), "metadata": {"kwargs": arguments}}, packed)
+    with atomic(path) as aside:
+        aside.write_bytes(packed.getbuffer())

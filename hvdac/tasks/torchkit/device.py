@@ -36,14 +36,24 @@ def choose_device(cluster: Cluster, compute: Compute) -> torch.device:
     device = torch.device("cuda", cluster.local_rank % torch.cuda.device_count())
     taken = cluster.allgather(str(torch.cuda.get_device_properties(device).uuid))
     if len(set(taken)) < cluster.size:
-        raise UserError(f"{cluster.size} ranks share {len(set(taken))} GPUs. Start one rank a GPU.")
+        raise UserError(
+            f"{cluster.size} ranks share {len(set(taken))} GPUs. Start one rank a GPU, or train on "
+            "CPUs with --set device=cpu."
+        )
     torch.cuda.set_device(device)
+    cluster.allreduce("probe", torch.ones(1, device=device))()  # a fault in NCCL shows at once
     torch.backends.cudnn.benchmark = not compute.deterministic
     torch.backends.cudnn.deterministic = compute.deterministic
     # Convolutions use TF32, as in the stock recipe. The quantizer and spectra, being matrix
     # products, stay in full fp32.
     torch.backends.cudnn.allow_tf32 = True
     return device
+
+
+def processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def choose_dtype(cluster: Cluster, compute: Compute, device: torch.device) -> torch.dtype:

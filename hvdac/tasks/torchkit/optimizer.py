@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 from hvdac.cluster.protocol import Cluster
 from hvdac.engine.task import State
 from hvdac.settings import Decay, Positive, Share, Weight
-from hvdac.tasks.torchkit.device import Stopwatch
+from hvdac.tasks.torchkit.device import Stopwatch, processor
 
 _BUCKET = 4 << 20  # values in one allreduce, at least
 _ALIGN = 64  # values; kernels want aligned weights
@@ -53,6 +53,7 @@ class Optimizer:
         self._weights, self._gradients, self._mean, self._square = (
             torch.zeros(length, device=device) for _ in range(4)
         )
+        self._mixed_hardware = len(set(cluster.allgather(processor(device)))) > 1
         self._updates = torch.zeros((), device=device)
         weights, gradients = self._views(self._weights), self._views(self._gradients)
         for key, parameter in self._parameters.items():
@@ -79,7 +80,7 @@ class Optimizer:
         """Promises that each parameter gets at most one more gradient before `step`."""
         self._missing = [len(bucket) for bucket in self._buckets]
 
-    def step(self, step: int, waiting: Stopwatch) -> Tensor:
+    def step(self, step: int, waiting: Stopwatch, allowed: Tensor | bool = True) -> Tensor:
         """Sums, clips and applies the gradients, unless their norm, returned, is not finite."""
         for number in range(len(self._buckets)):
             if number not in self._sent:
@@ -90,6 +91,10 @@ class Optimizer:
         self._missing, self._sent = [], {}
         # By rows, so that ranks with different numbers of threads get the same bits.
         norm = self._gradients.view(-1, _ROW).norm(dim=1).double().norm().float()
+        if self._mixed_hardware:  # other processors add in other orders: all take rank 0's
+            norm = (norm if self._cluster.rank == 0 else torch.zeros_like(norm)).reshape(1)
+            self._cluster.allreduce(f"{self._name}.norm", norm)()
+            norm = norm.squeeze()
         settings = self._settings
         adamw(
             [self._weights],
@@ -100,7 +105,7 @@ class Optimizer:
             [self._updates],
             fused=True,
             grad_scale=((norm + 1e-6) / self._max_norm).clamp(min=1),  # the kernel divides by it
-            found_inf=(~norm.isfinite()).float(),  # skips on the device: the host never waits
+            found_inf=(~(norm.isfinite() & allowed)).float(),  # decided on the device
             amsgrad=False,
             beta1=settings.betas[0],
             beta2=settings.betas[1],
