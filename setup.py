@@ -29,7 +29,6 @@ setup(
         "pyyaml",
         "rich",
         "safetensors",
-        "scipy",
         "soundfile>=0.13",
         "soxr",
         "tensorboard",

@@ -44,7 +44,8 @@ def extract_stores(
         if cluster.size > 1:
             _on_ranks(cluster, jobs, strict)
         elif jobs:
-            _on_cores(jobs, strict, workers or len(os.sched_getaffinity(0)))
+            # A spare worker uses the time that the others spend waiting for the disk.
+            _on_cores(jobs, strict, workers or len(os.sched_getaffinity(0)) + 1)
         check_sources(builds)
         for build in builds:
             if build in unfinished:

@@ -33,7 +33,7 @@ def features() -> None:
 @click.option("--limit", type=COUNT, help="Take only this many recordings, for a trial.")
 @click.option("--strict", is_flag=True, help="Fail on a file that would be skipped.")
 @click.option("--overwrite", is_flag=True, help="Replace a store of other sources or settings.")
-@click.option("--workers", type=COUNT, help="Processes, without mpirun.  [default: all cores]")
+@click.option("--workers", type=COUNT, help="Processes, without mpirun.  [default: cores + 1]")
 def extract(
     sources: tuple[Path, ...],
     out: Path,

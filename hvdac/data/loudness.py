@@ -29,7 +29,7 @@ def _biquads(rate: int) -> list[np.ndarray]:
 
 
 @functools.cache
-def _matrices(rate: int) -> tuple[np.ndarray, ...]:
+def _matrices(rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
     """What a run's samples, and the 4 values of state before it, add to its output and state."""
     unit = np.eye(_RUN + 4)  # the filter is linear, so run it on each of those alone
     signal, state = unit[:_RUN], unit[_RUN:].reshape(2, 2, -1)
@@ -38,8 +38,11 @@ def _matrices(rate: int) -> tuple[np.ndarray, ...]:
             y = b[0] * x + held[0]
             held[:] = b[1] * x - a[1] * y + held[1], b[2] * x - a[2] * y
             signal[i] = y
-    output, after = signal.T.astype(np.float32), unit[_RUN:].T
-    return output[:_RUN], output[_RUN:], after[:_RUN].astype(np.float32), after[_RUN:]
+    output, after = signal.T.astype(np.float32, order="C"), unit[_RUN:].T.copy()
+    carries = [after[_RUN:]]  # the state's own decay over 1, 2, 4, ... runs, until it is nothing
+    while abs(carries[-1]).max() > 1e-5:
+        carries.append(carries[-1] @ carries[-1])
+    return output[:_RUN], output[_RUN:], after[:_RUN].astype(np.float32), carries
 
 
 class Weighting:
@@ -52,13 +55,11 @@ class Weighting:
         self._matrices, self._state = _matrices(rate), np.zeros((1, 4))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
-        direct, from_state, to_state, carry = self._matrices
+        direct, from_state, to_state, carries = self._matrices
         runs = samples.astype(np.float32, copy=False).reshape(-1, _RUN)
         states = np.concatenate([self._state, runs @ to_state])
-        reach = 1
-        while reach < len(states) and abs(carry).max() > 1e-15:  # a prefix sum, by doubling
-            states[reach:] += states[:-reach] @ carry
-            reach, carry = 2 * reach, carry @ carry
+        for doubling, carry in enumerate(carries):  # a prefix sum
+            states[2**doubling :] += states[: -(2**doubling)] @ carry
         self._state = states[-1:]
         weighted = runs @ direct
         weighted += states[:-1].astype(np.float32) @ from_state
@@ -73,28 +74,26 @@ def loudness(samples: np.ndarray, rate: int) -> float:
     weighted = Weighting(rate)(padded)[:length]
     window, hop = int(0.4 * rate), int(0.4 * rate * 0.25)
     parts = (weighted[start : start + window] for start in _starts(length, window, hop))
-    return _gated(np.array([float(part @ part) for part in parts]) / window)
+    return _gated([float(part @ part) / window for part in parts])
 
 
 def loudness_of_blocks(power: np.ndarray, per_second: float) -> float:
     """The same to the nearest block, from the mean squares of blocks of weighted samples."""
     window, hop = round(0.4 * per_second), round(0.1 * per_second)
-    starts = np.array(_starts(max(len(power), window + hop), window, hop))
-    sums = np.concatenate([[0], np.cumsum(power, dtype=np.float64)])
-    return _gated(
-        (sums.take(starts + window, mode="clip") - sums.take(starts, mode="clip")) / window
-    )
+    starts = _starts(max(len(power), window + hop), window, hop)
+    return _gated([float(power[start : start + window].sum()) / window for start in starts])
 
 
 def _starts(length: int, window: int, hop: int) -> range:
     return range(0, length - window + hop, hop)
 
 
-def _gated(power: np.ndarray) -> float:
-    heard = power[power > _GATE]
-    if not len(heard):
+def _gated(powers: list[float]) -> float:
+    if not (heard := [power for power in powers if power > _GATE]):
         return SILENCE
-    return _OFFSET + 10 * math.log10(heard[heard > heard.mean() / 10].mean())
+    floor = sum(heard) / len(heard) / 10
+    loud = [power for power in heard if power > floor]
+    return _OFFSET + 10 * math.log10(sum(loud) / len(loud))
 
 
 def level(samples: np.ndarray, rate: int, target: float) -> np.ndarray:

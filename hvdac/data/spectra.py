@@ -4,13 +4,16 @@ import functools
 import math
 
 import numpy as np
-import scipy.fft
-from numpy.lib.stride_tricks import sliding_window_view
 
 
 @functools.cache
 def _hann(size: int) -> np.ndarray:
     return np.hanning(size + 1)[:-1].astype(np.float32)
+
+
+def _windowed(samples: np.ndarray, size: int, hop: int) -> np.ndarray:
+    shape, width = ((len(samples) - size) // hop + 1, size), samples.itemsize
+    return np.ndarray(shape, samples.dtype, samples, 0, (hop * width, width)) * _hann(size)
 
 
 @functools.cache
@@ -44,18 +47,21 @@ class LogMel:
         self._held = held[count * self.hop :]
         if not count:
             return np.empty((0, self._filters.shape[1]), np.float32)
-        frames = sliding_window_view(held, self.window)[:: self.hop] * _hann(self.window)
-        power = np.abs(scipy.fft.rfft(frames, self._size)) ** 2
+        frames = _windowed(held, self.window, self.hop)
+        power = np.abs(np.fft.rfft(frames, self._size, norm="ortho")) ** 2 * self._size
         return np.asarray(np.log(np.maximum(power @ self._filters, 1e-10)))
 
 
 def shift_phase(samples: np.ndarray, rate: int, angle: float) -> np.ndarray:
     """Adds `angle` to the phase of every bin of a short-time spectrum of about 32 ms."""
     size = 2 ** math.ceil(math.log2(0.032 * rate))
-    frames = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[:: size // 4]
-    spectrum = scipy.fft.rfft(frames * _hann(size), overwrite_x=True)
+    padded = np.concatenate(
+        [samples[size // 2 : 0 : -1], samples, samples[-2 : -2 - size // 2 : -1]]
+    )
+    frames = _windowed(padded, size, size // 4)
+    spectrum = np.fft.rfft(frames, norm="ortho")  # with the default, NumPy computes in float64
     spectrum *= np.complex64(complex(math.cos(angle), math.sin(angle)))
-    frames = scipy.fft.irfft(spectrum, overwrite_x=True)
+    np.fft.irfft(spectrum, norm="ortho", out=frames)
     frames *= _hann(size)
     kept = slice(size // 2, size // 2 + len(samples))
     return np.asarray(_overlap_add(frames)[kept] / _envelope(size, len(frames))[kept])

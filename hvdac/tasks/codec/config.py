@@ -74,7 +74,9 @@ class CodecConfig:
     data: Sampling = field(default_factory=Sampling)
 
     def __post_init__(self) -> None:
-        shortest = max((SHORTEST, *self.discriminator.fft_sizes)) / self.model.sample_rate
+        shortest = max(
+            max((SHORTEST, *self.discriminator.fft_sizes)) / self.model.sample_rate, 0.04
+        )
         if min(self.data.seconds, self.data.valid_seconds) < shortest:
             raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
 
