@@ -115,7 +115,9 @@ def time_stock(
     if cluster.size > 1 and cluster.rank == 0:
         meeting = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     place = host, cluster.broadcast(meeting.port if meeting else 0), cluster.rank, cluster.size
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    spawn = multiprocessing.get_context("spawn")
+    # The stock classes warn as they are imported, and at every step.
+    with ProcessPoolExecutor(1, spawn, warnings.simplefilter, ("ignore",)) as child:
         arguments = config.settings, batches, device, torch.get_num_threads(), kind, place
         seconds, peak = child.submit(_run_stock, *arguments).result()
     return {"step_seconds": statistics.mean(cluster.allgather(seconds)), "peak_gib": peak}
@@ -129,7 +131,6 @@ def _run_stock(
     kind: str,
     place: tuple[str, int, int, int],
 ) -> tuple[float, float]:
-    warnings.simplefilter("ignore")  # the stock classes warn at every step
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
