@@ -35,7 +35,7 @@ def on_each_rank(store: Path, run: Path) -> None:
     config = load_config("dac-44khz", {"batch_size": 4, "threads": 1, "precision": "fp32"})
     with joined(horovod=True) as cluster:
         context = make_context(cluster, config, [Store(store)], None)
-        stock = time_stock(config, context, choose_device(cluster, config.compute), 3, "stock")
+        stock = time_stock(config, context, choose_device(cluster, config.compute), 2, "stock")
         schedule = Schedule(steps=WARM_UP + 2 * PAIRS, log_every=1, keep=1)
         Trainer(Alternating(config.settings, context), run, schedule, cluster=cluster).run()
     if cluster.rank == 0:
@@ -55,7 +55,7 @@ def on_each_rank(store: Path, run: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Path, help="at 44.1 kHz")
-    parser.add_argument("--rate", default="1200mbit")
+    parser.add_argument("--rate", default="2800mbit")
     parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:

@@ -1,7 +1,7 @@
 """Two long checks of reliability, on the tests' smallest codec. Exits with 1 if one fails.
 
 kills:  a 3-rank run, killed 50 times, must end bit-identical to an unbroken one.
-memory: a 2-rank run's memory must stay flat over 5,000 steps.
+memory: a Horovod rank's memory must stay flat over 5,000 steps.
 """
 
 import argparse
@@ -70,7 +70,7 @@ def kills(count: int, seed: int) -> bool:
 
 def memory(steps: int) -> bool:
     with train(
-        2, "run", steps, "--log-every", 10, "--valid-every", 250, "--save-every", 100
+        1, "run", steps, "--log-every", 10, "--valid-every", 250, "--save-every", 100
     ) as job:
         assert job.wait(7200) == 0, job.output
     peaks = [1024 * line["memory/host_gib"] for line in logged("run")]

@@ -14,7 +14,7 @@ import soundfile
 from hvdac.console import say
 from hvdac.errors import UserError
 
-_FRAMES = 1 << 16
+_FRAMES = 1 << 18
 _UNKNOWN_LENGTH = 2**63 - 1
 # libsndfile stops an MP3 at a length that it has only estimated, and prints about its tags.
 _MP3 = re.compile(rb"ID3|\xff[\xe0-\xff]")

@@ -43,12 +43,13 @@ class Saved(NamedTuple):
     milestone: str | None
 
 
-def digest(state: State) -> str:
+def digest(state: State, as_laid_out: bool = False) -> str:
+    """`as_laid_out` is quicker, and compares only states whose arrays match in layout."""
     found = xxhash.xxh3_128()
     for name, value in sorted(state.items()):
         if isinstance(value, np.ndarray):
             found.update(json.dumps([name, value.dtype.str, value.shape]).encode())
-            found.update(_bytes(value))
+            found.update(_bytes(value.ravel("K") if as_laid_out else value))
         else:
             found.update(json.dumps([name, value], sort_keys=True).encode())
     return found.hexdigest()

@@ -1,5 +1,6 @@
 """A run's folder, which rank 0 alone reads and writes."""
 
+import copy
 import json
 import os
 import shutil
@@ -86,10 +87,7 @@ class RunWriter:
     def save(self, checkpoint: Checkpoint, best: float | None) -> None:
         """Returns once the arrays are copied; a thread writes them."""
         self.wait()
-        copied = {
-            name: value.copy() if isinstance(value, np.ndarray) else json.loads(json.dumps(value))
-            for name, value in checkpoint.state.items()
-        }
+        copied = copy.deepcopy(checkpoint.state)  # keeps each array's layout: a plain memory copy
         history = dict(checkpoint.history)
         held = Checkpoint(checkpoint.step, checkpoint.definition, history, copied)
         self._pending = self._writer.submit(self._write, held, best)

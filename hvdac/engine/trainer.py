@@ -195,7 +195,7 @@ class Trainer:
             return  # saves during a streak would push out the last good checkpoint
         state = self._task.state()
         if self._cluster.size > 1:
-            digests = self._cluster.allgather(digest(state))
+            digests = self._cluster.allgather(digest(state, as_laid_out=True))
             if odd := [rank for rank, own in enumerate(digests) if own != digests[0]]:
                 raise RuntimeError(
                     f"At step {step}, the weights of ranks {odd} differ from rank 0's, so nothing "

@@ -48,7 +48,7 @@ def _at_points(weight: Tensor, flipped: bool) -> Tensor:
 
 
 def _tiles(x: Tensor, transform: Tensor, margin: int, gap: int) -> Tensor:
-    """Cuts x into tiles that overlap by `margin`, and transforms each: [points, tiles, channels]."""
+    """Tiles of x, with `margin` steps on each side, transformed: [points, tiles, channels]."""
     batch, _, length, channels = x.shape
     before, after = margin * gap, margin * gap + -length % (_TILE * gap)
     zeros = x.new_zeros(batch, 1, after, channels)
