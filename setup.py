@@ -4,6 +4,12 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 here = Path(__file__).parent
+extras = {
+    "jax": ["jax"],  # for examples/
+    "pesq": ["pesq"],
+    "transformers": ["transformers>=5"],
+    "visqol": ["visqol-python[accel]>=3.8"],
+}
 
 setup(
     name="hvdac",
@@ -14,7 +20,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["hvdac", "hvdac.*"]),
-    package_data={"hvdac": ["presets/*.yaml", "py.typed"]},
+    package_data={"hvdac": ["presets/*.yaml", "report/*.html", "py.typed"]},
     entry_points={"console_scripts": ["hvdac = hvdac.__main__:main"]},
     install_requires=[
         "torch>=2.14,<2.15",  # Horovod is compiled against it: the range is what is tested
@@ -23,9 +29,13 @@ setup(
         "click>=8.2",
         "h5py>=3.12",
         "av>=14",
+        "jinja2",
+        "jiwer>=3",
+        "matplotlib",
         "numpy>=2",
         "psutil",
         "pydantic>=2.7",
+        "pystoi",
         "pyyaml",
         "rich",
         "safetensors",
@@ -37,7 +47,9 @@ setup(
     extras_require={
         # Unpatched, it does not compile against this torch: run `hvdac install-horovod` first.
         "horovod": ["horovod[pytorch]==0.28.1"],
+        **extras,
         "test": [
+            *(package for extra in extras.values() for package in extra),
             "hypothesis",
             "import-linter",
             "mypy",

@@ -4,18 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hvdac.cluster.launcher import joined
     from hvdac.cluster.protocol import Cluster
     from hvdac.data.store import Store
     from hvdac.engine.schedule import Schedule
     from hvdac.engine.task import Audio, Mean, Task
     from hvdac.engine.trainer import Trainer
     from hvdac.errors import UserError
-    from hvdac.tasks.context import Context
+    from hvdac.tasks.context import Compute, Context
 
 __version__ = "0.1.0"
 __all__ = [
     "Audio",
     "Cluster",
+    "Compute",
     "Context",
     "Mean",
     "Schedule",
@@ -23,11 +25,13 @@ __all__ = [
     "Task",
     "Trainer",
     "UserError",
+    "joined",
 ]
 
 _HOMES = {
     "Audio": "engine.task",
     "Cluster": "cluster.protocol",
+    "Compute": "tasks.context",
     "Context": "tasks.context",
     "Mean": "engine.task",
     "Schedule": "engine.schedule",
@@ -35,6 +39,7 @@ _HOMES = {
     "Task": "engine.task",
     "Trainer": "engine.trainer",
     "UserError": "errors",
+    "joined": "cluster.launcher",
 }
 
 

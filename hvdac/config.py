@@ -15,7 +15,7 @@ from hvdac.settings import check_keys, merge, parse, plain, read_yaml
 from hvdac.tasks.context import Compute, Stream
 
 _PRESETS = Path(__file__).parent / "presets"
-_TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask"}
+_TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask", "ctc": "hvdac.tasks.ctc.task:CtcTask"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Messages and progress, on standard error."""
 
+import math
 import sys
 import time
+from collections.abc import Sequence
 from types import TracebackType
 
 import rich.console
@@ -19,12 +21,20 @@ def clock(seconds: float) -> str:
     return f"{f'{days}d ' if days else ''}{rest // 3600}:{rest // 60 % 60:02}:{rest % 60:02}"
 
 
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows)
+
+
 class Progress:
     """A bar with an ETA: live on a terminal; elsewhere, as under MPI, a line now and then."""
 
-    def __init__(self, label: str, total: int, done: int = 0, quiet_seconds: float = 10) -> None:
+    def __init__(
+        self, label: str, total: int, done: int = 0, quiet_seconds: float = 10, shown: bool = True
+    ) -> None:
         self.label, self.total, self.done = label, total, done
-        self._quiet_seconds = quiet_seconds
+        self._quiet_seconds = quiet_seconds if shown else math.inf
         self._said = time.monotonic()
         self._first: tuple[float, int] | None = None  # the rate leaves out start-up
         self._live = rich.progress.Progress(
@@ -36,7 +46,7 @@ class Progress:
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
-            disable=not sys.stderr.isatty(),
+            disable=not (shown and sys.stderr.isatty()),
         )
         self._task = self._live.add_task(label, total=total, completed=done, eta="?")
 

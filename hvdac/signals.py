@@ -1,14 +1,34 @@
 """Turns USR1, TERM and Ctrl-C into a request to stop, which the training loop polls."""
 
 import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+_SIGNALS = signal.SIGUSR1, signal.SIGTERM, signal.SIGINT
 _received: list[int] = []
 
 
 def catch() -> None:
     """Call it before importing anything slow: a scheduler may signal in the first second."""
-    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+    for number in _SIGNALS:
         signal.signal(number, _note)
+
+
+@contextmanager
+def caught() -> Iterator[None]:
+    """For a program that has not called `catch`; it gets its own handlers back."""
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    if _note in before.values() or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    catch()
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        _received.clear()
 
 
 def received() -> str | None:

@@ -17,9 +17,7 @@ import soundfile
 
 from hvdac.cli.main import run as run_cli
 from hvdac.cluster.supervisor import mpirun_flags, search_path
-from hvdac.data.build import StoreBuild
-from hvdac.data.corpus import list_corpus
-from hvdac.data.extract import plan_shards, write_shard
+from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
 from hvdac.settings import parse
@@ -58,12 +56,7 @@ def make_store(out, *sources, sample_rate=16000, **settings):
     """In this process, which is quicker than the command."""
     out = Path(out)
     values = {"groups": groups_of([Path(one) for one in sources]), "sample_rate": sample_rate}
-    recipe = parse(Recipe, values | settings, "test")
-    build = StoreBuild(out, recipe, plan_shards(out, recipe, list_corpus(recipe, Path())))
-    for job in build.begin():
-        write_shard(job, strict=False)
-    build.finish(strict=False)
-    return out
+    return extract_here(out, parse(Recipe, values | settings, "test"), Path())
 
 
 def cli(capsys, *arguments, status=0):

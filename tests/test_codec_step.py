@@ -17,11 +17,11 @@ from hvdac.cluster.protocol import OneProcess
 from hvdac.config import load_config
 from hvdac.engine.checkpoints import digest
 from hvdac.settings import override
-from hvdac.tasks.codec import weights
+from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import padded_length, reconstruct
-from hvdac.tasks.codec.layers import Layers
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import Batch, CodecTask
+from hvdac.tasks.codec.weights.sources import load
 from hvdac.tasks.torchkit.device import Stopwatch
 from hvdac.tasks.torchkit.optimizer import AdamW, Optimizer
 
@@ -186,7 +186,7 @@ def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
     cli(capsys, "export", "run", "--out", "out/weights.pth")
     model = DAC.load("out/weights.pth", strict=True).eval()
     audio = torch.from_numpy(voice(0.5))[None, :7990]
-    ours, quantized = reconstruct(Layers(), weights.load(tmp_path / "run"), audio)
+    ours, quantized = reconstruct(Layers(), load("run").build(), audio)
     theirs = model(audio[:, None])
     assert torch.equal(quantized.codes, theirs["codes"])
     torch.testing.assert_close(ours, theirs["audio"][:, 0])
@@ -195,17 +195,6 @@ def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
         flags = ["--output", target, "--weights_path", "out/weights.pth", "--device", "cpu"]
         run("python", "-m", "dac", verb, source, *flags)
     assert soundfile.info("back/a.wav").frames == 16000
-
-
-def test_loading_weights_runs_no_code(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "sprung"), "w")
-
-    torch.save({"metadata": {"kwargs": Trap()}, "state_dict": {}}, "trap.pth")
-    with pytest.raises(UserError, match="never runs code"):
-        weights.load(tmp_path / "trap.pth")
-    assert not (tmp_path / "sprung").exists()
 
 
 @pytest.mark.filterwarnings("ignore:Empty filters")

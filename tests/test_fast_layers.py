@@ -14,11 +14,11 @@ from support import voice
 
 from hvdac.config import load_config
 from hvdac.settings import plain
-from hvdac.tasks.codec import convolution, products
 from hvdac.tasks.codec.discriminator import judge
+from hvdac.tasks.codec.fast import convolution, products
+from hvdac.tasks.codec.fast.layers import Layers
+from hvdac.tasks.codec.fast.pointwise import Distance, compile_kernels
 from hvdac.tasks.codec.generator import reconstruct
-from hvdac.tasks.codec.layers import Layers
-from hvdac.tasks.codec.pointwise import Distance, compile_kernels
 from hvdac.tasks.codec.spectra import mel_distance
 from hvdac.tasks.codec.stock import stock_mel_distance
 

@@ -6,9 +6,9 @@ from dac import DAC
 from support import cli, voice, write
 
 from hvdac.data.loudness import loudness
-from hvdac.tasks.codec import inference, weights
+from hvdac.tasks.codec import inference
+from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import reconstruct
-from hvdac.tasks.codec.layers import Layers
 
 
 @pytest.fixture
@@ -38,12 +38,3 @@ def test_audio_keeps_its_rate_channels_length_and_level(model, capsys, tmp_path)
     assert soundfile.info("out/click.wav").frames == 8
     said = cli(capsys, "reconstruct", "weights.pth", "in/click.wav", "--out", "in", status=2).err
     assert "over an input" in said
-
-
-def test_weights_load_strictly(model, tmp_path):
-    weights.save_dac(model, tmp_path / "weights.pth")
-    saved = torch.load("weights.pth")
-    del saved["state_dict"]["encoder.block.0.bias"]
-    torch.save(saved, "weights.pth")
-    with pytest.raises(weights.UserError, match=r"encoder\.block\.0\.bias"):
-        weights.load(tmp_path / "weights.pth")

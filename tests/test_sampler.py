@@ -12,9 +12,9 @@ from support import make_store, voice, write
 
 from hvdac import Store, UserError
 from hvdac.data.loudness import Weighting, level, loudness
-from hvdac.data.prefetch import prefetched
 from hvdac.data.sampler import Clips, Excerpts, Mix, Sampling
 from hvdac.data.spectra import shift_phase
+from hvdac.engine.prefetch import prefetched
 
 
 @pytest.mark.parametrize("rate", [16000, 24000, 44100])

@@ -3,7 +3,6 @@
 FAULT is KIND:RANK:STEP, and strikes only once if FAULT_ONCE names a file to remember it in.
 """
 
-import itertools
 import os
 import signal
 import time
@@ -36,10 +35,9 @@ class Toy:
         start = np.random.default_rng([self.context.seed, position]).integers(1000)
         return store.audio(position % len(store), start, start + 9).astype(float)
 
-    def batches(self, start):
-        for step in itertools.count(start):
-            store = self.context.train[0]
-            yield np.stack([self.example(store, at) for at in self.context.positions(step)])
+    def batch(self, step):
+        store = self.context.train[0]
+        return np.stack([self.example(store, at) for at in self.context.positions(step)])
 
     def train_batch(self, step, batch):
         self.step = step + 1

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,7 @@ from hvdac.cli.training import make_context
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.config import Config
 from hvdac.console import say
-from hvdac.data.build import StoreBuild
-from hvdac.data.corpus import list_corpus
-from hvdac.data.extract import plan_shards, write_shard
+from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Group, Recipe
 from hvdac.data.sampler import Excerpts
 from hvdac.data.store import Store
@@ -32,7 +31,7 @@ from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
 from hvdac.errors import UserError
-from hvdac.tasks.codec.config import CodecConfig
+from hvdac.tasks.codec.config import CodecConfig, Phases
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
@@ -86,7 +85,8 @@ def describe(figures: dict[str, Any]) -> str:
 def _time_hvdac(
     config: Config, context: Context, device: torch.device, timed: int, run: Path
 ) -> dict[str, Any]:
-    task = CodecTask(config.settings, context)
+    # The whole adversarial step, whatever phase the config begins with.
+    task = CodecTask(replace(config.settings, phases=Phases()), context)
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
@@ -162,9 +162,4 @@ def _peak(device: torch.device) -> float:
 
 def _noise_store(folder: Path, rate: int) -> Path:
     soundfile.write(folder / "noise.wav", np.random.default_rng(0).normal(0, 0.1, 30 * rate), rate)
-    recipe, store = Recipe(rate, {"noise": Group(["noise.wav"])}), folder / "store"
-    build = StoreBuild(store, recipe, plan_shards(store, recipe, list_corpus(recipe, folder)))
-    for job in build.begin():
-        write_shard(job, strict=True)
-    build.finish(strict=True)
-    return store
+    return extract_here(folder / "store", Recipe(rate, {"noise": Group(["noise.wav"])}), folder)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, as_json
+from hvdac.cli.options import COUNT, PATH, Device, as_json, checkpoint, device
 from hvdac.cluster.launcher import joined
 from hvdac.console import Progress, say
 from hvdac.errors import UserError
@@ -64,6 +64,34 @@ def extract(
         parsed = parse(Recipe, values, recipe or "The command line")
         root = root or (recipe.parent if recipe else Path())
         extract_stores(cluster, parsed, root, out, strict, overwrite, workers)
+
+
+@features.command()
+@click.argument("model")
+@click.argument("store", type=PATH)
+@click.option("--out", required=True, type=PATH, help="The new store's folder.")
+@click.option("--keep-level", is_flag=True, help="Do not level each recording to -16 LUFS first.")
+@click.option("--overwrite", is_flag=True, help="Replace a store of another model or source.")
+@checkpoint
+@device
+def tokenize(
+    model: str,
+    store: Path,
+    out: Path,
+    keep_level: bool,
+    overwrite: bool,
+    checkpoint: str,
+    device: Device,
+) -> None:
+    """Write the codes that MODEL gives STORE's recordings, as a store.
+
+    MODEL is a run, or anything else that --init takes. Under mpirun the work spreads over the
+    ranks. If it is killed, the same command carries on.
+    """
+    with joined(horovod=False) as cluster:
+        from hvdac.cli.tokenizing import tokenize_store
+
+        tokenize_store(cluster, model, checkpoint, store, out, not keep_level, overwrite, device)
 
 
 @features.command()

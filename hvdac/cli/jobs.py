@@ -65,7 +65,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
 
     The job saves before its time limit, and requeues itself until the run is finished.
     """
-    from hvdac.cli.training import Paths, check_request
+    from hvdac.cli.training import Paths, check_request, fine_tuning
     from hvdac.cluster import slurm
     from hvdac.data.store import read_header
     from hvdac.files import fingerprint
@@ -73,12 +73,13 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     words = list(arguments[arguments[0] == "train" :])
     with train.train.make_context("hvdac train", list(words)) as parsed:
         given = dict(parsed.params)
-    paths = Paths(*(given.pop(key) for key in ("stores", "valid", "test", "out")))
+    paths = Paths(*(given.pop(key) for key in ("stores", "valid", "test", "out", "init")))
     run = Path(os.path.abspath(paths.out))
     job = slurm.Job(resources.pop("name") or run.name, **resources)
     del given["profile"]
     # A mistake shows now, and not after a day in the queue.
-    check_request(train.load(**given), paths, job.nodes * (job.gpus or job.ranks or 1))
+    config, *_ = fine_tuning(train.load(**given), paths)
+    check_request(config, paths, job.nodes * (job.gpus or job.ranks or 1))
     # Copies are named by content, so that jobs share one and never meet a stale one.
     copies = {
         str(store): f"{stage}/hvdac-{fingerprint(read_header(store))[:16]}"

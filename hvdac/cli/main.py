@@ -6,7 +6,7 @@ import warnings
 import click
 
 from hvdac import __version__
-from hvdac.cli import features, install, jobs, models, runs, train
+from hvdac.cli import evaluate, features, install, jobs, models, runs, train
 from hvdac.cluster.launcher import let_rank_zero_speak
 from hvdac.console import say
 from hvdac.errors import INTERRUPTED, MISTAKE, UserError
@@ -19,6 +19,8 @@ _COMMANDS = (
     runs.status,
     runs.stop,
     runs.logs,
+    runs.report,
+    evaluate.evaluate,
     models.export,
     models.reconstruct,
     jobs.launch,

@@ -5,50 +5,51 @@ from pathlib import Path
 
 import click
 
-from hvdac.cli.options import PATH
+from hvdac.cli.options import PATH, Device, checkpoint, device
 from hvdac.console import say
 from hvdac.errors import UserError
 
-_checkpoint = click.option(
-    "--checkpoint",
-    default="latest",
-    show_default=True,
-    help="Of a run: latest, best, a step, or a milestone's name.",
+
+@click.command()
+@click.argument("model", metavar="RUN")
+@click.option("--out", required=True, type=PATH, help="The file, or for transformers the folder.")
+@click.option(
+    "--format", "kind", type=click.Choice(["dac", "transformers"]), default="dac", show_default=True
 )
+@checkpoint
+def export(model: str, out: Path, kind: str, checkpoint: str) -> None:
+    """Write a run's codec for Descript's package, or for transformers.
+
+    That library loads and runs the result before it is put in place. RUN may also be anything
+    else that --init takes, which is then converted.
+    """
+    from hvdac.tasks.codec.weights.export import export_dac, export_transformers
+    from hvdac.tasks.codec.weights.sources import load
+
+    found = (export_dac if kind == "dac" else export_transformers)(load(model, checkpoint), out)
+    say(f"Wrote {out}. Loaded again with {kind}, it gives {found}.")
 
 
 @click.command()
-@click.argument("run", type=PATH)
-@click.option("--out", required=True, type=PATH, help="The weights file to write.")
-@click.option("--format", "kind", type=click.Choice(["dac"]), default="dac", show_default=True)
-@_checkpoint
-def export(run: Path, out: Path, kind: str, checkpoint: str) -> None:
-    """Write a run's generator as weights that Descript's package loads."""
-    from hvdac.tasks.codec import weights
-
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Give a file's name, such as {out / 'weights.pth'}.")
-    weights.save_dac(weights.load(run, checkpoint), out)
-    say(f"Wrote {out}.")
-
-
-@click.command()
-@click.argument("model", type=PATH)
+@click.argument("model")
 @click.argument("audio", nargs=-1, required=True, type=PATH)
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
-@_checkpoint
-def reconstruct(model: Path, audio: tuple[Path, ...], out: Path, checkpoint: str) -> None:
-    """Pass AUDIO files through MODEL, a run or a weights file.
+@checkpoint
+@device
+def reconstruct(
+    model: str, audio: tuple[Path, ...], out: Path, checkpoint: str, device: Device
+) -> None:
+    """Pass AUDIO files through MODEL: a run, or anything else that --init takes.
 
     Each comes out as OUT/NAME.wav, with its own rate, channels, length and loudness.
     """
     import soundfile
-    import torch
 
+    from hvdac.cluster.protocol import OneProcess
     from hvdac.data.decode import read_whole
     from hvdac.files import atomic
-    from hvdac.tasks.codec import weights
-    from hvdac.tasks.codec.inference import reconstruct_recording
+    from hvdac.tasks.codec.inference import ready, reconstruct_recording
+    from hvdac.tasks.codec.weights.sources import load
 
     targets: dict[Path, Path] = {}
     for source in audio:
@@ -58,7 +59,7 @@ def reconstruct(model: Path, audio: tuple[Path, ...], out: Path, checkpoint: str
                 f"{target} would be written twice or over an input. Choose another --out."
             )
         targets[target] = source
-    codec = weights.load(model, checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
+    codec = ready(load(model, checkpoint), OneProcess(), device)
     for target, source in targets.items():
         samples, rate = read_whole(source)
         result = reconstruct_recording(codec, samples, rate)

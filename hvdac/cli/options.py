@@ -2,13 +2,23 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
 PATH = click.Path(path_type=Path, readable=False)  # checked later: other nodes may not see it
 COUNT = click.IntRange(min=1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+checkpoint = click.option(
+    "--checkpoint",
+    default="latest",
+    show_default=True,
+    help="Of a run: latest, best, a step, or a milestone's name.",
+)
+Device = Literal["auto", "cpu", "cuda"]
+device = click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
+)
 
 
 class Duration(click.ParamType):

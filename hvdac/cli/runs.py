@@ -49,6 +49,20 @@ def _describe(run: Path, found: dict[str, Any]) -> str:
 
 @click.command()
 @click.argument("run", type=PATH)
+@click.option("--out", type=PATH, help="The page to write.  [default: RUN/report.html]")
+def report(run: Path, out: Path | None) -> None:
+    """Write one HTML page of a run's curves and sounds, which needs no other file."""
+    from hvdac.files import atomic
+    from hvdac.report.page import render
+
+    page, out = render(run), out or run / "report.html"
+    with atomic(out) as aside:
+        aside.write_text(page, "utf-8", "replace")
+    say(f"Wrote {out}.")
+
+
+@click.command()
+@click.argument("run", type=PATH)
 def stop(run: Path) -> None:
     """Ask a run to save and stop after its current step."""
     from hvdac.engine.run import ask_to_stop

@@ -31,7 +31,7 @@ def load(name: str, sets: tuple[str, ...], **flags: Any) -> "Config":
     from hvdac.config import load_config
     from hvdac.settings import override
 
-    given = {key: value for key, value in flags.items() if value is not None}
+    given = {key: value for key, value in flags.items() if value not in (None, ())}
     return load_config(name, *map(override, sets), given)
 
 
@@ -41,6 +41,18 @@ def load(name: str, sets: tuple[str, ...], **flags: Any) -> "Config":
 @click.option("--valid", type=PATH, help="The store that ranks checkpoints.")
 @click.option("--test", type=PATH, help="At the end, score the best checkpoint here and export it.")
 @click.option("--out", required=True, type=PATH, help="The run's folder.")
+@click.option(
+    "--init",
+    metavar="WEIGHTS",
+    help="Fine-tune: a run, a `dac` file, a transformers folder or hub name, or a released "
+    "model, such as dac-44khz.",
+)
+@click.option(
+    "--freeze",
+    type=click.Choice(["encoder", "quantizer", "decoder"]),
+    multiple=True,
+    help="A part of the codec to leave as it is. Repeatable.",
+)
 @click.option("--steps", type=COUNT, help="Updates in the whole run.")
 @click.option("--epochs", type=COUNT, help="Instead: passes' worth of the training audio.")
 @click.option("--log-every", type=COUNT, help="In steps.")
@@ -56,21 +68,22 @@ def train(
     valid: Path | None,
     test: Path | None,
     out: Path,
+    init: str | None,
     profile: bool,
     **settings: Any,
 ) -> int:
     """Train CONFIG, a preset or a YAML file; alone, or under horovodrun or mpirun.
 
-    The presets are dac-44khz, dac-44khz-16kbps, dac-24khz, dac-16khz and tiny. The same command
-    resumes the run. Exits with 0 when the run is finished, 75 when it was stopped and saved, 2 on
-    a mistake, and 1 on a crash.
+    The presets are dac-44khz, dac-44khz-16kbps, dac-24khz, dac-16khz, tiny and ctc. The same
+    command resumes the run. Exits with 0 when the run is finished, 75 when it was stopped and
+    saved, 2 on a mistake, and 1 on a crash.
     """
     if settings["steps"] and settings["epochs"]:
         raise click.UsageError("Give either --steps or --epochs.")
-    with joined(horovod=True) as cluster:
+    with joined() as cluster:
         from hvdac.cli.training import Paths, run_training
 
-        paths = Paths(stores, valid, test, out)
+        paths = Paths(stores, valid, test, out, init)
         finished = run_training(cluster, load(name, **settings), paths, profile)
     # mpirun kills the others as soon as one rank fails, so only rank 0 gives the status.
     return 0 if finished or cluster.rank else INTERRUPTED
@@ -113,7 +126,7 @@ def benchmark(
 
     The batch is 4 for each rank, unless --batch-size is given.
     """
-    with joined(horovod=True) as cluster:
+    with joined() as cluster:
         from hvdac.cli.benchmarking import compare, describe
 
         loaded = load(name, (f"batch_size={4 * cluster.size}", *settings.pop("sets")), **settings)

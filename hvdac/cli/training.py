@@ -1,9 +1,10 @@
 """Wires a config, stores and a cluster into a run."""
 
-import dataclasses
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hvdac import __version__
 from hvdac.cluster.protocol import Cluster
@@ -18,15 +19,41 @@ from hvdac.errors import UserError
 from hvdac.files import write_json
 from hvdac.tasks.context import Context
 
+if TYPE_CHECKING:
+    from hvdac.tasks.codec.config import Origin
+    from hvdac.tasks.codec.weights.sources import Weights
+
 
 class Paths(NamedTuple):
     train: Sequence[Path]
     valid: Path | None
     test: Path | None
     out: Path
+    init: str | None = None  # a path, or a model's name
 
     def stores(self) -> list[Path]:
         return [*self.train, *filter(None, (self.valid, self.test))]
+
+
+def fine_tuning(config: Config, paths: Paths) -> tuple[Config, "Origin | None", "Weights | None"]:
+    """The config with the architecture of --init, and its weights unless the run has begun."""
+    if paths.init is None:
+        if config.task == "codec" and config.settings.freeze:
+            raise UserError("A frozen part would keep its random weights. Give --init too.")
+        return config, None, None
+    if config.task != "codec":
+        raise UserError(f"--init takes a codec, but the task is {config.task}. Leave it out.")
+    from hvdac.tasks.codec.origin import find_origin
+
+    settings, origin, weights = find_origin(paths.init, config.settings, paths.out)
+    if (warm_up := settings.first_steps(origin)["generator"]) >= (
+        config.schedule.steps or math.inf
+    ):
+        say(
+            f"Warning: the run ends within the {warm_up:,} steps in which the discriminator learns "
+            "alone, so the codec will not change. Raise --steps, or lower phases.discriminator."
+        )
+    return replace(config, settings=settings), origin, weights
 
 
 def check_request(config: Config, paths: Paths, ranks: int) -> None:
@@ -37,22 +64,33 @@ def check_request(config: Config, paths: Paths, ranks: int) -> None:
     for path in paths.stores():
         with Store(path) as store:
             if config.task == "codec":
-                config.settings.check(store)
+                config.settings.model.check(store)
 
 
 def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) -> bool:
     """Returns whether the run is finished."""
+    origin = weights = None
+    if cluster.rank == 0:  # the other nodes need not see the weights
+        config, origin, weights = fine_tuning(config, paths)
+    if origin := cluster.broadcast(origin):
+        model = cluster.broadcast(config.settings.model)
+        config = replace(config, settings=replace(config.settings, model=model))
     check_request(config, paths, cluster.size)
     train = [_open(cluster, path) for path in paths.train]
     valid, test = (_open(cluster, path) if path else None for path in (paths.valid, paths.test))
     definition = _dotted(config.definition()) | {"--train": [_identity(one) for one in train]}
+    if config.task == "codec":
+        definition["--init"] = origin and origin.digest
     if valid:  # a run may gain a validation store, but scores of two cannot be compared
         definition["--valid"] = _identity(valid)
     others = {"--test": test and _identity(test), "hvdac": __version__}
-    _check_ranks_agree(cluster, definition | dataclasses.asdict(config.schedule) | others)
+    _check_ranks_agree(cluster, definition | asdict(config.schedule) | others)
 
     context = make_context(cluster, config, train, valid)
-    task = config.task_class(config.settings, context)
+    task = config.task_class(config.settings, context, *[origin] * bool(origin))
+    if weights:
+        task.start_from(weights.generator, weights.critics)
+        del weights
     if cluster.rank == 0 and type(task).__str__ is not object.__str__:
         say(str(task))
     if profile and cluster.rank == 0:
@@ -65,7 +103,7 @@ def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) 
         task.finish()
     if finished and test:
         del task, trainer  # frees their device memory
-        _test_and_export(config, dataclasses.replace(context, valid=test), paths.out)
+        _test_and_export(config, replace(context, valid=test), paths.out)
     return finished
 
 
@@ -138,7 +176,8 @@ def _test_and_export(config: Config, context: Context, run: Path) -> None:
         write_json(run / "test.json", {"step": saved.step} | scores)
         say(f"Step {saved.step} on the test store: {task.score} {scores[task.score]:.4f}.")
         if config.task == "codec":
-            from hvdac.tasks.codec import weights
+            from hvdac.tasks.codec.weights.export import export_dac
+            from hvdac.tasks.codec.weights.sources import load
 
-            weights.save_dac(weights.load(saved.path), run / "weights.pth")
+            export_dac(load(saved.path), run / "weights.pth")
             say(f"Exported it to {run / 'weights.pth'}.")

@@ -38,8 +38,11 @@ def let_rank_zero_speak() -> None:
 
 
 @contextmanager
-def joined(horovod: bool) -> Iterator[Cluster]:
-    """This process's cluster. An exception on any rank ends the whole job, with one message."""
+def joined(*, horovod: bool = True) -> Iterator[Cluster]:
+    """This process's cluster. An exception on any rank ends the whole job, with one message.
+
+    Without `horovod` it needs MPI alone, and has no `allreduce`.
+    """
     found = launched()
     if found is None:
         yield OneProcess()

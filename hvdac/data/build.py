@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,7 @@ import h5py
 import numpy as np
 import xxhash
 
-from hvdac.data.extract import ShardJob, strict_error
-from hvdac.data.recipe import Recipe, printable
+from hvdac.data.recipe import printable
 from hvdac.data.spectra import LogMel
 from hvdac.data.store import (
     FORMAT,
@@ -26,10 +26,10 @@ from hvdac.data.store import (
 )
 from hvdac.data.writer import Column, new_hdf5
 from hvdac.errors import UserError
-from hvdac.files import checksum, fingerprint, remove_partials, write_json, writing
+from hvdac.files import checksum, remove_partials, write_json, writing
 
 _TEXT = h5py.string_dtype()
-_COLUMNS = {
+COLUMNS = {
     "id": _TEXT,
     "path": _TEXT,
     "text": _TEXT,
@@ -43,25 +43,51 @@ _COLUMNS = {
     "source_rate": np.int32,
     "source_channels": np.int16,
 }
-_MEL_COLUMNS = {"mel_start": np.int64, "mel_length": np.int64}
+_FEATURE_COLUMNS = {
+    "mel": {"mel_start": np.int64, "mel_length": np.int64},
+    "codes": {"codes_start": np.int64, "codes_length": np.int64, "gain": np.float32},
+}
+_CHANGES = {
+    "sources": "files were added, removed or changed",
+    "codes": "the model or the levelling differs",
+}
 _NOTES = ("skipped", "warnings")
 
 
-class StoreBuild:
-    """One process uses it, holding the folder's lock; any process may do its jobs."""
+@dataclass(frozen=True)
+class Job:
+    """One shard's work. It counts as done once its receipt is written."""
 
-    def __init__(self, store: Path, recipe: Recipe, jobs: Sequence[ShardJob]) -> None:
-        self.store, self._recipe, self.jobs = store, recipe, jobs
+    store: Path
+    number: int
+
+    @property
+    def path(self) -> Path:
+        return self.store / shard_name(self.number)
+
+    @property
+    def receipt(self) -> Path:
+        return self.store / UNFINISHED / f"{self.number:05}.json"
+
+    def key(self) -> str:
+        """A digest of all that decides the shard's content."""
+        raise NotImplementedError
+
+    def write_receipt(self, rows: list[dict[str, Any]], **more: Any) -> None:
+        file = {"bytes": self.path.stat().st_size, "checksum": checksum(self.path)}
+        empty = {"skipped": [], "warnings": [], "not_audio": 0, "mel_sums": 0}
+        write_json(self.receipt, {"key": self.key(), "file": file, "rows": rows} | empty | more)
+
+
+class StoreBuild:
+    """One process uses it, holding the folder's lock; any process may do its jobs.
+
+    `request` has the header's settings, and `sources`, a fingerprint of what the store is made of.
+    """
+
+    def __init__(self, store: Path, request: dict[str, Any], jobs: Sequence[Any]) -> None:
+        self.store, self._request, self.jobs = store, request, jobs
         self._keys = [job.key() for job in jobs]
-        self._request = {
-            "sample_rate": recipe.sample_rate,
-            "channels": recipe.channels,
-            "mel": recipe.mel,
-            "valid_fraction": recipe.valid_fraction,
-            "limit": recipe.limit,
-            "groups": {name: group.weight for name, group in recipe.groups.items()},
-            "sources": fingerprint([fingerprint(job.entries) for job in jobs]),
-        }
         self._plan = store / UNFINISHED / "request.json"
 
     def is_finished(self, overwrite: bool) -> bool:
@@ -83,7 +109,7 @@ class StoreBuild:
                 raise
         return False
 
-    def begin(self, retry_skipped: bool = False) -> list[ShardJob]:
+    def begin(self, retry_skipped: bool = False) -> list[Any]:
         """Makes the folder an unfinished store, and returns the jobs that are still to do."""
         with writing(self.store):
             write_json(self._plan, self._request)
@@ -92,13 +118,12 @@ class StoreBuild:
             todo = [job for job in self.jobs if not self._is_done(job, retry_skipped)]
             for job in todo:
                 job.receipt.unlink(missing_ok=True)
-            done = {job.number for job in self.jobs} - {job.number for job in todo}
-            kept = {self.store / shard_name(number) for number in done}
+            kept = {job.path for job in self.jobs} - {job.path for job in todo}
             for stale in set(self.store.glob("shard-*.h5")) - kept:
                 stale.unlink()
         return todo
 
-    def finish(self, strict: bool) -> None:
+    def finish(self, strict: bool = False) -> None:
         """Joins the receipts into the index."""
         with new_hdf5(self.store / INDEX) as file:
             header = self._write_index(file, strict)
@@ -109,9 +134,7 @@ class StoreBuild:
 
     def _compare(self, earlier: dict[str, Any], what: str) -> None:
         changes = [
-            "files were added, removed or changed"
-            if key == "sources"
-            else f"{key} was {earlier.get(key)} and is now {value}"
+            _CHANGES.get(key, f"{key} was {earlier.get(key)} and is now {value}")
             for key, value in self._request.items()
             if earlier.get(key) != value
         ]
@@ -121,7 +144,7 @@ class StoreBuild:
                 "Choose another --out, or add --overwrite."
             )
 
-    def _is_done(self, job: ShardJob, retry_skipped: bool) -> bool:
+    def _is_done(self, job: Job, retry_skipped: bool) -> bool:
         if not job.receipt.exists():
             return False
         receipt = json.loads(job.receipt.read_bytes())
@@ -131,13 +154,14 @@ class StoreBuild:
         return bool(whole and receipt["key"] == self._keys[job.number])
 
     def _write_index(self, file: h5py.File, strict: bool) -> dict[str, Any]:
-        recipe = self._recipe
-        kinds = _COLUMNS | (_MEL_COLUMNS if recipe.mel else {})
+        request, kinds = self._request, dict(COLUMNS)
+        for feature, more in _FEATURE_COLUMNS.items():
+            kinds |= more if request[feature] else {}
         kinds |= {f"{note}/{part}": _TEXT for note in _NOTES for part in ("path", "reason")}
         columns = {name: Column(file, name, kind, 1024) for name, kind in kinds.items()}
         groups: dict[str, int] = {}
-        files, digest = {}, xxhash.xxh3_128(str(recipe.sample_rate).encode())
-        mel_sums, mel_count, not_audio = np.zeros((2, recipe.mel or 0)), 0, 0
+        files, digest = {}, xxhash.xxh3_128(str(request["sample_rate"]).encode())
+        mel_sums, mel_count, not_audio = np.zeros((2, request["mel"] or 0)), 0, 0
         for job in self.jobs:
             receipt = json.loads(job.receipt.read_bytes())
             if strict and receipt["skipped"]:
@@ -164,10 +188,9 @@ class StoreBuild:
             raise UserError(f"No file for {self.store} is usable. Change --valid-fraction.")
         return {
             "format": FORMAT,
-            "sample_rate": recipe.sample_rate,
-            "channels": recipe.channels,
-            "groups": {name: recipe.groups[name].weight for name in groups},
-            "mel": _mel_header(recipe, mel_sums, mel_count),
+            **{key: request[key] for key in ("sample_rate", "channels", "codes")},
+            "groups": {name: request["groups"][name] for name in groups},
+            "mel": request["mel"] and _mel_header(request, mel_sums, mel_count),
             "not_audio": not_audio,
             "digest": digest.hexdigest(),
             "request": self._request,
@@ -175,34 +198,15 @@ class StoreBuild:
         }
 
 
-def check_sources(builds: Sequence[StoreBuild]) -> None:
-    """Refuses a source that gave no recording to any of the stores, before any is finished."""
-    jobs = [job for build in builds for job in build.jobs]
-    if any((build.store / HEADER).exists() for build in builds):  # so this check has passed
-        return
-    usable, reasons = set(), {}
-    for job in jobs:
-        receipt = json.loads(job.receipt.read_bytes())
-        usable |= {row["source"] for row in receipt["rows"]}
-        skipped = dict(receipt["skipped"])
-        for entry in job.entries:
-            if entry.path in skipped or entry.source not in reasons:
-                reasons[entry.source] = entry.path, skipped.get(entry.path, "it is not audio")
-    for source, (path, reason) in reasons.items():
-        if source not in usable:
-            raise UserError(
-                f"{source} has no usable audio ({path}: {reason}). Mend it or leave it out, and "
-                "run the command again with --overwrite."
-            )
+def strict_error(path: str, reason: str) -> UserError:
+    return UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
 
 
-def _mel_header(recipe: Recipe, sums: np.ndarray, count: int) -> dict[str, Any] | None:
-    if not recipe.mel:
-        return None
+def _mel_header(request: dict[str, Any], sums: np.ndarray, count: int) -> dict[str, Any]:
     mean, squares = sums / count
-    shape = LogMel(recipe.sample_rate, recipe.mel)
+    shape = LogMel(request["sample_rate"], request["mel"])
     return {
-        "bands": recipe.mel,
+        "bands": request["mel"],
         "window": shape.window,
         "hop": shape.hop,
         "mean": mean.tolist(),

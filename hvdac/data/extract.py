@@ -1,5 +1,6 @@
 """Turns a corpus's entries into shards: decode once, make mono, resample."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,37 +11,39 @@ from typing import Any
 import numpy as np
 import soxr
 
-from hvdac.data.corpus import Entry
+from hvdac.data.build import Job, StoreBuild, strict_error
+from hvdac.data.corpus import Entry, list_corpus
 from hvdac.data.decode import AudioFile, Undecodable
 from hvdac.data.recipe import Recipe
-from hvdac.data.store import UNFINISHED, shard_name
+from hvdac.data.store import HEADER
 from hvdac.data.writer import AudioWriter, new_hdf5
 from hvdac.errors import UserError
-from hvdac.files import checksum, fingerprint, write_json
+from hvdac.files import fingerprint
 
 _MAX_ENTRIES = 20_000  # in a shard
 _MAX_SAMPLE = 1e12  # squares of larger values overflow float32
 
 
 @dataclass(frozen=True)
-class ShardJob:
-    """One shard's work. It counts as done once its receipt is written."""
-
-    store: Path
-    number: int
+class ShardJob(Job):
     recipe: Recipe
     entries: Sequence[Entry]
-
-    @property
-    def receipt(self) -> Path:
-        return self.store / UNFINISHED / f"{self.number:05}.json"
 
     def key(self) -> str:
         recipe = self.recipe
         return fingerprint([recipe.sample_rate, recipe.channels, recipe.mel, self.entries])
 
 
-def plan_shards(store: Path, recipe: Recipe, entries: Sequence[Entry]) -> list[ShardJob]:
+def extract_here(store: Path, recipe: Recipe, root: Path) -> Path:
+    """Makes a small store in this process."""
+    build = plan_store(store, recipe, list_corpus(recipe, root))
+    for job in build.begin():
+        write_shard(job, strict=False)
+    build.finish()
+    return store
+
+
+def plan_store(store: Path, recipe: Recipe, entries: Sequence[Entry]) -> StoreBuild:
     """Cuts by the sources' sizes alone, so the store is the same whoever builds it."""
     sharing = Counter(entry.path for entry in entries)
     sizes = [max(entry.size, 0) / sharing[entry.path] for entry in entries]
@@ -54,12 +57,18 @@ def plan_shards(store: Path, recipe: Recipe, entries: Sequence[Entry]) -> list[S
             held = 0
         shards[-1].append(entry)
         held += size
-    return [ShardJob(store, number, recipe, part) for number, part in enumerate(shards)]
+    settings = "sample_rate", "channels", "mel", "valid_fraction", "limit"
+    request = {name: getattr(recipe, name) for name in settings} | {
+        "codes": None,
+        "groups": {name: group.weight for name, group in recipe.groups.items()},
+        "sources": fingerprint([fingerprint(part) for part in shards]),
+    }
+    jobs = [ShardJob(store, number, recipe, part) for number, part in enumerate(shards)]
+    return StoreBuild(store, request, jobs)
 
 
 def write_shard(job: ShardJob, strict: bool) -> None:
-    path = job.store / shard_name(job.number)
-    with new_hdf5(path) as file:
+    with new_hdf5(job.path) as file:
         shard = _Shard(job.recipe, AudioWriter(file, job.recipe.sample_rate, job.recipe.mel))
         try:
             for entry in job.entries:
@@ -69,20 +78,29 @@ def write_shard(job: ShardJob, strict: bool) -> None:
         finally:
             shard.close()
         shard.writer.flush()
-    receipt = {
-        "key": job.key(),
-        "file": {"bytes": path.stat().st_size, "checksum": checksum(path)},
-        "rows": shard.rows,
-        "skipped": shard.skipped,
-        "warnings": shard.warnings,
-        "not_audio": shard.not_audio,
-        "mel_sums": shard.writer.mel_sums.tolist(),
-    }
-    write_json(job.receipt, receipt)
+    notes = {name: getattr(shard, name) for name in ("skipped", "warnings", "not_audio")}
+    job.write_receipt(shard.rows, mel_sums=shard.writer.mel_sums.tolist(), **notes)
 
 
-def strict_error(path: str, reason: str) -> UserError:
-    return UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
+def check_sources(builds: Sequence[StoreBuild]) -> None:
+    """Refuses a source that gave no recording to any of the stores, before any is finished."""
+    jobs = [job for build in builds for job in build.jobs]
+    if any((build.store / HEADER).exists() for build in builds):  # so this check has passed
+        return
+    usable, reasons = set(), {}
+    for job in jobs:
+        receipt = json.loads(job.receipt.read_bytes())
+        usable |= {row["source"] for row in receipt["rows"]}
+        skipped = dict(receipt["skipped"])
+        for entry in job.entries:
+            if entry.path in skipped or entry.source not in reasons:
+                reasons[entry.source] = entry.path, skipped.get(entry.path, "it is not audio")
+    for source, (path, reason) in reasons.items():
+        if source not in usable:
+            raise UserError(
+                f"{source} has no usable audio ({path}: {reason}). Mend it or leave it out, and "
+                "run the command again with --overwrite."
+            )
 
 
 @dataclass

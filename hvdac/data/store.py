@@ -68,10 +68,10 @@ class Store:
             self._shards.popitem()[1][0].close()
         self._index.close()
 
-    def column(self, name: str) -> np.ndarray:
-        """A whole column of the index."""
+    def column(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        """A column of the index."""
         data = self._index[name]
-        return np.asarray(data.asstr()[:] if data.dtype == object else data[:])
+        return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
 
     def recording(self, number: int) -> Recording:
         key, path, text = (self._index[name][number].decode() for name in ("id", "path", "text"))
@@ -81,6 +81,7 @@ class Store:
 
     def audio(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """A recording's samples `[start:stop]`, as float32."""
+        self.require_audio()
         start, stop, _ = slice(start, stop).indices(self.lengths[number])
         first, last = self._blocks(number, start, max(start, stop))
         blocks = self._read(number, "samples", first * BLOCK, last * BLOCK).reshape(-1, BLOCK)
@@ -89,6 +90,7 @@ class Store:
 
     def power(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The K-weighted mean square of each block that samples `[start:stop]` touch."""
+        self.require_audio()
         start, stop, _ = slice(start, stop).indices(self.lengths[number])
         return self._read(number, "power", *self._blocks(number, start, stop))
 
@@ -96,8 +98,21 @@ class Store:
         """A recording's log-mel frames, as float32 [frames, bands]."""
         if not self.header["mel"]:
             raise UserError(f"{self.path} has no mel frames. Extract it again with --mel N.")
-        start, count = (int(self._index[name][number]) for name in ("mel_start", "mel_length"))
-        return self._read(number, "mel", start, start + count).astype(np.float32)
+        return self._frames(number, "mel").astype(np.float32)
+
+    def codes(self, number: int) -> np.ndarray:
+        """A recording's codes, as int64 [frames, codebooks]."""
+        if not self.header["codes"]:
+            raise UserError(f"{self.path} has no codes. Make them with `hvdac features tokenize`.")
+        return self._frames(number, "codes").astype(np.int64)
+
+    def require_audio(self) -> None:
+        if self.header["codes"]:
+            raise UserError(f"{self.path} holds codes, not audio. Give the store it was made from.")
+
+    def _frames(self, number: int, name: str) -> np.ndarray:
+        start, count = (int(self._index[f"{name}_{part}"][number]) for part in ("start", "length"))
+        return self._read(number, name, start, start + count)
 
     def _blocks(self, number: int, start: int, stop: int) -> tuple[int, int]:
         origin = int(self._starts[number])
@@ -144,7 +159,7 @@ def read_header(store: Path) -> dict[str, Any]:
         raise damaged(store, f"{HEADER} cannot be read") from error
     if version > FORMAT:
         raise UserError(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
-    if missing := {"sample_rate", "groups", "files", "digest", "mel"} - header.keys():
+    if missing := {"sample_rate", "groups", "files", "digest", "mel", "codes"} - header.keys():
         raise damaged(store, f"{HEADER} lacks {min(missing)}")
     return header
 

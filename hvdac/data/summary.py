@@ -8,6 +8,7 @@ from hvdac.data.store import Store
 
 _MUCH = 0.25  # of a group's time
 _SHOWN = 10
+_AS_THEY_ARE = "channels", "not_audio", "mel", "codes", "digest", "format"
 
 
 def summarise(store: Store) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def summarise(store: Store) -> dict[str, Any]:
         "skipped": _notes(store, "skipped"),
         "warnings": warnings,
         "bytes": sum(file["bytes"] for file in store.header["files"].values()),
-        **{key: store.header[key] for key in ("channels", "not_audio", "mel", "digest", "format")},
+        **{key: store.header[key] for key in _AS_THEY_ARE},
     }
 
 
@@ -70,6 +71,11 @@ def describe(store: Store) -> str:
         lines.append(f"{count:,} recordings are {how} files of several channels (--channels).")
     if found["mel"]:
         lines.append(f"Log-mel frames: {found['mel']['bands']} bands every 10 ms.")
+    if codes := found["codes"]:
+        lines.append(
+            f"Codes, and no audio: {codes['codebooks']} of {codes['size']} values for every "
+            f"{codes['hop']} samples, from the model {codes['model']}."
+        )
     if found["not_audio"]:
         lines.append(f"Other files that are not audio: {found['not_audio']:,}.")
     for title, notes in (("Skipped", found["skipped"]), ("Warnings", found["warnings"])):

@@ -4,6 +4,7 @@ import json
 import re
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from hvdac.files import atomic, writing
 FORMAT = 1
 _NAME = re.compile(r"step-(\d+)(?:\.best-(-?\d+\.\d+))?(?:\.milestone-([\w-]+))?\.safetensors")
 _KINDS = {"f": "F", "i": "I", "u": "U"}
+_UNREADABLE = safetensors.SafetensorError, ValueError, KeyError, TypeError
 
 
 class Damaged(UserError):
@@ -94,8 +96,17 @@ def read(path: Path) -> Checkpoint:
             raise ValueError("it does not match its digest")
         facts = json.loads(metadata["hvdac"])
         return Checkpoint(**facts | {"state": facts["state"] | loaded})
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+    except _UNREADABLE as error:
         raise Damaged(f"The checkpoint {path} is damaged ({error}).") from error
+
+
+def peek(path: Path) -> Checkpoint | None:
+    """A checkpoint without its arrays, unchecked; or a run's newest. None if there is none."""
+    if path.is_dir():
+        return next(filter(None, (peek(one.path) for one in Checkpoints(path).list()[::-1])), None)
+    with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
+        return Checkpoint(**json.loads(file.metadata()["hvdac"]))
+    return None
 
 
 class Checkpoints:

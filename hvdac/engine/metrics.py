@@ -16,22 +16,24 @@ from hvdac.engine.task import Audio, Mean, Metrics
 COMMUNICATION = "time/communication"
 
 
-def gather(cluster: Cluster, metrics: Metrics) -> tuple[dict[str, float], dict[str, Audio]]:
-    """Every rank's metrics as numbers and sounds. This is where devices are read."""
+def gather(cluster: Cluster, metrics: Metrics) -> tuple[dict[str, float], dict[str, Audio | str]]:
+    """Every rank's metrics, as numbers and as samples to show. This is where devices are read."""
     own = {
         name: Mean(float(value.total), value.count) if isinstance(value, Mean) else value
         for name, value in metrics.items()
     }
     sums: dict[str, Mean] = {}
-    sounds = {}
+    samples = {}
     for part in cluster.allgather(own):
         for name, value in part.items():
-            if isinstance(value, Audio):
-                sounds[name] = value
-            else:
+            if isinstance(value, Mean):
                 total, count = sums.get(name, (0, 0))
                 sums[name] = Mean(total + value.total, count + value.count)
-    return {name: total / count for name, (total, count) in sums.items() if count}, sounds
+            elif isinstance(value, Audio | str):
+                samples[name] = value
+            else:
+                raise TypeError(f"The metric {name} is no hvdac.Mean, hvdac.Audio or str.")
+    return {name: total / count for name, (total, count) in sums.items() if count}, samples
 
 
 class Pace:
@@ -99,11 +101,8 @@ def rewind(path: Path, step: int) -> None:
         os.truncate(path, kept)
 
 
-def last_line(path: Path) -> dict[str, Any] | None:
-    last = None
-    for _, last in _lines(path) if path.exists() else ():  # noqa: B007
-        pass
-    return last
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    return (line for _, line in (_lines(path) if path.exists() else ()))
 
 
 def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ from hvdac.errors import UserError
 from hvdac.files import is_locked, locked, remove_partials, write_json, writing
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
+EVENTS = "tensorboard"
 
 
 class RunWriter:
@@ -56,7 +58,7 @@ class RunWriter:
             if step < steps:
                 self._check_space(state)
             metrics.rewind(self._folder / METRICS, step)
-            self._events = Events(self._folder / "tensorboard", step + resumed)
+            self._events = Events(self._folder / EVENTS, step + resumed)
         self.bar = self._held.enter_context(Progress("step", steps, step, quiet_seconds=60))
         self.report("running")
 
@@ -69,12 +71,17 @@ class RunWriter:
         with writing(self._folder / LOG), (self._folder / LOG).open("a", errors="replace") as log:
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
-    def log(self, step: int, numbers: Mapping[str, float], sounds: Mapping[str, Audio]) -> None:
+    def log(
+        self, step: int, numbers: Mapping[str, float], samples: Mapping[str, Audio | str]
+    ) -> None:
         with writing(self._folder):
-            self._events.write(step, numbers, sounds)
+            self._events.write(step, numbers, samples)
             if step:
                 metrics.append_line(self._folder / METRICS, step, numbers)
                 self.note(f"{self.bar.line()} | {metrics.summary(numbers)}")
+                for name, text in sorted(samples.items()):
+                    if isinstance(text, str):
+                        self.note(f"  {name}: {text}")
 
     def report(self, state: str) -> None:
         """Leaves word for `hvdac status`."""
@@ -159,7 +166,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         "checkpoints": [
             {"step": one.step, "path": str(one.path), "milestone": one.milestone} for one in saved
         ],
-        "metrics": metrics.last_line(folder / METRICS),
+        "metrics": next(iter(deque(metrics.read_lines(folder / METRICS), 1)), None),
     }
 
 

@@ -24,6 +24,9 @@ class Schedule:
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either steps or epochs")
+        for name, value in vars(self).items():  # a config's are checked before, but not a program's
+            if isinstance(value, int | float) and not value > 0:
+                raise ValueError(f"{name} must be above 0")
         for name in self.milestones:
             if not re.fullmatch(r"[\w-]{1,40}", name):
                 raise ValueError(f"name the milestone {name!r} with letters, digits, - and _ only")

@@ -1,6 +1,6 @@
 """What the engine asks of a task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -23,7 +23,7 @@ class Audio(NamedTuple):
     sample_rate: int
 
 
-Metrics = Mapping[str, Mean | Audio]
+Metrics = Mapping[str, Mean | Audio | str]
 State = dict[str, Any]  # NumPy arrays, and values that JSON holds
 
 
@@ -33,8 +33,11 @@ class Task(Protocol[Batch]):
     score: str  # the metric of `evaluate` that ranks checkpoints; lower is better
     steps_per_epoch: int
 
-    def batches(self, start: int) -> Iterator[Batch]:
-        """This rank's share of each batch, from step `start` on, whatever came before."""
+    def batch(self, step: int) -> Batch:
+        """This rank's share of a step's examples, which the step alone decides.
+
+        A thread calls it a few steps ahead, so it must not touch the model or the cluster.
+        """
 
     def train_batch(self, step: int, batch: Batch) -> Metrics:
         """One update, after `step` earlier ones.
@@ -42,7 +45,8 @@ class Task(Protocol[Batch]):
         Any metric is logged. These also mean something to the engine: `skipped` is above 0, on
         every rank, if the update was left out; `time/communication` is the seconds spent waiting
         for other ranks; and `loss`, `audio_seconds` (of the global batch) and `memory/gpu_gib`
-        go into the log line.
+        go into the log line. A task that skips updates may also have a method `describe(step)`,
+        whose list of the global batch's examples is then logged.
         """
 
     def evaluate(self) -> Metrics:
@@ -52,6 +56,3 @@ class Task(Protocol[Batch]):
         """All that a resumed run needs, the same on every rank. The engine copies the arrays."""
 
     def restore(self, state: State) -> None: ...
-
-    def describe(self, step: int) -> list[str]:
-        """Names the examples of a step's global batch, for the log."""

@@ -1,42 +1,51 @@
-"""Writes TensorBoard events, and cuts off those that a resumed run will write again."""
+"""Writes and reads TensorBoard events, and cuts off those that a resumed run will write again."""
 
 import io
 import os
 import struct
+import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import soundfile
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvdac.engine.task import Audio
+
+_FILES = "events.out.tfevents.*.hvdac"
 
 
 class Events:
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
-        for earlier in sorted(folder.glob("events.out.tfevents.*.hvdac"), reverse=True):
+        for earlier in sorted(folder.glob(_FILES), reverse=True):
             if _cut(earlier, first_step):
                 break
         self.path = folder / f"events.out.tfevents.{time.time():.6f}.hvdac"
         self._heard: dict[str, bytes] = {}
         self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def write(self, step: int, numbers: Mapping[str, float], sounds: Mapping[str, Audio]) -> None:
+    def write(
+        self, step: int, numbers: Mapping[str, float], samples: Mapping[str, Audio | str]
+    ) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in numbers.items()]
-        for tag, (samples, rate) in sounds.items():
-            wav = io.BytesIO()
-            soundfile.write(wav, samples.clip(-1, 1), rate, "PCM_16", format="WAV")
+        for tag, sample in samples.items():
+            if isinstance(sample, str):  # indented, so that Markdown leaves it as it is
+                values += text_pb(tag, textwrap.indent(sample, "    ")).value
+                continue
+            wav, (sound, rate) = io.BytesIO(), sample
+            soundfile.write(wav, sound.clip(-1, 1), rate, "PCM_16", format="WAV")
             if self._heard.get(tag) != wav.getvalue():  # an original is written once
                 self._heard[tag] = wav.getvalue()
                 audio = Summary.Audio(
                     sample_rate=rate,
                     num_channels=1,
-                    length_frames=len(samples),
+                    length_frames=len(sound),
                     encoded_audio_string=wav.getvalue(),
                     content_type="audio/wav",
                 )
@@ -48,26 +57,38 @@ class Events:
             RecordWriter(file).write(event.SerializeToString())
 
 
+def read_events(folder: Path) -> Iterator[tuple[int, dict[str, float], dict[str, bytes]]]:
+    """Each logged step, with its numbers and its WAV files."""
+    for path in sorted(folder.glob(_FILES)):
+        for _, event in _records(path):
+            values = event.summary.value
+            numbers = {v.tag: v.simple_value for v in values if v.HasField("simple_value")}
+            sounds = {v.tag: v.audio.encoded_audio_string for v in values if v.HasField("audio")}
+            yield event.step, numbers, sounds
+
+
 def _cut(path: Path, step: int) -> bool:
-    """Drops events from `step` on, and a torn last one. Returns whether any scalars are left."""
-    size, kept, any_left = path.stat().st_size, 0, False
+    """Drops events from `step` on, and a torn last one. Returns whether any are left."""
+    kept = max((end for end, event in _records(path) if event.step < step), default=0)
+    if kept:
+        os.truncate(path, kept)
+    else:
+        path.unlink()
+    return bool(kept)
+
+
+def _records(path: Path) -> Iterator[tuple[int, Event]]:
+    """Each whole event that has a summary, with the offset of its end."""
+    size = path.stat().st_size
     with path.open("rb") as file:
         # A record is its length (8 bytes), a checksum (4), the event, and a checksum (4).
         while len(head := file.read(12)) == 12:
             (length,) = struct.unpack("<Q", head[:8])
-            if not length or kept + 16 + length > size:
-                break
+            if not length or file.tell() + length + 4 > size:
+                return
             try:
                 event = Event.FromString(file.read(length + 4)[:length])
             except DecodeError:  # a power cut can leave zeros
-                break
+                return
             if event.HasField("summary"):
-                if event.step >= step:
-                    break
-                any_left = True
-            kept = file.tell()
-    if any_left:
-        os.truncate(path, kept)
-    else:
-        path.unlink()
-    return any_left
+                yield file.tell(), event

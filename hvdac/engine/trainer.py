@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from hvdac import signals
 from hvdac.cluster.protocol import Cluster, OneProcess
 from hvdac.engine.checkpoints import Checkpoint, digest
 from hvdac.engine.metrics import Pace, gather
+from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Mean, Metrics, Task
@@ -27,6 +29,7 @@ class Outcome(NamedTuple):
 class _History:
     """The engine's own part of a checkpoint."""
 
+    score: str  # the name of the metric that ranks checkpoints
     best_score: float | None = None
     stale: int = 0  # scheduled validations since the best
     skips: int = 0  # updates skipped in a row
@@ -56,47 +59,52 @@ class Trainer:
         self._clock = clock or (lambda: time.monotonic() - began)
         self._steps = schedule.steps or (schedule.epochs or 0) * task.steps_per_epoch
         self._milestones = set(schedule.milestones.values())
-        self._history = _History()
+        self._history = _History(task.score)
         self._pace = Pace()
         self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
         self._slowest: float | None = None  # of the steps so far, in seconds
 
     def run(self) -> Outcome:
-        schedule = self._schedule
-        with run_writer(self._folder, schedule, self._cluster.rank) as self._writer:
+        """USR1, TERM and Ctrl-C make it save and return."""
+        opened = run_writer(self._folder, self._schedule, self._cluster.rank)
+        with signals.caught(), opened as self._writer:
             step = self._start()
-            batches = self._task.batches(step)
-            stop, _ = self._agree()
-            while not (stop or self._is_finished(step)):
-                began = time.monotonic()
-                with self._cluster.watch(self._time_limit()):
-                    with self._pace.timing("data"):
-                        batch = next(batches)
-                    with self._pace.timing("compute"):
-                        metrics = self._task.train_batch(step, batch)
-                    with self._pace.timing("communication"):
-                        stop, overdue = self._agree()
-                step += 1
-                self._count(step, metrics, time.monotonic() - began)
+            with closing(prefetched(self._task.batch, step)) as batches:
+                return self._end(*self._loop(step, batches))
 
-                last = step == self._steps
-                epoch = bool(schedule.epochs) and step % self._task.steps_per_epoch == 0
-                scheduled = epoch or step % schedule.valid_every == 0
-                best = None
-                if last or scheduled or step % schedule.log_every == 0:
-                    best = self._log(step, metrics, validate=last or scheduled, counts=scheduled)
-                if stop or best is not None or self._is_finished(step):
-                    self._save(step, best)
-                elif overdue or epoch or self._is_save_step(step):
-                    self._save(step, None, unless_skipping=True)
-            return self._end(step, stop)
+    def _loop(self, step: int, batches: Iterator[Any]) -> tuple[int, str | None]:
+        schedule = self._schedule
+        stop, _ = self._agree()
+        while not (stop or self._is_finished(step)):
+            began = time.monotonic()
+            with self._cluster.watch(self._time_limit()):
+                with self._pace.timing("data"):
+                    batch = next(batches)
+                with self._pace.timing("compute"):
+                    metrics = self._task.train_batch(step, batch)
+                with self._pace.timing("communication"):
+                    stop, overdue = self._agree()
+            step += 1
+            self._count(step, metrics, time.monotonic() - began)
+
+            last = step == self._steps
+            epoch = bool(schedule.epochs) and step % self._task.steps_per_epoch == 0
+            scheduled = epoch or step % schedule.valid_every == 0
+            best = None
+            if last or scheduled or step % schedule.log_every == 0:
+                best = self._log(step, metrics, validate=last or scheduled, counts=scheduled)
+            if stop or best is not None or self._is_finished(step):
+                self._save(step, best)
+            elif overdue or epoch or self._is_save_step(step):
+                self._save(step, None, unless_skipping=True)
+        return step, stop
 
     def _start(self) -> int:
         writer, cluster = self._writer, self._cluster
         checkpoint = writer.open(self._definition) if writer else None
         resumed = cluster.broadcast(checkpoint is not None)
         if not resumed and writer:
-            checkpoint = Checkpoint(0, {}, {}, self._task.state())
+            checkpoint = Checkpoint(0, {}, asdict(self._history), self._task.state())
         checkpoint = cluster.broadcast(checkpoint)
         assert checkpoint
         self._task.restore(checkpoint.state)
@@ -153,10 +161,9 @@ class Trainer:
         for step, skipped in flags:
             self._history.skips = self._history.skips + 1 if skipped else 0
             if skipped and self._writer:
-                names = "".join(f"\n  {name}" for name in self._task.describe(step - 1))
-                self._writer.note(
-                    f"Step {step} was skipped: a gradient is not finite. It had:{names}"
-                )
+                names = getattr(self._task, "describe", lambda _: [])(step - 1)
+                had = "".join([" It had:" * bool(names), *(f"\n  {name}" for name in names)])
+                self._writer.note(f"Step {step} was skipped: a gradient is not finite.{had}")
             if self._history.skips >= self._schedule.max_skips:
                 if self._writer:
                     self._writer.wait()
@@ -164,17 +171,17 @@ class Trainer:
                     f"{self._history.skips} updates in a row, up to step {step}, had gradients "
                     f"that are not finite. The checkpoints in {self._folder} are intact. Check the "
                     "recordings named in the log, or resume with --precision fp32; other data or "
-                    "a lower learning rate needs a new run."
+                    "a lower learning rate needs a new run, which --init can start from this one."
                 )
 
     def _log(self, step: int, metrics: Metrics, validate: bool, counts: bool) -> float | None:
         """Returns the validation score, if it is a new best."""
         self._check_skips()
-        numbers, _ = gather(self._cluster, {**metrics, **self._pace.metrics()} if step else {})
+        numbers, shown = gather(self._cluster, {**metrics, **self._pace.metrics()} if step else {})
         self._pace = Pace()
         if seconds := numbers.pop("audio_seconds", None):
             numbers["audio_per_second"] = seconds / numbers["time/step"]
-        scores, sounds = gather(self._cluster, self._task.evaluate()) if validate else ({}, {})
+        scores, samples = gather(self._cluster, self._task.evaluate()) if validate else ({}, {})
         score, history = scores.get(self._task.score), self._history
         record = math.inf if history.best_score is None else history.best_score
         is_best = score is not None and score < record
@@ -183,7 +190,9 @@ class Trainer:
         elif score is not None and counts:
             history.stale += 1
         if writer := self._writer:
-            writer.log(step, numbers | {f"valid/{k}": v for k, v in scores.items()}, sounds)
+            writer.log(
+                step, numbers | {f"valid/{k}": v for k, v in scores.items()}, shown | samples
+            )
             if score is not None:
                 writer.note(f"Step {step}: {self._task.score} {score:.4f}{' (best)' * is_best}")
             writer.report("running")

@@ -34,9 +34,9 @@ class Stream:
 class Context:
     cluster: Cluster
     train: Sequence[Store]
-    valid: Store | None
+    valid: Store | None = None
     batch_size: int  # over all ranks
-    seed: int
+    seed: int = 0
     compute: Compute = Compute()
 
     def positions(self, step: int) -> range:

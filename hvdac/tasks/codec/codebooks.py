@@ -1,11 +1,14 @@
-"""How fully the codebooks are used."""
+"""How fully the codebooks are used, and two ways to have them used more."""
 
 import math
 
+import numpy as np
 import torch
+from dac import DAC
 from torch import Tensor
 
 from hvdac.engine.task import Mean
+from hvdac.tasks.codec.generator import quantize
 
 
 def count_codes(codes: Tensor, size: int) -> Tensor:
@@ -15,10 +18,38 @@ def count_codes(codes: Tensor, size: int) -> Tensor:
     return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype))
 
 
-def usage_metrics(counts: Tensor, least: float = 0.5) -> dict[str, Mean]:
-    """Each codebook's share of codes counted `least` times or more, and its entropy in bits."""
-    usage = (counts >= least).float().mean(1)
+def entropy(counts: Tensor) -> Tensor:
+    """Of each codebook, in bits."""
     shares = counts / counts.sum(1, keepdim=True)
-    bits = -torch.xlogy(shares, shares).sum(1) / math.log(2)
-    metrics = {f"usage/{number}": Mean(value) for number, value in enumerate(usage)}
-    return metrics | {f"entropy/{number}": Mean(value) for number, value in enumerate(bits)}
+    return -torch.xlogy(shares, shares).sum(1) / math.log(2)
+
+
+def usage_metrics(counts: Tensor, least: float = 0.5) -> dict[str, Mean]:
+    """Each codebook's share of codes counted `least` times or more, and its entropy."""
+    usage, bits = (counts >= least).float().mean(1), entropy(counts)
+    return {
+        **{f"usage/{number}": Mean(value) for number, value in enumerate(usage)},
+        **{f"entropy/{number}": Mean(value) for number, value in enumerate(bits)},
+        "bitrate_efficiency": Mean(bits.mean() / math.log2(counts.shape[1])),
+    }
+
+
+@torch.no_grad()
+def fill_codebooks(model: DAC, latent: Tensor, random: np.random.Generator) -> None:
+    """Sets each code to what its codebook is asked for at one of the frames of `latent`."""
+    for number, stage in enumerate(model.quantizer.quantizers):
+        # Anew for each codebook, since it sees what the ones before it have left.
+        asked = quantize(model, latent).queries[:, :, number].flatten(0, 1)
+        chosen = random.permutation(len(asked))[: model.codebook_size]
+        stage.codebook.weight.copy_(asked[torch.from_numpy(chosen)])
+
+
+def replacements(dead: Tensor, queries: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Pairs dead codes [codebooks, size] with queries [codebooks, frames, dim], each used once.
+
+    Returns which codes have one, and the values [codebooks, size, dim].
+    """
+    turn = dead.cumsum(1) - 1
+    frame = order[turn.clamp(0, len(order) - 1)]
+    values = queries.gather(1, frame[:, :, None].expand(-1, -1, queries.shape[2]))
+    return dead & (turn < len(order)), values

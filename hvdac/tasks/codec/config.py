@@ -1,14 +1,15 @@
 """The codec's settings. The defaults are the paper's recipe at 44.1 kHz."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
 from hvdac.errors import UserError
-from hvdac.settings import Count, Positive, SampleRate, Share, Weight
+from hvdac.settings import Count, Decay, Positive, SampleRate, Share, Weight, Whole
 from hvdac.tasks.torchkit.optimizer import AdamW
 
 SHORTEST = 2048  # samples: the longest window of the losses
@@ -30,10 +31,20 @@ class Model:
     codebook_dim: Count = 8
 
     def __post_init__(self) -> None:
-        if self.decoder_rates != self.encoder_rates[::-1]:
-            raise ValueError(f"decoder_rates must be {list(self.encoder_rates[::-1])}, the reverse")
+        if math.prod(self.decoder_rates) != math.prod(self.encoder_rates):
+            raise ValueError(
+                f"decoder_rates must undo encoder_rates, as {list(self.encoder_rates[::-1])}"
+            )
         if self.decoder_dim < 2 ** len(self.decoder_rates):
             raise ValueError("decoder_dim is too small to be halved at each stride")
+
+    def check(self, store: Store) -> None:
+        store.require_audio()
+        if store.sample_rate != (rate := self.sample_rate):
+            raise UserError(
+                f"{store.path} holds {store.sample_rate} Hz audio, but the model takes {rate} Hz. "
+                f"Extract it again with --sample-rate {rate}, or choose a model for its rate."
+            )
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,29 @@ class MaxNorms:
 
 
 @dataclass(frozen=True)
+class Phases:
+    """Steps at the start in which one model learns alone."""
+
+    reconstruction: Whole = 0  # the generator, if it starts from random weights
+    discriminator: Whole = 1000  # a fresh discriminator, against a generator from --init
+
+
+@dataclass(frozen=True)
+class Codebooks:
+    from_data: bool = False
+    revive_after: Count | None = None  # steps in which no frame of the batch chose the code
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weights that a run started from, as its checkpoints remember them."""
+
+    source: str  # as --init named it
+    digest: str
+    has_discriminator: bool
+
+
+@dataclass(frozen=True)
 class CodecConfig:
     model: Model = Model()
     discriminator: Discriminators = Discriminators()
@@ -72,6 +106,10 @@ class CodecConfig:
     clip: MaxNorms = MaxNorms()
     quantizer_dropout: Share = 0.5
     data: Sampling = field(default_factory=Sampling)
+    freeze: tuple[Literal["encoder", "quantizer", "decoder"], ...] = ()
+    phases: Phases = Phases()
+    codebooks: Codebooks = Codebooks()
+    average: Decay | None = None  # an update's factor on the moving average of the weights
 
     def __post_init__(self) -> None:
         shortest = max(
@@ -79,10 +117,16 @@ class CodecConfig:
         )
         if min(self.data.seconds, self.data.valid_seconds) < shortest:
             raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
+        if len(set(self.freeze)) == 3:
+            raise ValueError("freeze leaves nothing to learn: name two parts at most")
 
-    def check(self, store: Store) -> None:
-        if store.sample_rate != (rate := self.model.sample_rate):
-            raise UserError(
-                f"{store.path} holds {store.sample_rate} Hz audio, but the model takes {rate} Hz. "
-                f"Extract it again with --sample-rate {rate}, or choose a preset for its rate."
-            )
+    def first_steps(self, origin: Origin | None) -> dict[str, int]:
+        """The steps that each model sits out."""
+        if origin is None:
+            return {"generator": 0, "discriminator": self.phases.reconstruction}
+        warm_up = 0 if origin.has_discriminator else self.phases.discriminator
+        return {"generator": warm_up, "discriminator": 0}
+
+    def revival(self) -> int:
+        """The idle steps after which a code is replaced, or 0 for never."""
+        return 0 if "quantizer" in self.freeze else self.codebooks.revive_after or 0

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from dac.model.discriminator import MPD, MRD
 from torch import Tensor
 
-from hvdac.tasks.codec.layers import Layers
+from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.spectra import spectrum
 
 

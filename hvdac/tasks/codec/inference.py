@@ -1,6 +1,8 @@
 """Passes recordings of any length through a trained codec, in bounded device memory."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import Literal
 
 import numpy as np
 import soxr
@@ -8,39 +10,67 @@ import torch
 from dac import DAC
 from torch import nn
 
+from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import level, loudness
 from hvdac.data.sampler import Sampling
-from hvdac.tasks.codec.generator import reconstruct
-from hvdac.tasks.codec.layers import Layers
+from hvdac.tasks.codec.fast.layers import Layers
+from hvdac.tasks.codec.generator import encode, quantize, reconstruct
+from hvdac.tasks.codec.weights.sources import Weights
+from hvdac.tasks.context import Compute
+from hvdac.tasks.torchkit.device import choose_device
 
 _CHUNK_SECONDS = 10
 
 
-def reach(model: DAC) -> int:
-    """How far from an output sample an input sample can matter, rounded up to whole frames."""
-    samples, step = 0, 1  # `step` is the samples between a layer's inputs
-    for layer in (*model.encoder.modules(), *model.decoder.modules()):
+def ready(weights: Weights, cluster: Cluster, kind: Literal["auto", "cpu", "cuda"]) -> DAC:
+    """The model on this rank's device, in full fp32, so that a GPU gives the codes of a CPU."""
+    device = choose_device(cluster, Compute(device=kind), tuned=False)
+    torch.backends.cudnn.allow_tf32 = False
+    return weights.build().to(device)
+
+
+def _chunks(model: DAC, length: int, *parts: nn.Module) -> Iterator[tuple[slice, slice]]:
+    """What to read, and what of that to keep, so that the `parts` give one whole pass's result."""
+    reach, step = 0, 1  # `step` is the samples between a layer's inputs
+    for layer in (layer for part in parts for layer in part.modules()):
         if isinstance(layer, nn.ConvTranspose1d):
-            samples, step = samples + 2 * step, step // layer.stride[0]
+            reach, step = reach + 2 * step, step // layer.stride[0]
         elif isinstance(layer, nn.Conv1d):
             span = (layer.kernel_size[0] - 1) * layer.dilation[0]
-            samples += step * (span if layer.stride[0] > 1 else span // 2)
+            reach += step * (span if layer.stride[0] > 1 else span // 2)
             step *= layer.stride[0]
-    return math.ceil(samples / model.hop_length) * int(model.hop_length)
+    hop = int(model.hop_length)
+    margin, size = (math.ceil(n / hop) * hop for n in (reach, _CHUNK_SECONDS * model.sample_rate))
+    for start in range(0, length, size):
+        first = max(start - margin, 0)
+        yield slice(first, start + size + margin), slice(start - first, start - first + size)
+
+
+@torch.no_grad()
+def codes_in_chunks(
+    layers: Layers, model: DAC, read: Callable[[int, int], np.ndarray], length: int
+) -> Iterator[np.ndarray]:
+    """Codes [frames, codebooks] of the audio that `read(start, stop)` gives, padded to frames."""
+    hop = int(model.hop_length)
+    for span, kept in _chunks(model, length, model.encoder):
+        audio = torch.from_numpy(read(span.start, span.stop)).to(model.device)
+        latent = encode(layers, model, audio[None], math.ceil(len(audio) / hop) * hop)
+        yield (
+            quantize(model, latent[:, kept.start // hop : kept.stop // hop])
+            .codes[0]
+            .T.cpu()
+            .numpy()
+        )
 
 
 @torch.no_grad()
 def round_trip(model: DAC, samples: np.ndarray) -> np.ndarray:
-    """Mono audio at the model's rate, in chunks that overlap enough to equal one whole pass."""
-    layers, margin, hop = Layers().frozen(), reach(model), int(model.hop_length)
-    size = math.ceil(_CHUNK_SECONDS * model.sample_rate / hop) * hop
-    result = np.empty_like(samples)
-    for start in range(0, len(samples), size):
-        first = max(start - margin, 0)
-        chunk = torch.from_numpy(samples[first : start + size + margin]).to(model.device)
-        decoded = reconstruct(layers, model, chunk[None])[0][0]
-        result[start : start + size] = decoded[start - first :][:size].cpu().numpy()
-    return result
+    """Of mono audio at the model's rate."""
+    layers, pieces = Layers().frozen(), []
+    for span, kept in _chunks(model, len(samples), model.encoder, model.decoder):
+        chunk = torch.from_numpy(samples[span]).to(model.device)
+        pieces.append(reconstruct(layers, model, chunk[None])[0][0, kept].cpu().numpy())
+    return np.concatenate(pieces)
 
 
 def reconstruct_recording(model: DAC, audio: np.ndarray, rate: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Spectra in fp32, and the paper's mel distance."""
+"""Spectra in fp32, and the paper's two spectral distances."""
 
 import functools
 
@@ -38,4 +38,13 @@ def mel_distance(fake: Tensor, real: Tensor, rate: int) -> Tensor:
         filters = _filters(rate, size, bands, fake.device)
         a, b = ((_magnitude(x, size) @ filters).clamp(_FLOOR).log10() for x in (fake, real))
         total = total + F.l1_loss(a, b)
+    return total
+
+
+def stft_distance(fake: Tensor, real: Tensor) -> Tensor:
+    """The L1 distances of the magnitudes and of log10 of the powers, over two scales."""
+    total = fake.new_zeros(())
+    for size in (2048, 512):
+        a, b = (_magnitude(x, size) for x in (fake, real))
+        total += F.l1_loss(a, b) + 2 * F.l1_loss(a.clamp(_FLOOR).log10(), b.clamp(_FLOOR).log10())
     return total

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -13,22 +13,20 @@ from dac import DAC
 from dac.model import Discriminator
 from torch import Tensor
 
-from hvdac.data.prefetch import prefetched
 from hvdac.data.sampler import Clips, Excerpts, keyed
-from hvdac.engine.task import Audio, Mean, Metrics, State
+from hvdac.engine.task import Mean, Metrics, State
 from hvdac.settings import plain
-from hvdac.tasks.codec.codebooks import count_codes, usage_metrics
-from hvdac.tasks.codec.config import SHORTEST, CodecConfig
-from hvdac.tasks.codec.discriminator import judge
-from hvdac.tasks.codec.generator import Quantized, reconstruct
-from hvdac.tasks.codec.layers import Layers, drop_cached_weights
-from hvdac.tasks.codec.pointwise import Distance, compile_kernels
-from hvdac.tasks.codec.spectra import mel_distance
+from hvdac.tasks.codec import codebooks
+from hvdac.tasks.codec.config import SHORTEST, CodecConfig, Origin
+from hvdac.tasks.codec.fast.layers import Layers, drop_cached_weights
+from hvdac.tasks.codec.fast.pointwise import compile_kernels
+from hvdac.tasks.codec.generator import Quantized, encode, reconstruct
+from hvdac.tasks.codec.losses import discriminator_backward, generator_backward
+from hvdac.tasks.codec.validation import validate
 from hvdac.tasks.context import Context
-from hvdac.tasks.torchkit.device import Stopwatch, choose_device, choose_dtype, keep_freed_memory
+from hvdac.tasks.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
 from hvdac.tasks.torchkit.optimizer import Optimizer, from_state, to_state
 
-_PREVIEWS = 3  # validation clips to listen to
 _MEMORY = 0.99  # a step's factor on the counts of recent codes
 
 
@@ -41,56 +39,78 @@ class CodecTask:
     Config = CodecConfig
     score = "mel_distance"
 
-    def __init__(self, config: CodecConfig, context: Context) -> None:
-        self.config, self.context = config, context
+    def __init__(self, config: CodecConfig, context: Context, origin: Origin | None = None) -> None:
+        """With an `origin`, the caller then gives rank 0 its weights, by `start_from`."""
+        self.config, self.context, self._origin = config, context, origin
         cluster, compute = context.cluster, context.compute
-        self._rate = config.model.sample_rate
         for store in (*context.train, context.valid):
             if store:
-                config.check(store)
+                config.model.check(store)
         self._excerpts = Excerpts(context.train, config.data, context.seed)
         self._clips = Clips(context.valid, config.data, SHORTEST) if context.valid else None
         per_step = self._excerpts.length * context.batch_size
         self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / per_step)
 
         self.device = device = choose_device(cluster, compute)
-        if device.type == "cpu":
-            keep_freed_memory()
         dtype = choose_dtype(cluster, compute, device)
         fused = compute.compile and compile_kernels(device, dtype, quiet=cluster.local_rank > 0)
         self.layers = Layers(dtype, fused, compute.recompute)
         torch.manual_seed(int(keyed(context.seed, "weights").integers(2**63)))
         self.generator = DAC(**plain(config.model))
-        self.discriminator = Discriminator(sample_rate=self._rate, **plain(config.discriminator))
+        rate = config.model.sample_rate
+        self.discriminator = Discriminator(sample_rate=rate, **plain(config.discriminator))
         for model in (self.generator, self.discriminator):
             drop_cached_weights(model.to(device))
+        for part in config.freeze:
+            getattr(self.generator, part).requires_grad_(False)
+        if config.codebooks.from_data and not origin and cluster.rank == 0:
+            self._fill_codebooks()  # the engine broadcasts rank 0's weights
+
+        self._first_steps = config.first_steps(origin)
         self._optimizers = {
-            name: Optimizer(name, getattr(self, name), config.optimizer, max_norm, cluster)
-            for name, max_norm in asdict(config.clip).items()
+            name: Optimizer(name, getattr(self, name), config.optimizer, max_norm, cluster, average)
+            for name, max_norm, average in (
+                ("generator", config.clip.generator, config.average),
+                ("discriminator", config.clip.discriminator, None),
+            )
         }
         shape = config.model.n_codebooks, config.model.codebook_size
-        self._recent_codes = torch.zeros(shape, device=device)
+        self._recent_codes, self._idle_codes = (torch.zeros(shape, device=device) for _ in range(2))
 
     def __str__(self) -> str:
         size = sum(parameter.numel() for parameter in self.generator.parameters()) / 1e6
         precision = "fp32" if self.layers.dtype == torch.float32 else "bf16"
         mix = ", ".join(f"{name} {weight:g}" for name, weight in self._excerpts.mix.weights.items())
+        late = (
+            f" The {name} starts to learn after {step:,} steps."
+            for name, step in self._first_steps.items()
+            if step
+        )
         return (
             f"A codec of {size:.1f}M parameters, in {precision} on {self.device.type} (threads a "
-            f"rank: {torch.get_num_threads()}). Groups and weights: {mix}."
+            f"rank: {torch.get_num_threads()}). Groups and weights: {mix}.{''.join(late)}"
         )
 
-    def batches(self, start: int) -> Iterator[Batch]:
-        return prefetched(self.batch, start)
+    def start_from(self, generator: dict[str, Tensor], critics: dict[str, Tensor] | None) -> None:
+        self.generator.load_state_dict(generator)
+        self._optimizers["generator"].restart_average()
+        if critics:
+            self.discriminator.load_state_dict(critics)
+
+    @torch.no_grad()
+    def _fill_codebooks(self) -> None:
+        model = self.generator
+        count = math.ceil(4 * model.codebook_size * model.hop_length / self._excerpts.length)
+        audio = (torch.from_numpy(self._excerpts[at])[None].to(self.device) for at in range(count))
+        layers = self.layers.frozen()
+        latent = torch.cat([encode(layers, model, excerpt) for excerpt in audio])
+        codebooks.fill_codebooks(model, latent, keyed(self.context.seed, "codebooks"))
 
     def batch(self, step: int) -> Batch:
         positions = self.context.positions(step)
-        audio = torch.from_numpy(np.stack([self._excerpts[position] for position in positions]))
-        kept = torch.tensor([self._codebooks_kept(position) for position in positions])
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):  # a new thread starts on GPU 0
-                return Batch(audio.pin_memory(), kept.pin_memory())
-        return Batch(audio, kept)
+        audio = np.stack([self._excerpts[position] for position in positions])
+        kept = np.array([self._codebooks_kept(position) for position in positions])
+        return Batch(pinned(audio, self.device), pinned(kept, self.device))
 
     def _codebooks_kept(self, position: int) -> int:
         random = keyed(self.context.seed, "dropout", position)
@@ -104,135 +124,118 @@ class CodecTask:
 
     def train_batch(self, step: int, batch: Batch) -> Metrics:
         """Updates the discriminator, and then the generator against the updated one."""
-        count = len(batch.audio)
-        size = self.context.compute.micro_batch or count
+        size = self.context.compute.micro_batch or len(batch.audio)
         audio, kept = (tensor.to(self.device, non_blocking=True).split(size) for tensor in batch)
         generate = functools.partial(reconstruct, self.layers, self.generator)
-        # Each loss is a sum over examples, divided by the global batch: so ranks' gradients add.
+        age = {name: step - first for name, first in self._first_steps.items()}  # learns from 0 on
+        critics = self.discriminator if age["discriminator"] >= 0 else None
         losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
-        counts, waiting, norms = torch.zeros_like(self._recent_codes), Stopwatch(self.device), {}
-        last = len(audio) - 1
+        waiting, last = Stopwatch(self.device), len(audio) - 1
+        sound = torch.ones((), dtype=torch.bool, device=self.device)
+        norms = {}
 
-        optimizer = self._optimizers["discriminator"]
+        if critics:
+            optimizer = self._optimizers["discriminator"]
+            optimizer.zero_grad()
+            for i, real in enumerate(audio):
+                # Only the last micro-batch keeps its graph; the others are generated again below.
+                with torch.set_grad_enabled(i == last and age["generator"] >= 0):
+                    fake, quantized = generate(real, kept[i])
+                if i == last:
+                    optimizer.reduce_during_backward()
+                share = len(real) / self.context.batch_size
+                judged = discriminator_backward(self.layers, critics, real, fake, share)
+                losses["discriminator"] += judged
+            norms["discriminator"] = optimizer.step(age["discriminator"], waiting)
+            sound &= norms["discriminator"].isfinite()
+
+        optimizer, seen = self._optimizers["generator"], []
         optimizer.zero_grad()
-        for i, real in enumerate(audio):
-            # Only the last micro-batch keeps its graph; the others are generated again below.
-            with torch.set_grad_enabled(i == last):
-                fake, quantized = generate(real, kept[i])
-            counts += count_codes(quantized.codes, counts.shape[1])
-            if i == last:
-                optimizer.reduce_during_backward()
-            losses["discriminator"] += self._discriminator_backward(real, fake.detach())
-        counted = self.context.cluster.allreduce("codes", counts)
-        norms["discriminator"] = optimizer.step(step, waiting)
+        with torch.set_grad_enabled(age["generator"] >= 0):
+            for i, real in reversed(list(enumerate(audio))):
+                if i != last or not critics:
+                    fake, quantized = generate(real, kept[i])
+                if i == 0 and age["generator"] >= 0:
+                    optimizer.reduce_during_backward()
+                share = len(real) / self.context.batch_size
+                parts = self.layers, critics, real, fake, quantized, share, self.config
+                for name, value in generator_backward(*parts).items():
+                    losses[name] += value
+                seen.append(quantized)
+        if age["generator"] >= 0:
+            norms["generator"] = optimizer.step(age["generator"], waiting, sound)
+            sound &= norms["generator"].isfinite()
 
-        optimizer = self._optimizers["generator"]
-        optimizer.zero_grad()
-        for i, real in reversed(list(enumerate(audio))):
-            if i != last:
-                fake, quantized = generate(real, kept[i])
-            if i == 0:
-                optimizer.reduce_during_backward()
-            for name, value in self._generator_backward(real, fake, quantized).items():
-                losses[name] += value
-        norms["generator"] = optimizer.step(step, waiting, norms["discriminator"].isfinite())
-
-        counted()
-        sound = torch.stack(list(norms.values())).isfinite().all()
-        self._recent_codes.copy_(
-            (_MEMORY * self._recent_codes + counts).where(sound, self._recent_codes)
-        )
+        self._track_codes(step, seen[::-1], sound, waiting)
         for_engine = {"skipped": Mean(~sound), "time/communication": Mean(waiting)}
-        return self._metrics(step, count, losses, norms) | for_engine
+        return self._metrics(age["generator"], len(batch.audio), losses, norms) | for_engine
 
-    def _discriminator_backward(self, real: Tensor, fake: Tensor) -> Tensor:
-        """The discriminators share nothing, so each runs and frees its activations in turn."""
-        share = len(real) / self.context.batch_size
-        both = self.discriminator.preprocess(torch.cat([real, fake]))
-        total = real.new_zeros(())
-        for critic in self.discriminator.discriminators:
-            on_real, on_fake = judge(self.layers, critic, both)[0].chunk(2)
-            loss = share * ((1 - on_real).square().mean() + on_fake.square().mean())
-            loss.backward()
-            total += loss.detach()
-        return total
-
-    def _generator_backward(
-        self, real: Tensor, fake: Tensor, quantized: Quantized
-    ) -> dict[str, Tensor]:
-        share, weights = len(real) / self.context.batch_size, self.config.loss
-        target, judged = (self.discriminator.preprocess(audio) for audio in (real, fake))
-        # Each discriminator's gradient gathers here, and then goes through the generator once.
-        seen = judged.detach().requires_grad_()
-        losses = {name: real.new_zeros(()) for name in ("adversarial", "features")}
-        for critic in self.discriminator.discriminators:
-            frozen = self.layers.frozen()
-            scores, maps = judge(frozen, critic, seen)
-            pairs = zip(maps, judge(frozen, critic, target)[1], strict=True)
-            features = torch.stack([Distance.apply(*pair, frozen.fused) for pair in pairs]).sum()
-            adversarial = (1 - scores).square().mean()
-            (share * (weights.adversarial * adversarial + weights.features * features)).backward()
-            losses["adversarial"] += adversarial.detach()
-            losses["features"] += features.detach()
-        direct = {
-            "mel": mel_distance(fake, real, self._rate),
-            "commitment": quantized.commitment,
-            "codebook": quantized.codebook,
-        }
-        total = (
-            share * torch.stack([getattr(weights, k) * loss for k, loss in direct.items()]).sum()
-        )
-        torch.autograd.backward([total, judged], [None, seen.grad])
-        return {name: share * loss.detach() for name, loss in (losses | direct).items()}
+    @torch.no_grad()
+    def _track_codes(
+        self, step: int, seen: Sequence[Quantized], sound: Tensor, waiting: Stopwatch
+    ) -> None:
+        """Counts the global batch's codes, and moves the dead ones to where its frames are."""
+        cluster, model, patience = self.context.cluster, self.config.model, self.config.revival()
+        counts = codebooks.count_codes(torch.cat([q.codes for q in seen]), model.codebook_size)
+        sums = [cluster.allreduce("codes", counts)]
+        if reviving := patience and step >= self._first_steps["generator"]:
+            own, size = torch.cat([q.queries for q in seen]), self.context.batch_size
+            queries = own.new_zeros(size, *own.shape[1:])  # summing with zeros gathers them
+            queries[self.context.positions(0).start :][: len(own)] = own
+            sums.append(cluster.allreduce("queries", queries))
+        with waiting.running():
+            for wait in sums:
+                wait()
+        recent, idle = self._recent_codes, self._idle_codes
+        recent.copy_((_MEMORY * recent + counts).where(sound, recent))
+        idle.copy_(((idle + 1) * (counts == 0)).where(sound, idle))
+        if reviving:
+            queries = queries.flatten(0, 1).transpose(0, 1)  # [codebooks, frames, dim]
+            order = keyed(self.context.seed, "revival", step).permutation(queries.shape[1])
+            shuffle = pinned(order, self.device).to(self.device, non_blocking=True)
+            revived, values = codebooks.replacements((idle >= patience) & sound, queries, shuffle)
+            idle.masked_fill_(revived, 0)
+            for number in range(model.n_codebooks):
+                key = f"quantizer.quantizers.{number}.codebook.weight"
+                self._optimizers["generator"].replace(key, revived[number, :, None], values[number])
 
     def _metrics(
-        self, step: int, count: int, losses: dict[str, Tensor], norms: dict[str, Tensor]
+        self, age: int, count: int, losses: dict[str, Tensor], norms: dict[str, Tensor]
     ) -> dict[str, Mean]:
-        share = count / self.context.batch_size
-        total = sum(weight * losses[name] for name, weight in asdict(self.config.loss).items())
+        share, weights = count / self.context.batch_size, asdict(self.config.loss)
+        total = sum(weights[name] * loss for name, loss in losses.items() if name in weights)
+        seconds = count * self._excerpts.length / self.config.model.sample_rate
         metrics = {
             "loss": Mean(total, share),
             **{f"loss/{name}": Mean(loss, share) for name, loss in losses.items()},
             **{f"gradient_norm/{name}": Mean(norm) for name, norm in norms.items()},
-            "learning_rate": Mean(self.config.optimizer.rate(step)),
-            "audio_seconds": Mean(count * self._excerpts.length / self._rate, share),
-            **usage_metrics(self._recent_codes, least=_MEMORY**100),
+            "learning_rate": Mean(self.config.optimizer.rate(age) if age >= 0 else 0),
+            "audio_seconds": Mean(seconds, share),
+            **codebooks.usage_metrics(self._recent_codes, least=_MEMORY**100),
         }
         if self.device.type == "cuda":
             metrics["memory/gpu_gib"] = Mean(torch.cuda.max_memory_allocated() / 2**30)
         return metrics
 
-    @torch.no_grad()
     def evaluate(self) -> Metrics:
         if self._clips is None:
             return {}
-        cluster, layers = self.context.cluster, self.layers.frozen()
-        numbers = range(cluster.rank, len(self._clips), cluster.size)
-        total, counts = torch.zeros((), device=self.device), torch.zeros_like(self._recent_codes)
-        sounds = {}
-        # Clips differ in length, and tuning cuDNN for each would cost more than it saves.
-        tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-        for number in numbers:
-            clip = self._clips[number]
-            real = torch.from_numpy(clip)[None].to(self.device)
-            fake, quantized = reconstruct(layers, self.generator, real)
-            total += mel_distance(fake, real, self._rate)
-            counts += count_codes(quantized.codes, counts.shape[1])
-            if number < _PREVIEWS:
-                sounds[f"original/{number}"] = Audio(clip, self._rate)
-                sounds[f"reconstruction/{number}"] = Audio(fake[0].cpu().numpy(), self._rate)
-        torch.backends.cudnn.benchmark = tuning
-        counts = torch.from_numpy(np.sum(cluster.allgather(counts.cpu().numpy()), axis=0))
-        return {"mel_distance": Mean(total, len(numbers)), **usage_metrics(counts), **sounds}
+        with self._optimizers["generator"].averaged():
+            return validate(self.layers, self.generator, self._clips, self.context.cluster)
 
     def state(self) -> State:
-        return to_state(self._tensors()) | {"model": plain(self.config.model)}
+        facts = {
+            "model": plain(self.config.model),
+            "discriminator": plain(self.config.discriminator),
+            "origin": self._origin and plain(self._origin),
+        }
+        return to_state(self._tensors()) | facts
 
     def restore(self, state: State) -> None:
         from_state(self._tensors(), state)
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {"recent_codes": self._recent_codes}
+        tensors = {"recent_codes": self._recent_codes, "idle_codes": self._idle_codes}
         for name, optimizer in self._optimizers.items():
             tensors |= getattr(self, name).state_dict(prefix=f"{name}/")
             tensors |= {f"{name}_adamw/{key}": value for key, value in optimizer.tensors().items()}

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -17,37 +18,46 @@ from hvdac.errors import UserError
 from hvdac.tasks.context import Compute
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_ON_CPUS = "use CPUs: --set device=cpu in training, and --device cpu elsewhere"
 
 
-def choose_device(cluster: Cluster, compute: Compute) -> torch.device:
-    """Also sets the process up for that device."""
+def choose_device(cluster: Cluster, compute: Compute, tuned: bool = True) -> torch.device:
+    """Also sets the process up for it. cuDNN is `tuned` anew for every shape that it meets."""
     threads = _thread_share(cluster)
     asked = os.environ.get("OMP_NUM_THREADS", "")
     torch.set_num_threads(compute.threads or (int(asked) if asked.isdigit() else threads))
     have_gpus = cluster.allgather(compute.device != "cpu" and torch.cuda.is_available())
     if compute.device != "cuda" and not any(have_gpus):
+        _keep_freed_memory()
         return torch.device("cpu")
     if not all(have_gpus):
         raise UserError(
-            f"Rank {have_gpus.index(False)} sees no GPU. Run `hvdac doctor` on its node, or train "
-            "on CPUs with --set device=cpu."
+            f"Rank {have_gpus.index(False)} sees no GPU. Run `hvdac doctor` on its node, or "
+            f"{_ON_CPUS}."
         )
     # A scheduler may show each rank its own GPU alone.
     device = torch.device("cuda", cluster.local_rank % torch.cuda.device_count())
     taken = cluster.allgather(str(torch.cuda.get_device_properties(device).uuid))
     if len(set(taken)) < cluster.size:
         raise UserError(
-            f"{cluster.size} ranks share {len(set(taken))} GPUs. Start one rank a GPU, or train on "
-            "CPUs with --set device=cpu."
+            f"{cluster.size} ranks share {len(set(taken))} GPUs. Start one rank a GPU, or "
+            f"{_ON_CPUS}."
         )
     torch.cuda.set_device(device)
-    cluster.allreduce("probe", torch.ones(1, device=device))()  # a fault in NCCL shows at once
-    torch.backends.cudnn.benchmark = not compute.deterministic
+    torch.backends.cudnn.benchmark = tuned and not compute.deterministic
     torch.backends.cudnn.deterministic = compute.deterministic
     # Convolutions use TF32, as in the stock recipe. The quantizer and spectra, being matrix
     # products, stay in full fp32.
     torch.backends.cudnn.allow_tf32 = True
     return device
+
+
+def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """On the host, from where it is copied to `device` without a wait."""
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    with torch.cuda.device(device):  # a new thread starts on GPU 0
+        return torch.from_numpy(array).pin_memory()
 
 
 def processor(device: torch.device) -> str:
@@ -83,7 +93,7 @@ def _thread_share(cluster: Cluster) -> int:
     return max(cores, 1)
 
 
-def keep_freed_memory() -> None:
+def _keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, which must then zero it page by page."""
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)

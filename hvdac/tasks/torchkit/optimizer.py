@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.optim.adamw import adamw
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.engine.task import State
-from hvdac.settings import Decay, Positive, Share, Weight
+from hvdac.settings import Decay, Positive, Share, Weight, Whole
 from hvdac.tasks.torchkit.device import Stopwatch, processor
 
 _BUCKET = 4 << 20  # values in one allreduce, at least
@@ -26,9 +27,10 @@ class AdamW:
     decay: Share = 0.999996  # the rate's factor a step
     betas: tuple[Decay, Decay] = (0.8, 0.99)
     weight_decay: Weight = 0.01
+    warmup: Whole = 0  # steps over which the rate rises from nothing
 
     def rate(self, step: int) -> float:
-        return self.learning_rate * self.decay**step
+        return self.learning_rate * self.decay**step * min((step + 1) / (self.warmup + 1), 1)
 
 
 class Optimizer:
@@ -41,10 +43,17 @@ class Optimizer:
     """
 
     def __init__(
-        self, name: str, model: nn.Module, settings: AdamW, max_norm: float, cluster: Cluster
+        self,
+        name: str,
+        model: nn.Module,
+        settings: AdamW,
+        max_norm: float,
+        cluster: Cluster,
+        average: float | None = None,
     ) -> None:
+        """With `average`, an update's factor on it, a moving average of the weights is kept."""
         self._name, self._settings, self._max_norm = name, settings, max_norm
-        self._cluster = cluster
+        self._cluster, self._memory = cluster, average
         self._parameters = {k: p for k, p in model.named_parameters() if p.requires_grad}
         parameters = list(self._parameters.values())
         sizes = (-(-p.numel() // _ALIGN) * _ALIGN for p in parameters)
@@ -59,6 +68,11 @@ class Optimizer:
         for key, parameter in self._parameters.items():
             parameter.data = weights[key].copy_(parameter.data)
             parameter.grad = gradients[key]
+        self._state = {"mean": self._views(self._mean), "square": self._views(self._square)}
+        if average:
+            self._average = self._weights.clone()
+            self._state["average"] = self._views(self._average)
+        cluster.allreduce("probe", torch.ones(1, device=device))()  # a fault in NCCL shows at once
 
         # A bucket is a fixed run of parameters, so its sum is the same whenever it is sent.
         self._buckets: list[range] = []
@@ -95,7 +109,7 @@ class Optimizer:
             norm = (norm if self._cluster.rank == 0 else torch.zeros_like(norm)).reshape(1)
             self._cluster.allreduce(f"{self._name}.norm", norm)()
             norm = norm.squeeze()
-        settings = self._settings
+        settings, applied = self._settings, norm.isfinite() & allowed
         adamw(
             [self._weights],
             [self._gradients],
@@ -105,7 +119,7 @@ class Optimizer:
             [self._updates],
             fused=True,
             grad_scale=((norm + 1e-6) / self._max_norm).clamp(min=1),  # the kernel divides by it
-            found_inf=(~(norm.isfinite() & allowed)).float(),  # decided on the device
+            found_inf=(~applied).float(),  # decided on the device
             amsgrad=False,
             beta1=settings.betas[0],
             beta2=settings.betas[1],
@@ -114,13 +128,44 @@ class Optimizer:
             eps=1e-8,
             maximize=False,
         )
+        if self._memory:
+            # Short at first, so that it forgets the starting weights.
+            pull = applied * max(1 - self._memory, 9 / (step + 10))
+            # Not `lerp_`, whose last bit depends on the processor and the threads.
+            self._average += (self._weights - self._average).mul_(pull)
         return norm
+
+    def restart_average(self) -> None:
+        if self._memory:
+            self._average.copy_(self._weights)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The model has the average as its weights meanwhile, if one is kept."""
+        if not self._memory:
+            yield
+            return
+        self._gradients.copy_(self._weights)  # free between updates
+        self._weights.copy_(self._average)
+        try:
+            yield
+        finally:
+            self._weights.copy_(self._gradients)
+
+    def replace(self, key: str, where: Tensor, values: Tensor) -> None:
+        """Gives part of a parameter, and of its average, new values with no momentum."""
+        parameter = self._parameters[key].data
+        parameter.copy_(values.where(where, parameter))
+        self._state["mean"][key].masked_fill_(where, 0)
+        if self._memory:
+            average = self._state["average"][key]
+            average.copy_(values.where(where, average))
 
     def tensors(self) -> dict[str, Tensor]:
         """The optimizer's own state, by parameter, so that a checkpoint knows no buffer layout."""
         found = {"updates": self._updates}
-        for kind, flat in (("mean", self._mean), ("square", self._square)):
-            found |= {f"{kind}/{key}": view for key, view in self._views(flat).items()}
+        for kind, views in self._state.items():
+            found |= {f"{kind}/{key}": view for key, view in views.items()}
         return found
 
     def _views(self, flat: Tensor) -> dict[str, Tensor]:

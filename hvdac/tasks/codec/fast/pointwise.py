@@ -98,7 +98,8 @@ class Distance(torch.autograd.Function):
 
 def compile_kernels(device: torch.device, dtype: torch.dtype, quiet: bool = False) -> bool:
     """Returns whether they could be compiled."""
-    x, y = (torch.zeros(4096, 96, device=device, dtype=dtype) for _ in range(2))
+    random = torch.Generator().manual_seed(0)
+    x, y = (torch.randn(4096, 96, generator=random).to(device, dtype) for _ in range(2))
     alpha, scale = torch.ones(96, device=device), torch.ones((), device=device)
     try:
         _snake.compile(*_as_rows(alpha, x))
@@ -110,7 +111,8 @@ def compile_kernels(device: torch.device, dtype: torch.dtype, quiet: bool = Fals
             cause = str(error).strip().partition("\n")[0][:200]
             say(
                 f"torch.compile does not work here ({cause}), so training is slower. Install a "
-                "C++ compiler and Python's headers, or silence this with --set compile=false."
+                "C++ compiler and Python's headers, or clear torch's cache of compiled code. In "
+                "training, --set compile=false silences this."
             )
         return False
     return True

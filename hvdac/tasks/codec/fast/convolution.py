@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.tasks.codec import products, winograd
-from hvdac.tasks.codec.products import Geometry
+from hvdac.tasks.codec.fast import products, winograd
+from hvdac.tasks.codec.fast.products import Geometry
 from hvdac.tasks.torchkit.device import cpu_has_bf16
 
 _NARROW = 32  # channels; from here up, oneDNN's weight gradients are 2 to 10 times too slow
@@ -103,11 +103,12 @@ class _CpuConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.to(_arithmetic(grad)).contiguous()
-        x, weight = (kept if kept is None else kept.to(grad.dtype) for kept in ctx.saved_tensors)
+        x, weight = ctx.saved_tensors
+        weight = weight.to(grad.dtype)
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
         return (
             _input_gradient(grad, weight, ctx.shape, ctx.geometry) if for_x else None,
-            _weight_gradient(grad, x, weight, ctx.geometry) if for_weight else None,
+            _weight_gradient(grad, x.to(grad.dtype), weight, ctx.geometry) if for_weight else None,
             grad.flatten(0, 2).sum(0) if for_bias else None,
             None,
         )

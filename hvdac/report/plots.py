@@ -1,0 +1,107 @@
+"""The report's pictures, each as a data URI."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import matplotlib.image
+import numpy as np
+import soundfile
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from hvdac.data.spectra import LogMel
+from hvdac.report.history import Curve
+
+BLUE, GREY, ORANGE = "#2563eb", "#94a3b8", "#ea580c"
+_POINTS = 300  # of a curve, at most
+_RANGE = 16  # of a spectrogram, in natural logs of power: about 70 dB
+_STYLE: dict = {
+    "axes.edgecolor": "#cbd5e1",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.labelcolor": "#475569",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 8.5,
+    "grid.color": "#eef2f6",
+    "legend.frameon": False,
+    "text.parse_math": False,
+    "xtick.color": "#475569",
+    "ytick.color": "#475569",
+}
+
+
+def data_uri(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+@contextmanager
+def _chart(svg: io.BytesIO, size: tuple[float, float], x_label: str) -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(size, layout="constrained")
+        axes = figure.subplots()
+        axes.set_xlabel(x_label)
+        yield axes
+        if len(axes.get_legend_handles_labels()[1]) > 1:
+            axes.legend()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Type")))
+
+
+def curve(line: Curve, best: int | None = None, large: bool = False) -> str:
+    """A long one is drawn as the means of its stretches, within their range."""
+    steps, values = (np.array_split(part, min(len(part), _POINTS)) for part in line)
+    x = [part.mean() for part in steps]
+    with _chart(svg := io.BytesIO(), (5, 2.9) if large else (3.3, 2), "step") as axes:
+        if len(x) < len(line.steps):
+            axes.fill_between(
+                x, [*map(min, values)], [*map(max, values)], color=BLUE, alpha=0.15, lw=0
+            )
+        marker = "o" if len(x) < 25 else ""
+        axes.plot(x, [part.mean() for part in values], color=BLUE, lw=1.4, marker=marker, ms=3)
+        if best is not None:
+            axes.plot(best, line.at(best), "o", color=ORANGE, ms=7)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        low, high = line.values.min(), line.values.max()
+        if low > 0 and high > 30 * low:  # or the first steps would flatten the rest
+            axes.set_yscale("log")
+    return data_uri("image/svg+xml", svg.getvalue())
+
+
+def rate_distortion(kilobits: Sequence[float], distances: Mapping[str, Sequence[float]]) -> str:
+    with _chart(svg := io.BytesIO(), (5, 2.9), "kbit/s") as axes:
+        for (label, values), colour in zip(distances.items(), (BLUE, GREY), strict=False):
+            axes.plot(kilobits, values, "o-", color=colour, label=label, lw=1.4, ms=4)
+        axes.set_xlim(0)
+        axes.set_ylabel("mel distance")
+    return data_uri("image/svg+xml", svg.getvalue())
+
+
+def codebooks(used: Sequence[float], entropy: Sequence[float]) -> str:
+    with _chart(svg := io.BytesIO(), (5, 2.9), "codebook") as axes:
+        places = np.arange(1, len(used) + 1)
+        axes.bar(places - 0.2, used, 0.38, color=GREY, label="codes in use")
+        axes.bar(places + 0.2, entropy, 0.38, color=BLUE, label="entropy over bits spent")
+        axes.set_ylim(0, 1.28)
+        axes.set_yticks(np.linspace(0, 1, 5))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return data_uri("image/svg+xml", svg.getvalue())
+
+
+def spectrograms(wavs: Sequence[bytes]) -> list[str]:
+    """Log-mel, all on the scale of the first."""
+    sounds = (soundfile.read(io.BytesIO(wav), dtype="float32") for wav in wavs)
+    frames = [LogMel(rate, 96)(samples, last=True).T for samples, rate in sounds]
+    top, pictures = frames[0].max(), []
+    for values in frames:
+        png = io.BytesIO()
+        matplotlib.image.imsave(
+            png, values, top - _RANGE, top, "magma", "png", "lower", metadata={"Software": None}
+        )
+        pictures.append(data_uri("image/png", png.getvalue()))
+    return pictures

@@ -1,0 +1,1 @@
+"""The `dac` package's layers, computed faster on the same parameters."""

@@ -1,0 +1,101 @@
+"""How near a reconstruction is to its original. A score is NaN where its metric gives none."""
+
+import functools
+import importlib.util
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import soxr
+import torch
+
+from hvdac.errors import UserError
+from hvdac.tasks.codec import spectra
+from hvdac.tasks.codec.config import SHORTEST
+
+_EXTRAS = {"pesq": "pesq", "visqol": "'visqol-python[accel]'"}  # module: what pip installs
+
+
+def mel_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    if len(real) <= SHORTEST // 2:
+        return math.nan
+    return float(spectra.mel_distance(torch.tensor(fake)[None], torch.tensor(real)[None], rate))
+
+
+def stft_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    if len(real) <= SHORTEST // 2:
+        return math.nan
+    return float(spectra.stft_distance(torch.tensor(fake)[None], torch.tensor(real)[None]))
+
+
+def si_sdr(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """In dB, and higher is better: the package's `SISDRLoss` is its negative."""
+    estimate, reference = (x - x.mean(dtype=np.float64) for x in (fake, real))
+    if not reference.any():
+        return math.nan
+    target = reference * (estimate @ reference) / (reference @ reference)
+    signal, noise = (x @ x + 1e-12 * (reference @ reference) for x in (target, estimate - target))
+    return 10 * math.log10(signal / noise) if estimate.any() else math.nan
+
+
+def stoi(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    import pystoi  # resamples to 10 kHz itself
+
+    if len(real) < 0.4 * rate or not real.any():  # it needs 30 frames of sound
+        return math.nan
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Not enough STFT frames")  # or it returns 1e-5
+        try:
+            return float(pystoi.stoi(real, fake, rate))
+        except RuntimeWarning:
+            return math.nan
+
+
+def pesq(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Wide-band (ITU-T P.862.2), at 16 kHz."""
+    import pesq
+
+    if not (real.any() and fake.any()):
+        return math.nan
+    try:
+        return float(pesq.pesq(16000, *(soxr.resample(x, rate, 16000) for x in (real, fake)), "wb"))
+    except (pesq.NoUtterancesError, pesq.BufferTooShortError):
+        return math.nan
+
+
+def visqol(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """In audio mode, at 48 kHz, as in the paper."""
+    if not (real.any() and fake.any()):
+        return math.nan
+    signals = (soxr.resample(x.astype(np.float64), rate, 48000) for x in (real, fake))
+    try:
+        return float(_visqol().measure_from_arrays(*signals, 48000).moslqo)
+    except ValueError:  # too short for one patch
+        return math.nan
+
+
+@functools.cache
+def _visqol() -> Any:
+    from visqol import VisqolApi
+
+    api = VisqolApi()
+    api.create(mode="audio")
+    return api
+
+
+SCORES: dict[str, Callable[[np.ndarray, np.ndarray, int], float]] = {
+    score.__name__: score for score in (mel_distance, stft_distance, si_sdr, stoi, pesq, visqol)
+}
+
+
+def choose_scores(asked: Sequence[str]) -> tuple[list[str], str | None]:
+    """Those asked for, or all that are installed; and a word on those that are not."""
+    names = [name for name in SCORES if name in asked or not asked]
+    missing = [name for name in names if name in _EXTRAS and not importlib.util.find_spec(name)]
+    cure = f"`pip install {' '.join(_EXTRAS[name] for name in missing)}`"
+    if asked and missing:
+        raise UserError(f"{missing[0]} is not installed. Run {cure}.")
+    notice = f"For {' and '.join(missing)} too, run {cure}." if missing else None
+    return [name for name in names if name not in missing], notice

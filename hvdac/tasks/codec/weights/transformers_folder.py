@@ -1,0 +1,145 @@
+"""The folders of transformers' `DacModel`, whose layers have other names and no weight norm."""
+
+import json
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hvdac.errors import UserError
+from hvdac.tasks.codec.config import Model
+
+_KEYS = {
+    "sample_rate": "sampling_rate",
+    "encoder_dim": "encoder_hidden_size",
+    "encoder_rates": "downsampling_ratios",
+    "latent_dim": "hidden_size",
+    "decoder_dim": "decoder_hidden_size",
+    "decoder_rates": "upsampling_ratios",
+    "n_codebooks": "n_codebooks",
+    "codebook_size": "codebook_size",
+    "codebook_dim": "codebook_dim",
+}
+_NORMED = {  # as saved after `apply_weight_norm`
+    ".parametrizations.weight.original0": ".weight_g",
+    ".parametrizations.weight.original1": ".weight_v",
+}
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UserError("This needs transformers. Run `pip install transformers`.") from error
+    transformers.utils.logging.disable_progress_bar()
+    return transformers
+
+
+def fetch(name: str) -> Path:
+    import_transformers()
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    except Exception as error:  # the hub's and the network's errors have no common type
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UserError(
+            f"{name} is no path here, and cannot be fetched from the Hugging Face hub ({cause}). "
+            "Check the name, or download the model elsewhere and give its folder."
+        ) from error
+
+
+def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The arguments of `dac.DAC`, and its state_dict."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        if config["model_type"] != "dac":
+            raise ValueError(f"its model_type is {config['model_type']}")
+        arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
+        arguments.setdefault("decoder_rates", arguments["encoder_rates"][::-1])
+        saved = _read_tensors(folder)
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+    ) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(
+            f"{folder} is not a whole DacModel ({cause}). Write it again with save_pretrained."
+        ) from error
+    layers = {theirs: ours for ours, theirs in _layers(len(arguments["encoder_rates"])).items()}
+    tensors = {}
+    for name, tensor in saved.items():
+        for long, short in _NORMED.items():
+            name = name.replace(long, short)
+        layer, _, kind = name.rpartition(".")
+        name, tensor = f"{layers.get(layer, layer)}.{kind}", tensor.float()
+        if kind == "weight" and tensor.ndim == 3:
+            length = torch.norm_except_dim(tensor)
+            tensors |= {f"{name}_g": length, f"{name}_v": tensor.where(length > 0, 1)}
+        else:
+            tensors[name] = tensor
+    return arguments, tensors
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    if (whole := folder / "model.safetensors").exists():
+        return safetensors.torch.load_file(whole)
+    if shards := sorted(folder.glob("model-*.safetensors")):
+        return {k: v for shard in shards for k, v in safetensors.torch.load_file(shard).items()}
+    if (pickled := folder / "pytorch_model.bin").exists():
+        return dict(torch.load(pickled, "cpu", weights_only=True))
+    raise ValueError("it has no model.safetensors")
+
+
+def write(model: Model, tensors: dict[str, Tensor], folder: Path) -> None:
+    if model.codebook_size.bit_count() != 1:
+        raise UserError("transformers takes only codebook sizes of 2^n. Use --format dac.")
+    if model.decoder_rates != model.encoder_rates[::-1]:
+        raise UserError(
+            "transformers takes only a decoder that mirrors the encoder. Use --format dac."
+        )
+    layers, renamed = _layers(len(model.encoder_rates)), {}
+    for name, tensor in tensors.items():
+        layer, _, kind = name.rpartition(".")
+        if kind == "weight_v":
+            # In this order, a weight that `read` split and training left alone keeps its bits.
+            scale = tensors[f"{layer}.weight_g"] / torch.norm_except_dim(tensor)
+            kind, tensor = "weight", tensor * scale
+        if kind != "weight_g":
+            renamed[f"{layers.get(layer, layer)}.{kind}"] = tensor.contiguous()
+    transformers, hop = import_transformers(), math.prod(model.encoder_rates)
+    settings = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
+    settings = {key: value for key, value in settings.items() if value is not None}
+    config = transformers.DacConfig(**settings, architectures=["DacModel"])
+    config.save_pretrained(folder)
+    extractor = transformers.DacFeatureExtractor(sampling_rate=model.sample_rate, hop_length=hop)
+    extractor.save_pretrained(folder)
+    (folder / "model.safetensors").write_bytes(safetensors.torch.save(renamed, {"format": "pt"}))
+
+
+def _layers(strides: int) -> dict[str, str]:
+    """transformers' name for each of the package's layers. The quantizer's are the same."""
+    units = ["res_unit1", "res_unit2", "res_unit3"]
+    names = {}
+    for part, sequence, block in (
+        ("encoder", "block", [*units, "snake1", "conv1"]),
+        ("decoder", "model", ["snake1", "conv_t1", *units]),
+    ):
+        for i, name in ((0, "conv1"), (strides + 1, "snake1"), (strides + 2, "conv2")):
+            names[f"{part}.{sequence}.{i}"] = f"{part}.{name}"
+        for i in range(strides):
+            for j, name in enumerate(block):
+                ours, theirs = f"{part}.{sequence}.{i + 1}.block.{j}", f"{part}.block.{i}.{name}"
+                names[ours] = theirs
+                for k, inner in enumerate(("snake1", "conv1", "snake2", "conv2")):
+                    names[f"{ours}.block.{k}"] = f"{theirs}.{inner}"
+    return names

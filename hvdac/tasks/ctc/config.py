@@ -1,0 +1,33 @@
+"""The recogniser's settings."""
+
+from dataclasses import dataclass
+
+from hvdac.settings import Count, Decay, Positive, Share, Whole
+from hvdac.tasks.torchkit.optimizer import AdamW
+
+
+@dataclass(frozen=True)
+class Model:
+    width: Count = 128
+    layers: Count = 6
+    context: Whole = 0  # frames on each side that are joined to each input frame
+    frame_rate: Positive = 50  # outputs a second, as nearly as a whole stride gives it
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The largest shares of an utterance that training hides, in two spans each."""
+
+    time: Share = 0.1
+    bands: Share = 0.15  # of log-mel frames
+    codes: Share = 0.2  # instead, the chance that any one code is hidden
+
+
+@dataclass(frozen=True)
+class CtcConfig:
+    model: Model = Model()
+    masks: Masks = Masks()
+    vocabulary: str | None = None  # a file with a character a line
+    optimizer: AdamW = AdamW(learning_rate=2e-3, decay=0.9995, betas=(0.9, 0.98), warmup=100)
+    clip: Positive = 5
+    average: Decay | None = 0.99

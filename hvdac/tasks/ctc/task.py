@@ -1,0 +1,169 @@
+"""Trains the recogniser on whole utterances, with the CTC loss."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hvdac.cluster.protocol import on_rank_zero, share
+from hvdac.data.buckets import Buckets
+from hvdac.data.sampler import keyed
+from hvdac.engine.task import Mean, Metrics, State
+from hvdac.errors import UserError
+from hvdac.settings import plain
+from hvdac.tasks.context import Context
+from hvdac.tasks.ctc.config import CtcConfig
+from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe
+from hvdac.tasks.ctc.inputs import Features, Utterances, mel_statistics
+from hvdac.tasks.ctc.model import Recogniser, padded, stride
+from hvdac.tasks.ctc.text import BLANK, normalised, read_vocabulary
+from hvdac.tasks.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
+from hvdac.tasks.torchkit.optimizer import Optimizer, from_state, to_state
+
+_SAMPLES = 3  # decodes shown at each validation
+
+
+class Part(NamedTuple):
+    """A micro-batch."""
+
+    inputs: Tensor  # [utterances, frames, columns]
+    shown: Tensor  # alike; 0 at padding and masks
+    frames: Tensor  # [utterances]
+    labels: Tensor  # the transcripts, end to end
+    lengths: Tensor  # [utterances]: their characters
+
+
+class Batch(NamedTuple):
+    parts: list[Part]  # none, if the batch has fewer utterances than there are ranks
+    characters: int  # of the global batch
+    frames: np.ndarray  # of each utterance in the global batch
+
+
+class CtcTask:
+    Config = CtcConfig
+    score = "cer"
+
+    def __init__(self, config: CtcConfig, context: Context) -> None:
+        self.config, self.context, cluster = config, context, context.cluster
+        features = Features.of(context.train[0])
+        for store in context.train:
+            features.check(store)
+        if context.valid:
+            check_store(features, context.valid)
+        file = config.vocabulary
+        given = on_rank_zero(cluster, lambda: read_vocabulary(Path(file))) if file else None
+        self._utterances = Utterances(
+            context.train, features, stride(config.model, features), given
+        )
+        self._buckets = Buckets(self._utterances.frames, context.batch_size, context.seed)
+        self.steps_per_epoch = self._buckets.steps_per_epoch
+
+        self.device = choose_device(cluster, context.compute, tuned=False)
+        self._bf16 = choose_dtype(cluster, context.compute, self.device) == torch.bfloat16
+        torch.manual_seed(int(keyed(context.seed, "weights").integers(2**63)))
+        self.model = model = Recogniser(config.model, features, self._utterances.vocabulary)
+        if features.kind == "mel":
+            model.mean[:], model.deviation[:] = map(torch.from_numpy, mel_statistics(context.train))
+        self._optimizer = Optimizer(
+            "model", model.to(self.device), config.optimizer, config.clip, cluster, config.average
+        )
+        self._labels = {character: i for i, character in enumerate(model.vocabulary, 1)}
+
+    def __str__(self) -> str:
+        size = sum(parameter.numel() for parameter in self.model.parameters()) / 1e6
+        return (
+            f"A recogniser of {size:.1f}M parameters and {len(self._labels)} characters, from "
+            f"{self.model.features}. It trains on {len(self._utterances.frames):,} utterances; "
+            f"left out: {self._utterances.left_out()}."
+        )
+
+    def batch(self, step: int) -> Batch:
+        chosen = self._buckets[step]
+        places = [self._utterances[index] for index in chosen]
+        texts = [normalised(store.recording(number).text) for store, number in places]
+        own, parts = share(self.context.cluster, len(chosen)), []
+        size = self.context.compute.micro_batch or len(chosen)
+        for rows in (own[start : start + size] for start in range(0, len(own), size)):
+            inputs = [self.model.features.read(*places[row]) for row in rows]
+            shown = [self._shown(x.shape, step, row) for x, row in zip(inputs, rows, strict=True)]
+            labels = [self._labels[character] for row in rows for character in texts[row]]
+            lengths = [len(texts[row]) for row in rows]
+            arrays = padded(inputs), padded(shown), list(map(len, inputs)), labels, lengths
+            parts.append(Part(*(pinned(np.asarray(array), self.device) for array in arrays)))
+        return Batch(parts, sum(map(len, texts)), self._utterances.frames[chosen])
+
+    def _shown(self, shape: tuple[int, ...], step: int, row: int) -> np.ndarray:
+        random, masks = keyed(self.context.seed, "masks", step, row), self.config.masks
+        is_mel = self.model.features.kind == "mel"
+        shown = np.ones(shape, bool) if is_mel else random.random(shape) >= masks.codes
+        for view, most in 2 * ((shown, masks.time), (shown.T, masks.bands * is_mel)):
+            width = random.integers(int(most * len(view)), endpoint=True)
+            view[random.integers(len(view) - width, endpoint=True) :][:width] = False
+        return shown
+
+    def describe(self, step: int) -> list[str]:
+        places = (self._utterances[index] for index in self._buckets[step])
+        return [store.recording(number).id for store, number in places]
+
+    def train_batch(self, step: int, batch: Batch) -> Metrics:
+        total, waiting = torch.zeros((), device=self.device), Stopwatch(self.device)
+        self._optimizer.zero_grad()
+        for part in batch.parts:
+            inputs, shown, frames, labels = (t.to(self.device, non_blocking=True) for t in part[:4])
+            with torch.autocast(self.device.type, torch.bfloat16, self._bf16):
+                scores = self.model(inputs, shown, frames).transpose(0, 1)
+            # The lengths stay on the host, where the loss reads them.
+            outputs = self.model.outputs(part.frames)
+            loss = F.ctc_loss(scores, labels, outputs, part.lengths, BLANK, "sum")
+            (loss / batch.characters).backward()
+            total += loss.detach()
+        norm = self._optimizer.step(step, waiting)
+        features = self.model.features
+        return {
+            "loss": Mean(total, sum(len(part.labels) for part in batch.parts)),
+            "gradient_norm": Mean(norm),
+            "learning_rate": Mean(self.config.optimizer.rate(step)),
+            "padding": Mean(1 - batch.frames.mean() / batch.frames.max()),
+            "audio_seconds": Mean(batch.frames.sum() * features.hop / features.sample_rate),
+            "skipped": Mean(~norm.isfinite()),
+            "time/communication": Mean(waiting),
+        }
+
+    def evaluate(self) -> Metrics:
+        cluster, store = self.context.cluster, self.context.valid
+        if store is None:
+            return {}
+        with self._optimizer.averaged():
+            rows = transcribe(self.model, store, range(cluster.rank, len(store), cluster.size))
+        shown = [i * len(store) // _SAMPLES for i in range(_SAMPLES)]
+        samples = {
+            f"sample/{shown.index(row['recording'])}": "{text!r} was heard as {heard!r}".format(
+                **row
+            )
+            for row in rows
+            if row["recording"] in shown
+        }
+        return {**{name: Mean(*counts) for name, counts in totals(rows).items()}, **samples}
+
+    def state(self) -> State:
+        return to_state(self._tensors()) | self._facts()
+
+    def restore(self, state: State) -> None:
+        for name, value in self._facts().items():
+            if name != "model" and state[name] != value:
+                raise UserError(
+                    f"The run was begun with the {name} {state[name]!r}, and not {value!r}. Give "
+                    "the same stores and vocabulary to resume it, or choose a new --out."
+                )
+        from_state(self._tensors(), state)
+
+    def _facts(self) -> State:
+        features, vocabulary = plain(self.model.features), self.model.vocabulary
+        return {"model": plain(self.config.model), "features": features, "vocabulary": vocabulary}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        own = {f"adamw/{key}": value for key, value in self._optimizer.tensors().items()}
+        return self.model.state_dict(prefix="model/") | own
