@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import make_store, write_corpus
+from support import make_store, random_texts, stock_model, write_corpus, write_manifest
 
 # Tests run side by side, where OpenMP's spinning threads would slow each other tenfold.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
@@ -28,6 +28,20 @@ def corpus(tmp_path_factory):
 def store(corpus, tmp_path_factory):
     """Two groups at 16 kHz. Tests that change a store copy it first."""
     return make_store(tmp_path_factory.mktemp("stores") / "main", corpus / "low", corpus / "high")
+
+
+@pytest.fixture(scope="session")
+def words(tmp_path_factory):
+    """With transcripts and log-mel frames."""
+    folder = tmp_path_factory.mktemp("words")
+    return make_store(folder / "store", write_manifest(folder, random_texts(60)), mel=20)
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "weights.pth"
+    stock_model().save(path, package=False)
+    return path
 
 
 @pytest.fixture(scope="session")

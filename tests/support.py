@@ -1,6 +1,7 @@
 """Audio, stores and real jobs for the tests."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -14,13 +15,18 @@ import numpy as np
 import psutil
 import pytest
 import soundfile
+import yaml
 
+from hvdac import Store
 from hvdac.cli.main import run as run_cli
+from hvdac.cli.training import make_context
+from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags, search_path
+from hvdac.config import load_config
 from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
-from hvdac.settings import parse
+from hvdac.settings import override, parse
 
 ROOT = Path(__file__).parents[1]
 TOY = ROOT / "tests/toy.yaml"
@@ -52,11 +58,53 @@ def write_corpus(folder):
     return folder
 
 
+def spell(text, seed=0):
+    """A made-up language in which each character is a buzz of its own pitch."""
+    sounds = [voice(0.08, pitch=150 + 90 * " abcd".index(c), seed=seed) for c in text]
+    return np.concatenate([np.pad(sound, 320) for sound in sounds])
+
+
+def write_manifest(folder, texts, sounds=None):
+    lines = []
+    for i, text in enumerate(texts):
+        write(Path(folder) / f"{i}.wav", sounds[i] if sounds else spell(text, i))
+        lines.append(json.dumps({"audio_filepath": f"{i}.wav", "text": text}))
+    manifest = Path(folder) / "words.jsonl"
+    manifest.write_text("\n".join(lines))
+    return manifest
+
+
+def random_texts(count, seed=0):
+    random = np.random.default_rng(seed)
+    words = ("".join(random.choice([*"abcd"], random.integers(1, 4))) for _ in itertools.count())
+    return [" ".join(itertools.islice(words, random.integers(1, 4))) for _ in range(count)]
+
+
+def stock_model(seed=0, **changes):
+    """A `dac.DAC` like micro.yaml's, whose codes vary with the audio."""
+    import torch
+    from dac import DAC
+
+    torch.manual_seed(seed)
+    model = DAC(**yaml.safe_load(MICRO.read_text())["model"] | changes)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("alpha", "weight_g")):
+            parameter.data *= 1 + torch.rand_like(parameter)
+        elif name.endswith("bias"):
+            parameter.data = 0.002 * torch.randn_like(parameter)
+    return model.eval()
+
+
 def make_store(out, *sources, sample_rate=16000, **settings):
     """In this process, which is quicker than the command."""
     out = Path(out)
     values = {"groups": groups_of([Path(one) for one in sources]), "sample_rate": sample_rate}
     return extract_here(out, parse(Recipe, values | settings, "test"), Path())
+
+
+def make_task(store, *changes, config=MICRO):
+    loaded, opened = load_config(str(config), *map(override, changes)), Store(store)
+    return loaded.task_class(loaded.settings, make_context(OneProcess(), loaded, [opened], opened))
 
 
 def cli(capsys, *arguments, status=0):

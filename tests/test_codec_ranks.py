@@ -1,8 +1,22 @@
 """The codec on real Horovod ranks."""
 
+import shutil
+
 import numpy as np
 import pytest
-from support import MICRO, Job, cli, final_digest, final_state, logged, losses, mpirun, run, sets
+from support import (
+    MICRO,
+    Job,
+    cli,
+    final_digest,
+    final_state,
+    logged,
+    losses,
+    mpirun,
+    run,
+    saved,
+    sets,
+)
 
 
 def gradients(run_folder, model):
@@ -46,6 +60,26 @@ def test_ranks_and_micro_batches_change_nothing_and_a_resume_not_a_bit(store, ca
         assert job.wait() == 75, job.output
     assert "Resuming" in run(*on_three(*train, "--out", "broken"))
     assert losses("broken") == losses("three")
+    assert final_digest("broken") == final_digest("three")
+
+
+def test_the_options_for_learning_faster_are_decided_by_all_ranks_and_resume_exactly(store, capsys):
+    train = ["train", MICRO, "--train", store, "--valid", store, "--batch-size", 5, "--steps"]
+    options = sets(phases__reconstruction=3, optimizer__warmup=2, average=0.9, keep=9, save_every=1)
+    options += sets(codebooks__from_data=True, codebooks__revive_after=2, model__codebook_size=512)
+    cli(capsys, *train, 2, *options, "--out", "one")
+    run(*mpirun(3), "hvdac", *train, 5, *options, "--out", "three")
+    key = "generator/quantizer.quantizers.0.codebook.weight"
+    start, one, three = (
+        final_state(*at)[key] for at in (("one", "0"), ("one", "2"), ("three", "2"))
+    )
+    assert (np.abs(one - start).max(1) > 1e-3).sum() > 10  # revived, and not just nudged
+    assert (np.abs(one - three).max(1) > 1e-3).sum() == 0
+
+    shutil.copytree("three", "broken")
+    for later in saved("broken")[2:]:
+        later.path.unlink()
+    assert "from step 1" in run(*mpirun(3), "hvdac", *train, 5, *options, "--out", "broken")
     assert final_digest("broken") == final_digest("three")
 
 

@@ -7,29 +7,20 @@ import pytest
 import soundfile
 import torch
 from dac import DAC
-from support import MICRO, cli, logged, make_store, run, saved, sets, voice, write
+from support import MICRO, cli, logged, make_store, make_task, run, saved, sets, voice, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hvdac import Store, UserError
-from hvdac.cli.training import make_context
+from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
-from hvdac.config import load_config
 from hvdac.engine.checkpoints import digest
-from hvdac.settings import override
 from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import padded_length, reconstruct
 from hvdac.tasks.codec.stock import StockStep
-from hvdac.tasks.codec.task import Batch, CodecTask
+from hvdac.tasks.codec.task import Batch
 from hvdac.tasks.codec.weights.sources import load
 from hvdac.tasks.torchkit.device import Stopwatch
 from hvdac.tasks.torchkit.optimizer import AdamW, Optimizer
-
-
-def make_task(store, *changes):
-    config = load_config(str(MICRO), *map(override, changes))
-    opened = Store(store)
-    return CodecTask(config.settings, make_context(OneProcess(), config, [opened], opened))
 
 
 def flat(tensors):
@@ -114,7 +105,8 @@ def test_a_step_never_reads_from_the_device(store, precision):
             self.count += function.overloadpacket.__name__ in self.names
             return function(*args, **kwargs or {})
 
-    task = make_task(store, f"precision={precision}", "micro_batch=3", "discriminator.periods=[2]")
+    options = "discriminator.periods=[2]", "average=0.9", "codebooks.revive_after=1"
+    task = make_task(store, f"precision={precision}", "micro_batch=3", *options)
     batch = task.batch(0)
     with Reads() as reads, pytest.MonkeyPatch.context() as patch:
         for method in ("tolist", "numpy", "cpu"):

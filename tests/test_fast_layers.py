@@ -21,6 +21,7 @@ from hvdac.tasks.codec.fast.pointwise import Distance, compile_kernels
 from hvdac.tasks.codec.generator import reconstruct
 from hvdac.tasks.codec.spectra import mel_distance
 from hvdac.tasks.codec.stock import stock_mel_distance
+from hvdac.tasks.torchkit.kernels import Kernel
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +96,14 @@ def test_snake_and_distance(fused):
     found, wanted = Distance.apply(a, b, fused), F.l1_loss(a, b)
     assert_near(found, wanted)
     assert_near(*(torch.autograd.grad(3 * y, a)[0] for y in (found, wanted)))
+
+
+def test_a_kernel_that_is_compiled_wrongly_is_never_used(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: torch.cos)
+    kernel, x = Kernel(torch.sin), torch.arange(9.0)
+    with pytest.raises(AssertionError, match="its results are wrong"):
+        kernel.compile(x)
+    assert torch.equal(kernel(True, x), x.sin())
 
 
 @pytest.mark.parametrize("hardware", [False, True])

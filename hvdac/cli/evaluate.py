@@ -59,6 +59,7 @@ def evaluate(
     """
     with joined(horovod=False) as cluster:
         from hvdac.data.store import Store
+        from hvdac.tasks.codec.weights.sources import Weights
 
         opened = Store(store)
         count = min(limit or len(opened), len(opened))
@@ -66,7 +67,7 @@ def evaluate(
         if sheet and cluster.rank == 0:
             _check_writable(sheet)
         loaded = on_rank_zero(cluster, lambda: _load(model, checkpoint))
-        if isinstance(loaded, tuple):
+        if isinstance(loaded, Weights):
             choices = metrics, codebooks, device
             summary, rows = _score_codec(cluster, loaded, opened, recordings, *choices)
             text = _describe_codec(summary)

@@ -43,7 +43,7 @@ COLUMNS = {
     "source_rate": np.int32,
     "source_channels": np.int16,
 }
-_FEATURE_COLUMNS = {
+_FEATURE_COLUMNS: dict[str, dict[str, Any]] = {
     "mel": {"mel_start": np.int64, "mel_length": np.int64},
     "codes": {"codes_start": np.int64, "codes_length": np.int64, "gain": np.float32},
 }

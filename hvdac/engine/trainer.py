@@ -161,7 +161,7 @@ class Trainer:
         for step, skipped in flags:
             self._history.skips = self._history.skips + 1 if skipped else 0
             if skipped and self._writer:
-                names = getattr(self._task, "describe", lambda _: [])(step - 1)
+                names: list[str] = getattr(self._task, "describe", lambda _: [])(step - 1)
                 had = "".join([" It had:" * bool(names), *(f"\n  {name}" for name in names)])
                 self._writer.note(f"Step {step} was skipped: a gradient is not finite.{had}")
             if self._history.skips >= self._schedule.max_skips:

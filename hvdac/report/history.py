@@ -20,7 +20,7 @@ class Curve(NamedTuple):
 
     def at(self, step: int) -> float:
         """The value last logged by then."""
-        return float(self.values[max(self.steps.searchsorted(step, "right") - 1, 0)])
+        return float(self.values[max(int(self.steps.searchsorted(step, "right")) - 1, 0)])
 
 
 class History(NamedTuple):
@@ -34,7 +34,8 @@ class History(NamedTuple):
 
 def read_history(run: Path, best_step: int) -> History:
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    lines, first, best = list(read_lines(run / METRICS)), {}, {}
+    best: dict[str, bytes] = {}
+    lines, first = list(read_lines(run / METRICS)), {}
     for step, numbers, sounds in read_events(run / EVENTS):
         if step > best_step:
             break

@@ -101,7 +101,7 @@ def spectrograms(wavs: Sequence[bytes]) -> list[str]:
     for values in frames:
         png = io.BytesIO()
         matplotlib.image.imsave(
-            png, values, top - _RANGE, top, "magma", "png", "lower", metadata={"Software": None}
+            png, values, top - _RANGE, top, "magma", "png", "lower", metadata={"Software": ""}
         )
         pictures.append(data_uri("image/png", png.getvalue()))
     return pictures

@@ -44,7 +44,7 @@ def decode(labels: Iterable[int], vocabulary: str) -> str:
 
 def count_errors(reference: str, heard: str) -> dict[str, tuple[int, int]]:
     """For `cer` and `wer`: the edits, and the length of the reference."""
-    aligned = {
+    aligned: dict[str, jiwer.CharacterOutput | jiwer.WordOutput] = {
         "cer": jiwer.process_characters(reference, heard),
         "wer": jiwer.process_words(reference, heard),
     }

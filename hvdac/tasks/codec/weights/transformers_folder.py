@@ -76,7 +76,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"{folder} is not a whole DacModel ({cause}). Write it again with save_pretrained."
         ) from error
     layers = {theirs: ours for ours, theirs in _layers(len(arguments["encoder_rates"])).items()}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in saved.items():
         for long, short in _NORMED.items():
             name = name.replace(long, short)

@@ -1,0 +1,137 @@
+"""--init, --freeze, and the options for learning faster."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from dac import DAC
+from support import (
+    MICRO,
+    cli,
+    final_digest,
+    final_state,
+    logged,
+    make_task,
+    saved,
+    sets,
+    stock_model,
+    voice,
+)
+
+from hvdac.engine.metrics import gather
+from hvdac.tasks.codec.codebooks import replacements
+from hvdac.tasks.codec.weights.sources import load
+
+
+@pytest.fixture
+def train(store, capsys):
+    def train(out, *more, status=0):
+        stores = "--train", store, "--valid", store
+        return cli(capsys, "train", MICRO, *stores, "--out", out, *more, status=status).err
+
+    return train
+
+
+def changed(before, after):
+    """The parts of the models in which two states differ."""
+    names = (k for k in before if k.startswith(("generator/", "discriminator/")))
+    different = (k for k in names if not np.array_equal(before[k], after[k]))
+    return {k.split(".")[0].split("/")[k.startswith("generator")] for k in different}
+
+
+def test_a_fresh_discriminator_learns_alone_and_the_start_is_the_best_until_beaten(train, capsys):
+    stock_model(n_codebooks=2).save("start.pth", package=False)
+    flags = "--init", "start.pth", *sets(phases__discriminator=2, keep=9), "--valid-every", 1
+    said = train("run", *flags, "--steps", 2)
+    assert "n_codebooks 2" in said and "the codec will not change" in said
+    assert load("run").digest() == load("start.pth").digest()
+    assert changed(final_state("run", "0"), final_state("run")) == {"discriminator"}
+    assert json.loads(cli(capsys, "status", "run", "--json").out)["best"]["step"] == 0
+
+    train("unbroken", *flags)
+    shutil.move("start.pth", "other.pth")  # a run that has begun needs it no more
+    train("run", *flags)
+    assert final_digest("run") == final_digest("unbroken")
+    assert len(changed(final_state("run", "0"), final_state("run"))) == 4
+    assert saved("run")[-1].best
+
+    stock_model(1, n_codebooks=2).save("other.pth", package=False)
+    assert "--init: " in train("run", "--init", "other.pth", *flags[2:], status=2)
+
+
+@pytest.mark.parametrize("part", ["encoder", "quantizer", "decoder"])
+def test_a_frozen_part_keeps_its_bits(train, weights, part):
+    options = sets(phases__discriminator=0, average=0.9, codebooks__revive_after=1)
+    train("run", "--init", weights, "--freeze", part, "--steps", 2, *options)
+    parts = {"encoder", "quantizer", "decoder", "discriminator"}
+    assert changed(final_state("run", "0"), final_state("run")) == parts - {part}
+    assert load("run").digest(part) == load(weights).digest(part)
+
+
+def test_tuning_the_decoder_alone_leaves_the_codes(train, weights, capsys):
+    frozen = "--freeze", "encoder", "--freeze", "quantizer"
+    train("run", "--init", weights, *frozen, *sets(phases__discriminator=1))
+    cli(capsys, "export", "run", "--out", "tuned.pth")
+    audio = torch.from_numpy(voice(0.5))[None, None]
+    before, after = (DAC.load(path).eval()(audio) for path in (weights, "tuned.pth"))
+    assert torch.equal(before["codes"], after["codes"]) and torch.equal(before["z"], after["z"])
+    assert not torch.equal(before["audio"], after["audio"])
+    assert "Give --init too" in train("random", *frozen, status=2)
+
+
+def test_a_run_hands_on_its_discriminator_once_that_is_trained(train):
+    train("first", "--steps", 2, *sets(phases__reconstruction=1, milestones={"alone": 1}))
+    assert changed(final_state("first", "0"), final_state("first", "1")) == {
+        "encoder",
+        "quantizer",
+        "decoder",
+    }
+    assert ["loss/adversarial" in line for line in logged("first")] == [False, True]
+    assert "starts to learn" not in train("second", "--init", "first", "--steps", 1)
+    assert not changed(final_state("first"), final_state("second", "0"))
+    early = next(one.path for one in saved("first") if one.step == 1)
+    assert "starts to learn after 1,000" in train("third", "--init", early, "--steps", 1)
+
+
+def test_the_average_is_what_is_validated_and_exported(train, store):
+    train("plain")
+    train("run", *sets(average=0.2, keep=9), "--save-every", 1)
+    assert [x["loss"] for x in logged("run")] == [x["loss"] for x in logged("plain")]
+    key = "decoder.model.0.weight_v"
+    wanted = final_state("run", "0")[f"generator/{key}"]
+    for step in range(1, 5):
+        kept = min(0.2, step / (step + 9))
+        wanted = kept * wanted + (1 - kept) * final_state("run", str(step))[f"generator/{key}"]
+    np.testing.assert_allclose(load("run").generator[key], wanted, atol=2e-7)
+    task = make_task(store)
+    task.start_from(load("run").generator, None)
+    score = gather(task.context.cluster, task.evaluate())[0]["mel_distance"]
+    assert score == pytest.approx(logged("run")[-1]["valid/mel_distance"], rel=1e-6)
+    assert score != pytest.approx(logged("plain")[-1]["valid/mel_distance"], rel=1e-5)
+
+
+def test_the_learning_rate_warms_up(train):
+    train("run", *sets(optimizer__warmup=2, optimizer__decay=1, optimizer__learning_rate=3e-4))
+    rates = [line["learning_rate"] for line in logged("run")]
+    assert rates == pytest.approx([1e-4, 2e-4, 3e-4, 3e-4])
+
+
+@pytest.mark.parametrize("option", ["codebooks.from_data=true", "codebooks.revive_after=1"])
+def test_more_codes_are_used(store, option):
+    def efficiency(*changes):
+        task = make_task(store, "phases.reconstruction=9", "optimizer.learning_rate=1e-6", *changes)
+        for step in range(2):
+            task.train_batch(step, task.batch(step))
+        return float(task.evaluate()["bitrate_efficiency"].total)
+
+    assert efficiency(option) > efficiency() + 0.15
+
+
+def test_each_dead_code_gets_a_frame_of_its_own():
+    dead = torch.tensor([[True, False, True, True], [False, False, False, True]])
+    queries = torch.tensor([[[10.0], [11.0]], [[20.0], [21.0]]])
+    revived, values = replacements(dead, queries, torch.tensor([1, 0]))
+    assert revived.tolist() == [[True, False, True, False], [False, False, False, True]]
+    assert values[revived].flatten().tolist() == [11, 10, 21]

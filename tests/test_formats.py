@@ -1,0 +1,50 @@
+"""Files of every released format must open, whole, and resume. formats/make.py wrote them."""
+
+import json
+import tarfile
+
+import numpy as np
+import pytest
+from support import ROOT, cli, logged, spell
+
+from hvdac import Store
+from hvdac.data import store
+from hvdac.engine import checkpoints
+
+VERSIONS = sorted((ROOT / "tests/formats").glob("v*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def version(request):
+    with tarfile.open(request.param / "files.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        archive.extractall()
+    return request.param, json.loads((request.param / "expected.json").read_text())
+
+
+def test_the_current_formats_have_a_fixture():
+    assert f"v{max(store.FORMAT, checkpoints.FORMAT)}" in [path.name for path in VERSIONS]
+
+
+def test_stores_open_whole(version, capsys):
+    _, expected = version
+    for name in ("store", "codes"):
+        cli(capsys, "features", "verify", name)
+        assert json.loads(cli(capsys, "features", "info", name, "--json").out)["items"] == 4
+        recording = Store(name).recording(1)
+        assert (recording.id, recording.text, recording.group) == ("1.wav", "cad b", "words")
+    np.testing.assert_allclose(Store("store").audio(1), spell("cad b", 1), atol=2**-15)
+    assert Store("store").mel(1)[5].tolist() == expected["mel"]
+    assert Store("codes").codes(1)[100].tolist() == expected["codes"]
+
+
+@pytest.mark.parametrize("task", ["codec", "ctc"])
+def test_a_run_resumes_as_it_would_have(version, task, capsys):
+    folder, expected = version
+    cli(capsys, "report", task)
+    metric = ["--metric", "mel_distance"] * (task == "codec")
+    assert json.loads(cli(capsys, "evaluate", task, "store", "--json", *metric).out)["recordings"]
+    stores = "--train", "store", "--valid", "store"
+    said = cli(capsys, "train", folder / f"{task}.yaml", *stores, "--out", task).err
+    assert "Resuming from step 2" in said
+    assert [line["loss"] for line in logged(task)] == pytest.approx(expected[task], rel=1e-3)

@@ -1,0 +1,67 @@
+import base64
+import io
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from support import MICRO, TOY, cli, saved, sets, stock_model
+
+from hvdac.report.history import Curve, verdict
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_codecs_report_holds_all_that_it_shows_and_keeps_text_as_text(store, capsys):
+    folder, start = "<script>r", "<iframe>$x^.pth"
+    stock_model().save(start, package=False)
+    flags = "--init", start, "--valid-every", 1, *sets(phases__discriminator=1)
+    cli(capsys, "train", MICRO, "--train", store, "--valid", store, "--out", folder, *flags)
+    cli(capsys, "report", folder)
+    page = Page(f"{folder}/report.html")
+    best = next(one for one in saved(folder) if one.best)
+    assert best.step > 1
+    titles = "Rate and distortion", "Codebook usage", "Where the time goes", "loss/mel"
+    for text in (folder, start, f"Best (step {best.step})", f"{best.best:.4g}", *titles):
+        assert text in page.text
+    assert not {"script", "iframe", "link"} & {tag for tag, _ in page.tags}
+    links = [own[key] for _, own in page.tags for key in ("src", "href") if key in own]
+    assert len(links) > 20 and all(link.startswith("data:") for link in links)
+    wavs = [base64.b64decode(own["src"].split(",")[1]) for tag, own in page.tags if tag == "audio"]
+    assert len(set(wavs)) == 9  # three clips: the original, the start and the best
+    assert {soundfile.info(io.BytesIO(wav)).samplerate for wav in wavs} == {16000}
+
+
+@pytest.mark.parametrize("config", [TOY, MICRO], ids=["another task", "codec"])
+def test_a_run_with_no_validation(config, store, capsys):
+    cli(capsys, "train", config, "--train", store, "--out", "run", "--steps", 1)
+    cli(capsys, "report", "run", "--out", "pages/one.html")
+    assert "No validation" in Page("pages/one.html").text
+    assert "holds no checkpoint" in cli(capsys, "report", "pages", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("scores", "headline"),
+    [
+        ([6, 4], "Too early to tell"),
+        ([6, 4, 3, 2.5, 2.2], "Still improving"),
+        ([6, 4, 3, 2.5, 2.499], "Levelling off"),
+        ([6, 4, 2.5, 2.51, 2.52], "No longer improving"),
+        ([6, 4, 2.5, 2.7, 3], "Getting worse"),
+        ([2, 4, 3, 2.5, 2.2], "No better than its start"),
+    ],
+)
+def test_the_verdict(scores, headline):
+    assert verdict(Curve(100 * np.arange(len(scores)), np.array(scores)))[1] == headline
