@@ -100,7 +100,7 @@ def check_keys(values: Mapping[str, Any], origin: object, *kinds: type) -> None:
 def parse(kind: type[T], values: Mapping[str, Any], origin: object) -> T:
     check_keys(values, origin, kind)
     try:
-        return pydantic.TypeAdapter(kind).validate_python(values)
+        return pydantic.TypeAdapter(kind).validate_python(_over_defaults(kind, values))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
@@ -123,6 +123,16 @@ def plain(settings: Any) -> dict[str, Any]:
 
 def _fields(kind: Any) -> dict[str, Any]:
     return typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else {}
+
+
+def _over_defaults(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A section given in part keeps the rest of its default, which may not be its class's."""
+    whole = dict(values)
+    for field in dataclasses.fields(kind):
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        if dataclasses.is_dataclass(default) and isinstance(whole.get(field.name), dict):
+            whole[field.name] = merge(plain(default), whole[field.name])
+    return whole
 
 
 def _dotted(fields: Mapping[str, Any]) -> Iterator[str]:

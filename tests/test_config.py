@@ -1,4 +1,5 @@
 import math
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -52,6 +53,11 @@ def test_a_file_builds_on_a_preset_and_the_command_line_on_both():
     assert load("mine.yaml", "steps=5").schedule.epochs is None
 
 
+def test_one_key_of_a_section_leaves_the_others_as_they_were():
+    before, after = (load("ctc", *more).settings.optimizer for more in ([], ["optimizer.warmup=7"]))
+    assert after == dataclasses.replace(before, warmup=7) and after.learning_rate != 1e-4
+
+
 def test_the_printed_config_is_a_config(capsys):
     Path("all.yaml").write_text(cli(capsys, "config", "dac-24khz", "--set", "milestones.on=5").out)
     assert load("all.yaml") == load("dac-24khz", "milestones.on=5")
@@ -68,7 +74,7 @@ def test_the_printed_config_is_a_config(capsys):
         ("steps=yes", "steps is True: a number is needed"),
         ("optimizer.learning_rate=.nan", "finite"),
         ("model=3", "it is a section"),
-        ("model.encoder_rates=[2,2]", "decoder_rates must be [2, 2]"),
+        ("model.encoder_rates=[2,2]", "must undo encoder_rates, as [2, 2]"),
         ("data.seconds=0.01", "data.seconds"),
         ("milestones={../x: 1}", "letters, digits"),
         ("task=os:system", "is no task"),

@@ -73,9 +73,12 @@ def test_padding_changes_no_result(features, context):
         torch.testing.assert_close(together[i, : len(alone)], alone)
 
 
-def test_micro_batches_and_their_padding_change_no_gradient(words):
+def test_micro_batches_and_their_padding_change_no_gradient():
+    sounds = [spell("abc")[: -200 * i] for i in range(1, 6)]
+    store = make_store("store", write_manifest("in", ["abc"] * 5, sounds), mel=20)
+
     def gradient(*changes):
-        task = make_task(words, "device=cpu", "precision=fp32", *changes, config="ctc")
+        task = make_task(store, "device=cpu", "precision=fp32", *changes, config="ctc")
         step = next(s for s in range(99) if len(set(task.batch(s).frames)) > 1)
         task.train_batch(step, task.batch(step))
         return torch.cat([parameter.grad.flatten() for parameter in task.model.parameters()])

@@ -121,7 +121,7 @@ def test_the_learning_rate_warms_up(train):
 @pytest.mark.parametrize("option", ["codebooks.from_data=true", "codebooks.revive_after=1"])
 def test_more_codes_are_used(store, option):
     def efficiency(*changes):
-        task = make_task(store, "phases.reconstruction=9", "optimizer.learning_rate=1e-6", *changes)
+        task = make_task(store, "phases.reconstruction=9", "model.codebook_size=128", *changes)
         for step in range(2):
             task.train_batch(step, task.batch(step))
         return float(task.evaluate()["bitrate_efficiency"].total)

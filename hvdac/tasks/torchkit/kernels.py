@@ -32,6 +32,8 @@ class Kernel(Generic[T]):
             "compile_threads": 1,  # no forking once MPI has started
             "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
         }
+        # Looking for a CUDA toolkit, torch warns on a machine that has one and no GPU.
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         if not examples[0].is_cuda:
             from torch._inductor.cpu_vec_isa import pick_vec_isa
 
@@ -42,8 +44,6 @@ class Kernel(Generic[T]):
         tensors = [tensor.data for tensor in examples]
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
-        # Looking for a CUDA toolkit, torch warns on a machine that has one and no GPU.
-        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         found, wanted = compiled(*tensors), self._eager(*tensors)
         torch.testing.assert_close(found, wanted, rtol=0.02, atol=0.02, msg="its results are wrong")
         self._compiled = compiled
