@@ -1,11 +1,13 @@
 """What makes `tiny` learn faster? Trains each variant with three seeds, one process a core.
 
-Time is the processor time of the updates and their batches, without start-up and validation.
+Time is the processor time of the updates and their batches, without start-up and validation. A
+variant whose steps cost what `tiny`'s do gets as many steps, since timing would only add noise.
 Finished runs are kept in OUT, so the same command carries on.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -14,20 +16,20 @@ import warnings
 from pathlib import Path
 
 SEEDS = range(3)
-STOCK_SECONDS, SECONDS = 600, 150
 WITHOUT = {
     "reconstruction": "phases.reconstruction=0",
     "warmup": "optimizer.warmup=0",
     "average": "average=null",
-    "from_data": "codebooks.from_data=false",
     "revival": "codebooks.revive_after=null",
 }
 VARIANTS = {
     "stock": [*WITHOUT.values(), "optimizer.learning_rate=1e-4"],  # in the package's own classes
     "tiny": [],
-    "none": list(WITHOUT.values()),
     **{f"no-{name}": [change] for name, change in WITHOUT.items()},
+    "from-data": ["codebooks.from_data=true"],
+    "from-data-no-revival": ["codebooks.from_data=true", WITHOUT["revival"]],
 }
+SECONDS = {"stock": 600, "tiny": 150, "no-reconstruction": 150}
 
 
 def train(args: argparse.Namespace, variant: str, seed: int) -> dict[str, float]:
@@ -51,8 +53,9 @@ def train(args: argparse.Namespace, variant: str, seed: int) -> dict[str, float]
     context = make_context(OneProcess(), config, [Store(args.train)], Store(args.valid))
     task = CodecTask(config.settings, context)
     stock = StockStep(config.settings, torch.device("cpu")) if variant == "stock" else None
-    step, deadline = 0, time.process_time() + (STOCK_SECONDS if stock else SECONDS)
-    while time.process_time() < deadline:
+    steps = math.inf if variant in SECONDS else train(args, "tiny", seed)["steps"]
+    step, deadline = 0, time.process_time() + SECONDS.get(variant, math.inf)
+    while step < steps and time.process_time() < deadline:
         batch = task.batch(step)
         stock(batch.audio) if stock else task.train_batch(step, batch)
         step += 1
@@ -73,9 +76,8 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     variants = args.variant or list(VARIANTS)
     with multiprocessing.Pool(len(os.sched_getaffinity(0)), maxtasksperchild=1) as pool:
-        runs = {v: [pool.apply_async(train, (args, v, seed)) for seed in SEEDS] for v in variants}
-        for variant, seeds in runs.items():
-            found = [run.get() for run in seeds]
+        for variant in variants:
+            found = pool.starmap(train, [(args, variant, seed) for seed in SEEDS], 1)
             means = {key: statistics.mean(one[key] for one in found) for key in found[0]}
             print(json.dumps({"variant": variant} | means | {"seeds": found}), flush=True)
 

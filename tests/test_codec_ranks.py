@@ -85,6 +85,6 @@ def test_the_options_for_learning_faster_are_decided_by_all_ranks_and_resume_exa
 
 def test_horovodrun_with_eight_ranks_and_no_other_flag(store):
     train = ["hvdac", "train", "tiny", "--train", store, "--out", "run", "--steps", 2]
-    said = run("horovodrun", "-np", 8, *train)
+    said = run("horovodrun", "-np", 8, *train, *sets(phases__reconstruction=1))
     assert said.count("Starting on 8 ranks") == 1
     assert [line["step"] for line in logged("run")] == [2]

@@ -105,9 +105,10 @@ def test_a_wrong_file_is_named(text, message):
     assert not Path("sprung").exists()
 
 
-def test_every_setting_is_in_the_reference():
-    reference = (ROOT / "docs/config.md").read_text()
-    for key, value in load("tiny").values().items():
+@pytest.mark.parametrize("preset", ["tiny", "ctc"])
+def test_every_setting_is_in_the_reference(preset):
+    reference = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "ctc"))
+    for key, value in load(preset).values().items():
         for name in [f"{key}.{k}" for k in value] if isinstance(value, dict) and value else [key]:
             assert f"`{name}`" in reference
 

@@ -18,6 +18,7 @@ from support import cli, make_store, mpirun, run, voice, write
 from hvdac import Store
 from hvdac.data.loudness import level
 from hvdac.tasks.codec.scores import SCORES
+from hvdac.tasks.codec.stock import stock_mel_distance
 
 
 def syllables(rate):
@@ -39,16 +40,8 @@ def signals(rate, *arrays):
 @pytest.mark.parametrize("rate", [16000, 44100])
 def test_the_distances_and_si_sdr_are_the_packages(rate):
     fake, real = pair(rate)
-    mel = loss.MelSpectrogramLoss(
-        [5 << i for i in range(7)],
-        [32 << i for i in range(7)],
-        mag_weight=0,
-        pow=1,
-        mel_fmin=[0] * 7,
-        mel_fmax=[None] * 7,
-    )
     wanted = {
-        "mel_distance": mel(*signals(rate, fake, real)),
+        "mel_distance": stock_mel_distance()(*signals(rate, fake, real)),
         "stft_distance": loss.MultiScaleSTFTLoss()(*signals(rate, fake, real)),
         "si_sdr": -loss.SISDRLoss()(*signals(rate, real, fake)),
     }

@@ -31,7 +31,7 @@ from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
 from hvdac.errors import UserError
-from hvdac.tasks.codec.config import CodecConfig, Phases
+from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
@@ -85,8 +85,11 @@ def describe(figures: dict[str, Any]) -> str:
 def _time_hvdac(
     config: Config, context: Context, device: torch.device, timed: int, run: Path
 ) -> dict[str, Any]:
-    # The whole adversarial step, whatever phase the config begins with.
-    task = CodecTask(replace(config.settings, phases=Phases()), context)
+    # The step that the stock classes take: adversarial, and with none of the options they lack.
+    recipe = replace(
+        config.settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=()
+    )
+    task = CodecTask(recipe, context)
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())

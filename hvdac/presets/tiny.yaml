@@ -17,5 +17,12 @@ discriminator:
   fft_sizes: [512]
 optimizer:
   learning_rate: 1.0e-3
+  warmup: 20
+phases:
+  reconstruction: 400
+  discriminator: 30
+average: 0.95
+codebooks:
+  revive_after: 10
 data:
   valid_clips: 32
