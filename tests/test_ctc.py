@@ -118,6 +118,13 @@ def test_it_learns_to_read_what_it_has_not_heard(words, capsys):
     assert "another task" in cli(capsys, "export", "run", "--out", "w.pth", status=2).err
 
 
+def test_the_pace_counts_every_batch_since_the_last_line(words, capsys):
+    cli(capsys, "train", "ctc", "--train", words, "--out", "run", *SMALL, "--epochs", 1)
+    (line,) = logged("run")
+    seconds = line["audio_per_second"] * line["time/step"] * line["step"]
+    assert seconds == pytest.approx(Store(words).column("mel_length").sum() / 100)
+
+
 def test_it_trains_on_a_codecs_tokens_and_takes_no_others(weights, words, capsys):
     cli(capsys, "features", "tokenize", weights, words, "--out", "codes")
     flags = "--out", "run", *SMALL, "--steps", 40, "--log-every", 1

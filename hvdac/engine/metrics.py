@@ -42,6 +42,7 @@ class Pace:
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(("data", "compute", "communication"), 0.0)
         self._waits: list[Any] = []
+        self._audio: list[Mean] = []
         self._steps = 0
 
     @contextmanager
@@ -54,11 +55,14 @@ class Pace:
         self._steps += 1
         if isinstance(waited := metrics.get(COMMUNICATION), Mean):
             self._waits.append(waited.total)
+        if isinstance(audio := metrics.get("audio_seconds"), Mean):
+            self._audio.append(audio)
 
     def metrics(self) -> Metrics:
         waited = sum(map(float, self._waits))  # the task's waits were timed as compute
-        seconds = self._seconds
+        seconds, audio = self._seconds, self._audio
         return {
+            "audio_seconds": Mean(sum(one.total for one in audio), sum(one.count for one in audio)),
             "time/step": Mean(sum(seconds.values()), self._steps),
             "time/data": Mean(seconds["data"], self._steps),
             "time/compute": Mean(seconds["compute"] - waited, self._steps),
