@@ -15,6 +15,6 @@ with hvdac.joined() as cluster, hvdac.Store(sys.argv[1]) as store:
     schedule = hvdac.Schedule(steps=100, log_every=20)
     definition = {"width": 32, "store": store.header["digest"]}  # a resume may not change these
     trainer = hvdac.Trainer(task, sys.argv[2], schedule, cluster=cluster, definition=definition)
-    step, finished = trainer.run()
+    outcome = trainer.run()
     if cluster.rank == 0:
-        print(f"{'Finished' if finished else 'Stopped'} at step {step}.")
+        print(f"{'Finished' if outcome.finished else 'Stopped'} at step {outcome.step}.")

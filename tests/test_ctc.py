@@ -133,6 +133,10 @@ def test_it_trains_on_a_codecs_tokens_and_takes_no_others(weights, words, capsys
     assert last < first / 2
     assert json.loads(cli(capsys, "evaluate", "run", "codes", "--json").out)["recordings"] == 60
     assert "takes codes of the encoder" in cli(capsys, "evaluate", "run", words, status=2).err
+    cli(capsys, "features", "tokenize", weights, words, "--out", "raw", "--keep-level")
+    flags = "--train", "codes", "--test", "raw", "--out", "other"
+    assert "with --keep-level" in cli(capsys, "train", "ctc", *flags, status=2).err
+    assert not Path("other").exists()
 
 
 def test_what_is_left_out_and_a_vocabulary_from_a_file(store, capsys):

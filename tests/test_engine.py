@@ -29,10 +29,10 @@ from support import (
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from toy import Toy
 
-from hvdac import Context, Mean, Schedule, Store, Trainer
+from hvdac import Context, Mean, Schedule, Store, Trainer, UserError
 from hvdac.cluster.protocol import OneProcess
 from hvdac.engine import checkpoints
-from hvdac.tasks.context import Compute
+from hvdac.engine.trainer import Outcome
 
 
 @pytest.fixture
@@ -45,14 +45,7 @@ def train(store, capsys):
 
 
 def toy(store, scores=None):
-    context = Context(
-        cluster=OneProcess(),
-        train=[Store(store)],
-        valid=None,
-        batch_size=4,
-        seed=0,
-        compute=Compute(),
-    )
+    context = Context(cluster=OneProcess(), train=[Store(store)], batch_size=4)
     task = Toy(Toy.Config(), context)
     if scores:
         task.evaluate = lambda: {"error": Mean(scores[task.step])}
@@ -115,7 +108,7 @@ def test_it_saves_every_ten_minutes_and_stops_at_the_time_limit(store):
     task = toy(store)
     schedule = Schedule(steps=100, keep=9, max_time=25 * 60)
     outcome = Trainer(task, "run", schedule, clock=lambda: 60.0 * task.step).run()
-    assert outcome == (25, False)
+    assert outcome == Outcome(25, False)
     assert steps() == [0, 10, 20, 25]
 
 
@@ -129,7 +122,7 @@ def test_patience_survives_a_resume_and_ends_the_run_for_good(store):
     scores = [5, 4, 4, float("nan"), 4.5, 1]
     for limit, wanted in ((2, 2), (5, 4), (5, 4)):
         schedule = Schedule(steps=limit, valid_every=1, patience=3)
-        assert Trainer(toy(store, scores), "run", schedule).run() == (wanted, True)
+        assert Trainer(toy(store, scores), "run", schedule).run() == Outcome(wanted, True)
     assert checkpoints.Checkpoints(Path("run")).best().step == 1
 
 
@@ -309,3 +302,18 @@ def test_a_fault_that_may_pass_is_worth_a_restart(train, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", stale)
     assert "Stale file handle" in train(status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("score", "eror", "'eror', but its `evaluate` gives only error"),
+        ("ballast", np.zeros(1, complex), "has ballast as complex128"),
+        ("ballast", np.float32(1), "has ballast as float32"),
+    ],
+)
+def test_a_tasks_own_mistake_is_named(store, name, value, message):
+    task = toy(store, [1.0] * 9)
+    setattr(task, name, value)
+    with pytest.raises(UserError, match=message):
+        Trainer(task, "run", Schedule(steps=1)).run()

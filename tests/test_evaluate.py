@@ -16,7 +16,8 @@ from dac.nn import loss
 from support import cli, make_store, mpirun, run, voice, write
 
 from hvdac import Store
-from hvdac.data.loudness import level
+from hvdac.data.loudness import loudness
+from hvdac.tasks.codec.inference import levelling
 from hvdac.tasks.codec.scores import SCORES
 from hvdac.tasks.codec.stock import stock_mel_distance
 
@@ -80,7 +81,7 @@ def test_what_cannot_be_scored_is_nan(name, samples):
     if name == "si_sdr" and samples.any():
         assert found > 100
     else:
-        assert math.isfinite(found) == (name.endswith("distance") and len(samples) > 1024)
+        assert math.isnan(found)
 
 
 @torch.no_grad()
@@ -100,7 +101,8 @@ def test_a_store_by_group_and_codebooks_alone_and_on_ranks(weights, capsys):
     }
 
     model, opened = DAC.load(weights).eval(), Store(store)
-    real = level(opened.audio(0), 16000, -16)
+    real = opened.audio(0) * levelling(opened, 0)
+    assert loudness(real, 16000) == pytest.approx(-16, abs=0.2)
     outputs = {k: model(torch.from_numpy(real)[None, None], n_quantizers=k) for k in (1, 3)}
     rows = list(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))
     assert len(rows) == 9 and rows[0]["id"] == "'=1+1.wav" and rows[3]["mel_distance"] == ""

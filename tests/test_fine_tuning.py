@@ -73,6 +73,7 @@ def test_a_frozen_part_keeps_its_bits(train, weights, part):
 def test_tuning_the_decoder_alone_leaves_the_codes(train, weights, capsys):
     frozen = "--freeze", "encoder", "--freeze", "quantizer"
     train("run", "--init", weights, *frozen, *sets(phases__discriminator=1))
+    train("run", "--init", weights, *frozen[2:], *frozen[:2], *sets(phases__discriminator=1))
     cli(capsys, "export", "run", "--out", "tuned.pth")
     audio = torch.from_numpy(voice(0.5))[None, None]
     before, after = (DAC.load(path).eval()(audio) for path in (weights, "tuned.pth"))
@@ -81,7 +82,7 @@ def test_tuning_the_decoder_alone_leaves_the_codes(train, weights, capsys):
     assert "Give --init too" in train("random", *frozen, status=2)
 
 
-def test_a_run_hands_on_its_discriminator_once_that_is_trained(train):
+def test_a_run_hands_on_its_discriminator_once_that_is_trained(train, capsys):
     train("first", "--steps", 2, *sets(phases__reconstruction=1, milestones={"alone": 1}))
     assert changed(final_state("first", "0"), final_state("first", "1")) == {
         "encoder",
@@ -89,10 +90,31 @@ def test_a_run_hands_on_its_discriminator_once_that_is_trained(train):
         "decoder",
     }
     assert ["loss/adversarial" in line for line in logged("first")] == [False, True]
-    assert "starts to learn" not in train("second", "--init", "first", "--steps", 1)
+    second = "--steps", 1, *sets(phases__discriminator=3)
+    assert "starts to learn after 2 " in train("second", "--init", "first", *second)
     assert not changed(final_state("first"), final_state("second", "0"))
+    assert "starts to learn after 1 " in train("third", "--init", "second", *second)
     early = next(one.path for one in saved("first") if one.step == 1)
-    assert "starts to learn after 1,000" in train("third", "--init", early, "--steps", 1)
+    assert "starts to learn after 3 " in train("fourth", "--init", early, *second)
+
+    # The same generator in another form, which has no discriminator, is still the same run.
+    assert "Using step 2 of first" in cli(capsys, "export", "first", "--out", "first.pth").err
+    assert "starts to learn after 2 " in train("second", "--init", "first.pth", *second)
+
+
+def test_patience_waits_for_the_generator(train, weights):
+    flags = "--init", weights, "--valid-every", 1, "--patience", 1, *sets(phases__discriminator=2)
+    train("run", *flags, "--steps", 3)
+    assert logged("run")[-1]["step"] == 3
+    flags = "--init", weights, "--epochs", 1, "--batch-size", 32
+    assert "the codec will not change" in train("short", *flags)
+
+
+def test_settings_that_do_not_suit_the_weights(train, weights):
+    flags = sets(model__sample_rate=44100, data__seconds=0.1)
+    assert "must exceed 0.128" in train("run", "--init", weights, *flags, status=2)
+    flags = sets(codebooks__revive_after=1, model__codebook_size=1024, steps=1)
+    assert "revive_after to 10 or more" in train("run", *flags)
 
 
 def test_the_average_is_what_is_validated_and_exported(train, store):

@@ -63,5 +63,7 @@ def test_a_run_with_no_validation(config, store, capsys):
         ([2, 4, 3, 2.5, 2.2], "No better than its start"),
     ],
 )
-def test_the_verdict(scores, headline):
-    assert verdict(Curve(100 * np.arange(len(scores)), np.array(scores)))[1] == headline
+@pytest.mark.parametrize("first_validation", [0, 9000])
+def test_the_verdict(scores, headline, first_validation):
+    steps = first_validation + 100 * np.arange(len(scores))
+    assert verdict(Curve(steps, np.array(scores)))[1] == headline

@@ -1,5 +1,6 @@
 """Codecs from the files of Descript's package and of transformers, and back."""
 
+import collections
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from dac import DAC
-from support import cli, stock_model, voice
+from support import MICRO, cli, saved, stock_model, voice
 
 from hvdac import UserError
 from hvdac.tasks.codec.weights import dac_file, sources, transformers_folder
@@ -53,6 +54,10 @@ def assert_alike(ours, theirs):
 @pytest.mark.parametrize("package", [False, True])
 def test_a_file_of_the_package_gives_its_architecture_and_weights(package):
     model = stock_model(latent_dim=12, codebook_dim=4, n_codebooks=2)
+    model.metadata = {
+        "logs": collections.defaultdict(list, step=[1]),
+        "last": collections.deque([1]),
+    }
     model.save("model.pth", package=package)
     found = load("model.pth")
     assert (found.model.latent_dim, found.model.codebook_dim, found.model.n_codebooks) == (12, 4, 2)
@@ -66,6 +71,14 @@ def test_a_transformers_folder_gives_the_same_codec(transformers, normed):
         model.apply_weight_norm()
     model.save_pretrained("folder")
     assert_alike(load("folder").build(), model)
+
+
+def test_a_checkpoint_is_never_taken_for_a_transformers_folder(transformers, store, capsys):
+    cli(capsys, "train", MICRO, "--train", store, "--out", "run", "--steps", 1)
+    wanted = load("run").digest()
+    hub_model(transformers).save_pretrained("run")
+    beside = shutil.copy(saved("run")[-1].path, "run")
+    assert load("run").digest() == load(beside).digest() == wanted
 
 
 def test_a_hub_name_goes_through_the_hubs_cache(transformers, tmp_path, monkeypatch):
@@ -123,9 +136,9 @@ def test_loading_runs_no_code(kind, transformers):
     ],
 )
 def test_loading_is_strict(weights, change, message):
-    saved = torch.load(weights)
-    saved["state_dict"] = {k: v for k, v in (saved["state_dict"] | change).items() if v is not None}
-    torch.save(saved, "odd.pth")
+    file = torch.load(weights)
+    file["state_dict"] = {k: v for k, v in (file["state_dict"] | change).items() if v is not None}
+    torch.save(file, "odd.pth")
     with pytest.raises(UserError, match=message):
         load("odd.pth")
 

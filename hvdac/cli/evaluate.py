@@ -90,8 +90,9 @@ def _load(model: str, checkpoint: str) -> Any:
     if (found := checkpoints.peek(path)) and found.definition.get("task") == "ctc":
         from hvdac.tasks.ctc.evaluation import from_checkpoint
 
-        path = path if path.is_file() else checkpoints.Checkpoints(path).find(checkpoint).path
-        return from_checkpoint(checkpoints.read(path).state, path)
+        saved = checkpoints.read(path := checkpoints.choose(path, checkpoint))
+        say(f"Using step {saved.step:,} of {model}.")
+        return from_checkpoint(saved.state, path)
     from hvdac.tasks.codec.weights.sources import load
 
     return load(model, checkpoint)._replace(critics=None)
@@ -118,7 +119,8 @@ def _score_codec(
     if notice and cluster.rank == 0:
         say(notice)
     codec, kept = ready(weights, cluster, device), sorted(set(codebooks)) or doublings(most)
-    return evaluate_codec(codec, store, recordings, names, kept, cluster)
+    summary, rows = evaluate_codec(codec, store, recordings, names, kept, cluster)
+    return summary | {"model": weights.digest(), "step": weights.step}, rows
 
 
 def _score_recogniser(

@@ -52,9 +52,10 @@ def reconstruct(
     from hvdac.tasks.codec.weights.sources import load
 
     targets: dict[Path, Path] = {}
+    inputs = {source.resolve() for source in audio}
     for source in audio:
         target = out / f"{source.stem}.wav"
-        if target in targets or any(target.resolve() == one.resolve() for one in audio):
+        if target in targets or target.resolve() in inputs:
             raise UserError(
                 f"{target} would be written twice or over an input. Choose another --out."
             )

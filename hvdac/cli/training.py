@@ -1,6 +1,5 @@
 """Wires a config, stores and a cluster into a run."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -46,13 +45,6 @@ def fine_tuning(config: Config, paths: Paths) -> tuple[Config, "Origin | None", 
     from hvdac.tasks.codec.origin import find_origin
 
     settings, origin, weights = find_origin(paths.init, config.settings, paths.out)
-    if (warm_up := settings.first_steps(origin)["generator"]) >= (
-        config.schedule.steps or math.inf
-    ):
-        say(
-            f"Warning: the run ends within the {warm_up:,} steps in which the discriminator learns "
-            "alone, so the codec will not change. Raise --steps, or lower phases.discriminator."
-        )
     return replace(config, settings=settings), origin, weights
 
 
@@ -65,6 +57,12 @@ def check_request(config: Config, paths: Paths, ranks: int) -> None:
         with Store(path) as store:
             if config.task == "codec":
                 config.settings.model.check(store)
+            elif config.task == "ctc" and path == paths.test:  # the task checks the others at once
+                from hvdac.tasks.ctc.evaluation import check_store
+                from hvdac.tasks.ctc.inputs import Features
+
+                with Store(paths.train[0]) as first:
+                    check_store(Features.of(first), store)
 
 
 def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) -> bool:
@@ -87,10 +85,17 @@ def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) 
     _check_ranks_agree(cluster, definition | asdict(config.schedule) | others)
 
     context = make_context(cluster, config, train, valid)
-    task = config.task_class(config.settings, context, *[origin] * bool(origin))
+    task = config.task_class(config.settings, context, **{"origin": origin} if origin else {})
     if weights:
         task.start_from(weights.generator, weights.critics)
         del weights
+    length = config.schedule.length(task.steps_per_epoch)
+    if origin and cluster.rank == 0 and length <= task.learns_from:
+        say(
+            f"Warning: the run ends within the {task.learns_from:,} steps in which the "
+            "discriminator learns alone, so the codec will not change. Train for longer, or lower "
+            "phases.discriminator."
+        )
     if cluster.rank == 0 and type(task).__str__ is not object.__str__:
         say(str(task))
     if profile and cluster.rank == 0:

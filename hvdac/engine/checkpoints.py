@@ -57,6 +57,18 @@ def digest(state: State, as_laid_out: bool = False) -> str:
     return found.hexdigest()
 
 
+def check_state(state: State) -> None:
+    for name, value in state.items():
+        is_array = isinstance(value, np.ndarray)
+        with suppress(TypeError):
+            if value.dtype.kind in ("b", *_KINDS) if is_array else json.dumps(value):
+                continue
+        raise UserError(
+            f"The task's state has {name} as {value.dtype if is_array else type(value).__name__}. "
+            "Give an array of one of NumPy's own real types, or a value that JSON holds."
+        )
+
+
 def _bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
@@ -107,6 +119,15 @@ def peek(path: Path) -> Checkpoint | None:
     with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
         return Checkpoint(**json.loads(file.metadata()["hvdac"]))
     return None
+
+
+def choose(path: Path, which: str) -> Path:
+    """The checkpoint that `which` names in a run's folder; or a file, as it is."""
+    if path.is_dir():
+        return Checkpoints(path).find(which).path
+    if which != "latest":
+        raise UserError(f"{path} is not a run's folder. Leave --checkpoint out.")
+    return path
 
 
 class Checkpoints:

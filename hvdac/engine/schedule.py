@@ -30,3 +30,7 @@ class Schedule:
         for name in self.milestones:
             if not re.fullmatch(r"[\w-]{1,40}", name):
                 raise ValueError(f"name the milestone {name!r} with letters, digits, - and _ only")
+
+    def length(self, steps_per_epoch: int) -> int:
+        """Of the whole run, in steps."""
+        return self.steps or (self.epochs or 0) * steps_per_epoch

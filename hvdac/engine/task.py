@@ -28,7 +28,11 @@ State = dict[str, Any]  # NumPy arrays, and values that JSON holds
 
 
 class Task(Protocol[Batch]):
-    """Models, optimizers and the whole update. Every rank has one, and calls it alike."""
+    """Models, optimizers and the whole update. Every rank has one, and calls it alike.
+
+    If its score cannot move in the first steps, an attribute `learns_from` may say how many, and
+    patience then leaves them out.
+    """
 
     score: str  # the metric of `evaluate` that ranks checkpoints; lower is better
     steps_per_epoch: int

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hvdac import signals
 from hvdac.cluster.protocol import Cluster, OneProcess
-from hvdac.engine.checkpoints import Checkpoint, digest
+from hvdac.engine.checkpoints import Checkpoint, check_state, digest
 from hvdac.engine.metrics import Pace, gather
 from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
@@ -20,7 +20,8 @@ from hvdac.engine.task import Mean, Metrics, Task
 from hvdac.errors import UserError
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
     step: int
     finished: bool  # False if the run was asked to stop, and the same call would go on
 
@@ -30,6 +31,7 @@ class _History:
     """The engine's own part of a checkpoint."""
 
     score: str  # the name of the metric that ranks checkpoints
+    learns_from: int  # the step before which that metric cannot move
     best_score: float | None = None
     stale: int = 0  # scheduled validations since the best
     skips: int = 0  # updates skipped in a row
@@ -57,9 +59,9 @@ class Trainer:
         self._cluster = cluster or OneProcess()
         self._definition = dict(definition or {})
         self._clock = clock or (lambda: time.monotonic() - began)
-        self._steps = schedule.steps or (schedule.epochs or 0) * task.steps_per_epoch
+        self._steps = schedule.length(task.steps_per_epoch)
         self._milestones = set(schedule.milestones.values())
-        self._history = _History(task.score)
+        self._history = _History(task.score, getattr(task, "learns_from", 0))
         self._pace = Pace()
         self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
         self._slowest: float | None = None  # of the steps so far, in seconds
@@ -183,11 +185,16 @@ class Trainer:
             numbers["audio_per_second"] = seconds / numbers["time/step"]
         scores, samples = gather(self._cluster, self._task.evaluate()) if validate else ({}, {})
         score, history = scores.get(self._task.score), self._history
+        if scores and score is None:
+            raise UserError(
+                f"The task's score is {self._task.score!r}, but its `evaluate` gives only "
+                f"{', '.join(scores)}. Name one of those."
+            )
         record = math.inf if history.best_score is None else history.best_score
         is_best = score is not None and score < record
         if is_best:
             history.best_score, history.stale = score, 0
-        elif score is not None and counts:
+        elif score is not None and counts and step > history.learns_from:
             history.stale += 1
         if writer := self._writer:
             writer.log(
@@ -202,7 +209,7 @@ class Trainer:
         self._check_skips()
         if unless_skipping and self._history.skips and step not in self._milestones:
             return  # saves during a streak would push out the last good checkpoint
-        state = self._task.state()
+        check_state(state := self._task.state())
         if self._cluster.size > 1:
             digests = self._cluster.allgather(digest(state, as_laid_out=True))
             if odd := [rank for rank, own in enumerate(digests) if own != digests[0]]:

@@ -57,6 +57,7 @@ def verdict(score: Curve | None, first_step: int = 0) -> tuple[str, str, str]:
     """A mood (good, flat or bad), a headline, and its grounds. Learning began at `first_step`."""
     if score is None:
         return "flat", "No validation", "Give a store to --valid, to see whether the run improves."
+    first_step = max(first_step, int(score.steps[0]))  # a run may gain --valid late
     if (score.steps > first_step).sum() < 2:
         return "flat", "Too early to tell", "That takes two validations after learning has begun."
     steps, values = score

@@ -50,13 +50,12 @@ def render(run: Path) -> str:
     if speed := history.curves.get("audio_per_second"):
         facts.append((f"{np.median(speed.values):,.1f}", "seconds of audio a second"))
 
-    waited = origin and not origin["has_discriminator"]
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     return templates.get_template("page.html").render(
         name=Path(os.path.abspath(run)).name,
         state=status["state"],
         origin=origin,
-        verdict=verdict(score, saved.definition["phases.discriminator"] if waited else 0),
+        verdict=verdict(score, saved.history["learns_from"]),
         facts=facts,
         charts=charts,
         clips=_clips(history, best or 0),

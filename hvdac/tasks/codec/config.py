@@ -94,7 +94,7 @@ class Origin:
 
     source: str  # as --init named it
     digest: str
-    has_discriminator: bool
+    discriminator_updates: int  # 0 if the discriminator is fresh
 
 
 @dataclass(frozen=True)
@@ -117,14 +117,15 @@ class CodecConfig:
         )
         if min(self.data.seconds, self.data.valid_seconds) < shortest:
             raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
-        if len(set(self.freeze)) == 3:
+        object.__setattr__(self, "freeze", tuple(sorted(set(self.freeze))))  # a resume compares it
+        if len(self.freeze) == 3:
             raise ValueError("freeze leaves nothing to learn: name two parts at most")
 
     def first_steps(self, origin: Origin | None) -> dict[str, int]:
         """The steps that each model sits out."""
         if origin is None:
             return {"generator": 0, "discriminator": self.phases.reconstruction}
-        warm_up = 0 if origin.has_discriminator else self.phases.discriminator
+        warm_up = max(self.phases.discriminator - origin.discriminator_updates, 0)
         return {"generator": warm_up, "discriminator": 0}
 
     def revival(self) -> int:

@@ -12,12 +12,11 @@ from dac import DAC
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.console import Progress
-from hvdac.data.loudness import level
-from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
 from hvdac.tasks.codec.codebooks import count_codes, entropy
 from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import at_bitrates
+from hvdac.tasks.codec.inference import levelling
 from hvdac.tasks.codec.scores import SCORES
 
 # Longer recordings go in equal pieces: PESQ's tables hold 50 utterances, of 0.4 s at the least.
@@ -36,25 +35,21 @@ def evaluate_codec(
     cluster: Cluster,
 ) -> tuple[dict[str, Any], list[Row]]:
     """The summary, and a row for each recording and number of codebooks."""
-    layers, own, rate = (
-        Layers().frozen(),
-        recordings[cluster.rank :: cluster.size],
-        store.sample_rate,
-    )
+    layers, rate = Layers().frozen(), store.sample_rate
+    own = recordings[cluster.rank :: cluster.size]
     counts = np.zeros((len(store.groups), model.n_codebooks, model.codebook_size))
     rows: list[Row] = []
     with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
         for done, number in enumerate(own, 1):
-            known, pieces = store.recording(number), []
+            known, gain, pieces = store.recording(number), levelling(store, number), []
             count = math.ceil(known.length / (_PIECE_SECONDS * rate))
             cuts = (known.length * i // count for i in range(count + 1))
             for start, stop in itertools.pairwise(cuts):
-                real = level(store.audio(number, start, stop), rate, Sampling.loudness)
+                real = store.audio(number, start, stop) * gain
                 given = torch.from_numpy(real)[None].to(model.device)
                 fakes, codes = at_bitrates(layers, model, given, codebooks)
-                counts[store.group_numbers[number]] += count_codes(
-                    codes.cpu(), counts.shape[2]
-                ).numpy()
+                used = count_codes(codes.cpu(), model.codebook_size)
+                counts[store.group_numbers[number]] += used.numpy()
                 pieces.append(
                     {
                         (kept, name): SCORES[name](fake[0].cpu().numpy(), real, rate)

@@ -13,6 +13,7 @@ from torch import nn
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import level, loudness
 from hvdac.data.sampler import Sampling
+from hvdac.data.store import Store
 from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import encode, quantize, reconstruct
 from hvdac.tasks.codec.weights.sources import Weights
@@ -20,6 +21,7 @@ from hvdac.tasks.context import Compute
 from hvdac.tasks.torchkit.device import choose_device
 
 _CHUNK_SECONDS = 10
+_READ = 1 << 22  # samples
 
 
 def ready(weights: Weights, cluster: Cluster, kind: Literal["auto", "cpu", "cuda"]) -> DAC:
@@ -27,6 +29,14 @@ def ready(weights: Weights, cluster: Cluster, kind: Literal["auto", "cpu", "cuda
     device = choose_device(cluster, Compute(device=kind), tuned=False)
     torch.backends.cudnn.allow_tf32 = False
     return weights.build().to(device)
+
+
+def levelling(store: Store, number: int) -> float:
+    """The gain to the recipe's loudness, or less where the peak would pass 1, as in `compress`."""
+    starts = range(0, store.lengths[number], _READ)
+    peak = max(float(np.abs(store.audio(number, at, at + _READ)).max()) for at in starts)
+    gain = 10 ** ((Sampling.loudness - store.recording(number).loudness) / 20)
+    return float(np.float32(min(gain, 1 / (peak or 1))))
 
 
 def _chunks(model: DAC, length: int, *parts: nn.Module) -> Iterator[tuple[slice, slice]]:
@@ -55,12 +65,8 @@ def codes_in_chunks(
     for span, kept in _chunks(model, length, model.encoder):
         audio = torch.from_numpy(read(span.start, span.stop)).to(model.device)
         latent = encode(layers, model, audio[None], math.ceil(len(audio) / hop) * hop)
-        yield (
-            quantize(model, latent[:, kept.start // hop : kept.stop // hop])
-            .codes[0]
-            .T.cpu()
-            .numpy()
-        )
+        codes = quantize(model, latent[:, kept.start // hop : kept.stop // hop]).codes
+        yield codes[0].T.cpu().numpy()
 
 
 @torch.no_grad()

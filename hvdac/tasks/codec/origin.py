@@ -1,6 +1,5 @@
 """Fine-tuning: what --init names, and how it changes a run's config."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from hvdac.console import say
@@ -18,9 +17,11 @@ def find_origin(
     A run that has begun needs its source no more, which may since have gone or trained on.
     """
     state = begun.state if (begun := peek(run)) else {}
-    if (origin := state.get("origin")) and origin["source"] == source:
-        return replace(config, model=parse(Model, state["model"], run)), Origin(**origin), None
-    weights = load(source)
+    saved = Origin(**state["origin"]) if state.get("origin") else None
+    weights = None if saved and saved.source == source else load(source)
+    if saved and (weights is None or weights.digest() == saved.digest):
+        return _with_model(config, parse(Model, state["model"], run), source), saved, None
+    assert weights
     changes = [
         f"{key} {value}"
         for key, value in plain(weights.model).items()
@@ -30,6 +31,10 @@ def find_origin(
         say(f"The architecture is that of {source}, and not the config's: {', '.join(changes)}.")
     if weights.discriminators not in (None, config.discriminator):
         say(f"The discriminator of {source} is not the config's, so a fresh one is trained.")
-        weights = weights._replace(critics=None)
-    origin = Origin(source, weights.digest(), weights.critics is not None)
-    return replace(config, model=weights.model), origin, weights
+        weights = weights._replace(critics=None, discriminator_updates=0)
+    origin = Origin(source, weights.digest(), weights.discriminator_updates)
+    return _with_model(config, weights.model, source), origin, weights
+
+
+def _with_model(config: CodecConfig, model: Model, source: str) -> CodecConfig:
+    return parse(CodecConfig, plain(config) | {"model": plain(model)}, f"The config, with {source}")

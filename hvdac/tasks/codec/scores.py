@@ -19,13 +19,13 @@ _EXTRAS = {"pesq": "pesq", "visqol": "'visqol-python[accel]'"}  # module: what p
 
 
 def mel_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    if len(real) <= SHORTEST // 2:
+    if len(real) <= SHORTEST // 2 or not real.any():
         return math.nan
     return float(spectra.mel_distance(torch.tensor(fake)[None], torch.tensor(real)[None], rate))
 
 
 def stft_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    if len(real) <= SHORTEST // 2:
+    if len(real) <= SHORTEST // 2 or not real.any():
         return math.nan
     return float(spectra.stft_distance(torch.tensor(fake)[None], torch.tensor(real)[None]))
 

@@ -13,6 +13,7 @@ from dac import DAC
 from dac.model import Discriminator
 from torch import Tensor
 
+from hvdac.console import say
 from hvdac.data.sampler import Clips, Excerpts, keyed
 from hvdac.engine.task import Mean, Metrics, State
 from hvdac.settings import plain
@@ -51,6 +52,13 @@ class CodecTask:
         per_step = self._excerpts.length * context.batch_size
         self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / per_step)
 
+        frames, size = per_step / math.prod(config.model.encoder_rates), config.model.codebook_size
+        if cluster.rank == 0 and 0 < config.revival() < (enough := math.ceil(4 * size / frames)):
+            say(
+                "Warning: with so few frames a step, codes in use will be taken for dead. Raise "
+                f"codebooks.revive_after to {enough} or more, or set it to null."
+            )
+
         self.device = device = choose_device(cluster, compute)
         dtype = choose_dtype(cluster, compute, device)
         fused = compute.compile and compile_kernels(device, dtype, quiet=cluster.local_rank > 0)
@@ -67,6 +75,7 @@ class CodecTask:
             self._fill_codebooks()  # the engine broadcasts rank 0's weights
 
         self._first_steps = config.first_steps(origin)
+        self.learns_from = self._first_steps["generator"]
         self._optimizers = {
             name: Optimizer(name, getattr(self, name), config.optimizer, max_norm, cluster, average)
             for name, max_norm, average in (
@@ -178,7 +187,7 @@ class CodecTask:
         cluster, model, patience = self.context.cluster, self.config.model, self.config.revival()
         counts = codebooks.count_codes(torch.cat([q.codes for q in seen]), model.codebook_size)
         sums = [cluster.allreduce("codes", counts)]
-        if reviving := patience and step >= self._first_steps["generator"]:
+        if reviving := patience and step >= self.learns_from:
             own, size = torch.cat([q.queries for q in seen]), self.context.batch_size
             queries = own.new_zeros(size, *own.shape[1:])  # summing with zeros gathers them
             queries[self.context.positions(0).start :][: len(own)] = own

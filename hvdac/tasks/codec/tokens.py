@@ -16,12 +16,11 @@ from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
 from hvdac.files import fingerprint
 from hvdac.tasks.codec.fast.layers import Layers
-from hvdac.tasks.codec.inference import codes_in_chunks
+from hvdac.tasks.codec.inference import codes_in_chunks, levelling
 from hvdac.tasks.codec.weights.sources import Weights
 
 _SHARDS = 64  # at least, so that a small corpus spreads over ranks too
 _SHARD_SECONDS = 20, 1800  # a kill loses each rank one shard's work at most
-_READ = 1 << 22  # samples
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def write_tokens(layers: Layers, model: DAC, source: Store, levelled: bool, job:
         codes = Column(file, "codes", np.uint16, 512, model.n_codebooks)
         for i, number in enumerate(job.recordings):
             row: dict[str, Any] = {name: values[i] for name, values in index.items()}
-            gain = _gain(source, number, row["loudness"]) if levelled else 1.0
+            gain = levelling(source, number) if levelled else 1.0
             first, digest = codes.length, xxhash.xxh3_64()
 
             def read(start: int, stop: int, number: int = number, gain: float = gain) -> np.ndarray:
@@ -81,10 +80,3 @@ def write_tokens(layers: Layers, model: DAC, source: Store, levelled: bool, job:
             rows.append(row | {"group": group, "gain": gain, "digest": digest.intdigest()})
         codes.flush()
     job.write_receipt(rows)
-
-
-def _gain(source: Store, number: int, loudness: float) -> float:
-    """To the recipe's loudness, or less where the peak would pass 1, as `DAC.compress` does."""
-    starts = range(0, source.lengths[number], _READ)
-    peak = max(float(np.abs(source.audio(number, at, at + _READ)).max()) for at in starts)
-    return float(np.float32(min(10 ** ((Sampling.loudness - loudness) / 20), 1 / (peak or 1))))

@@ -24,12 +24,14 @@ class Features:
     columns: int  # bands, or codebooks
     codebook_size: int | None = None
     encoder: str | None = None  # the digest of what made the codes
+    loudness: float | None = None  # that their audio was set to
 
     @classmethod
     def of(cls, store: Store) -> "Features":
         rate = store.sample_rate
         if codes := store.header["codes"]:
-            return cls("codes", rate, *(codes[k] for k in ("hop", "codebooks", "size", "encoder")))
+            keys = "hop", "codebooks", "size", "encoder", "loudness"
+            return cls("codes", rate, *(codes[key] for key in keys))
         if mel := store.header["mel"]:
             return cls("mel", rate, mel["hop"], mel["bands"])
         raise UserError(
@@ -50,7 +52,7 @@ class Features:
     def __str__(self) -> str:
         if self.kind == "mel":
             return f"log-mel frames of {self.columns} bands at {self.sample_rate} Hz"
-        return f"codes of the encoder {self.encoder}"
+        return f"codes of the encoder {self.encoder}" + " with --keep-level" * (not self.loudness)
 
 
 def mel_statistics(stores: Sequence[Store]) -> tuple[np.ndarray, np.ndarray]:

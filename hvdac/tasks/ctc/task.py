@@ -140,11 +140,9 @@ class CtcTask:
             rows = transcribe(self.model, store, range(cluster.rank, len(store), cluster.size))
         shown = [i * len(store) // _SAMPLES for i in range(_SAMPLES)]
         samples = {
-            f"sample/{shown.index(row['recording'])}": "{text!r} was heard as {heard!r}".format(
-                **row
-            )
+            f"sample/{shown.index(number)}": f"{row['text']!r} was heard as {row['heard']!r}"
             for row in rows
-            if row["recording"] in shown
+            if (number := row["recording"]) in shown
         }
         return {**{name: Mean(*counts) for name, counts in totals(rows).items()}, **samples}
 

@@ -25,18 +25,20 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             with zipfile.ZipFile(path) as archive:
                 if name := next((n for n in archive.namelist() if n.endswith(_PACKAGED)), None):
                     model = _Unpacker(archive, name).load()
-                    known = Model.__dataclass_fields__.keys() & model.state.keys()
-                    return {key: model.state[key] for key in known}, _parameters(model)
+                    return _arguments(model.state), _parameters(model)
         saved = torch.load(path, "cpu", weights_only=True)
-        arguments = dict(saved["metadata"]["kwargs"])
-        arguments.pop("quantizer_dropout", None)  # a setting of training, and not of the weights
-        return arguments, dict(saved["state_dict"])
+        return _arguments(saved["metadata"]["kwargs"]), dict(saved["state_dict"])
     except Exception as error:  # what a damaged pickle raises has no common type
         raise UserError(
             f"{path} is not a whole `dac` weights file, or holds objects that only code could "
             "rebuild, and hvdac never runs code from a file. Fetch it again; or, if you trust it, "
             "load it with dac.DAC.load and save it with package=False."
         ) from error
+
+
+def _arguments(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those that shape the weights. A file may have others, which `DAC.load` overlooks too."""
+    return {key: saved[key] for key in Model.__dataclass_fields__ if key in saved}
 
 
 def write(model: Model, tensors: dict[str, Tensor], path: Path) -> None:
@@ -52,6 +54,8 @@ class _Inert:
 
     def __init__(self, *_: object) -> None:
         pass
+
+    __setitem__ = append = extend = __init__  # how a pickle fills a container
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

@@ -31,9 +31,11 @@ _CHOICES = (
 class Weights(NamedTuple):
     model: Model
     generator: dict[str, Tensor]  # a state_dict of `dac.DAC`
-    # Only a run has these, and only once they have been trained.
+    # Only a run has these; the discriminator, only once it has been trained.
     discriminators: Discriminators | None = None
     critics: dict[str, Tensor] | None = None
+    discriminator_updates: int = 0
+    step: int | None = None
 
     def build(self) -> DAC:
         built = DAC(**plain(self.model))
@@ -48,11 +50,10 @@ class Weights(NamedTuple):
 
 def load(source: str | Path, checkpoint: str = "latest") -> Weights:
     path = _locate(str(source))
-    if path.is_dir() and not (path / "config.json").exists():
-        path = checkpoints.Checkpoints(path).find(checkpoint).path
-    elif checkpoint != "latest":
-        raise UserError(f"{source} is not a run's folder. Leave --checkpoint out.")
-    if path.suffix == ".safetensors" and (path.parent / "config.json").exists():
+    is_foreign = (path / "config.json").exists() and not checkpoints.peek(path)
+    if not is_foreign or checkpoint != "latest":
+        path = checkpoints.choose(path, checkpoint)
+    if path.name == "model.safetensors" and not checkpoints.peek(path):
         path = path.parent
     if path.suffix == ".safetensors" and path.is_file():
         weights = _from_checkpoint(path)
@@ -60,6 +61,9 @@ def load(source: str | Path, checkpoint: str = "latest") -> Weights:
         arguments, tensors = (transformers_folder if path.is_dir() else dac_file).read(path)
         weights = Weights(parse(Model, arguments, path), tensors)
     _check(weights, path)
+    if path != Path(source) and weights.step is not None:
+        untrained = " It is the model that the run started from." * (weights.step == 0)
+        say(f"Using step {weights.step:,} of {source}.{untrained}")
     return weights._replace(generator={k: v.float() for k, v in weights.generator.items()})
 
 
@@ -93,12 +97,12 @@ def _from_checkpoint(path: Path) -> Weights:
         return {name: torch.from_numpy(array) for name, array in found.items()}
 
     generator = under("generator/") | under("generator_adamw/average/")
-    weights = Weights(parse(Model, state["model"], path), generator)
-    origin = state["origin"] or {}
-    if not (state["discriminator_adamw/updates"] or origin.get("has_discriminator")):
+    weights = Weights(parse(Model, state["model"], path), generator, step=saved.step)
+    earlier = state["origin"]["discriminator_updates"] if state["origin"] else 0
+    if not (updates := earlier + int(state["discriminator_adamw/updates"])):
         return weights
-    kinds = parse(Discriminators, state["discriminator"], path)
-    return weights._replace(discriminators=kinds, critics=under("discriminator/"))
+    kinds, critics = parse(Discriminators, state["discriminator"], path), under("discriminator/")
+    return weights._replace(discriminators=kinds, critics=critics, discriminator_updates=updates)
 
 
 def _check(weights: Weights, path: Path) -> None:

@@ -44,7 +44,10 @@ def fetch(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(name, allow_patterns=["pytorch_model.bin"])
+        return folder
     except Exception as error:  # the hub's and the network's errors have no common type
         cause = str(error).strip().partition("\n")[0][:200]
         raise UserError(
