@@ -26,8 +26,6 @@ VARIANTS = {
     "stock": [*WITHOUT.values(), "optimizer.learning_rate=1e-4"],  # in the package's own classes
     "tiny": [],
     **{f"no-{name}": [change] for name, change in WITHOUT.items()},
-    "from-data": ["codebooks.from_data=true"],
-    "from-data-no-revival": ["codebooks.from_data=true", WITHOUT["revival"]],
 }
 SECONDS = {"stock": 600, "tiny": 150, "no-reconstruction": 150}
 

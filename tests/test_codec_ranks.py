@@ -66,7 +66,7 @@ def test_ranks_and_micro_batches_change_nothing_and_a_resume_not_a_bit(store, ca
 def test_the_options_for_learning_faster_are_decided_by_all_ranks_and_resume_exactly(store, capsys):
     train = ["train", MICRO, "--train", store, "--valid", store, "--batch-size", 5, "--steps"]
     options = sets(phases__reconstruction=3, optimizer__warmup=2, average=0.9, keep=9, save_every=1)
-    options += sets(codebooks__from_data=True, codebooks__revive_after=2, model__codebook_size=512)
+    options += sets(codebooks__revive_after=2, model__codebook_size=512)
     cli(capsys, *train, 2, *options, "--out", "one")
     run(*mpirun(3), "hvdac", *train, 5, *options, "--out", "three")
     key = "generator/quantizer.quantizers.0.codebook.weight"

@@ -140,15 +140,14 @@ def test_the_learning_rate_warms_up(train):
     assert rates == pytest.approx([1e-4, 2e-4, 3e-4, 3e-4])
 
 
-@pytest.mark.parametrize("option", ["codebooks.from_data=true", "codebooks.revive_after=1"])
-def test_more_codes_are_used(store, option):
+def test_revival_has_more_codes_used(store):
     def efficiency(*changes):
         task = make_task(store, "phases.reconstruction=9", "model.codebook_size=128", *changes)
         for step in range(2):
             task.train_batch(step, task.batch(step))
         return float(task.evaluate()["bitrate_efficiency"].total)
 
-    assert efficiency(option) > efficiency() + 0.15
+    assert efficiency("codebooks.revive_after=1") > efficiency() + 0.15
 
 
 def test_each_dead_code_gets_a_frame_of_its_own():

@@ -1,14 +1,11 @@
-"""How fully the codebooks are used, and two ways to have them used more."""
+"""How fully the codebooks are used, and how dead codes are replaced."""
 
 import math
 
-import numpy as np
 import torch
-from dac import DAC
 from torch import Tensor
 
 from hvdac.engine.task import Mean
-from hvdac.tasks.codec.generator import quantize
 
 
 def count_codes(codes: Tensor, size: int) -> Tensor:
@@ -32,16 +29,6 @@ def usage_metrics(counts: Tensor, least: float = 0.5) -> dict[str, Mean]:
         **{f"entropy/{number}": Mean(value) for number, value in enumerate(bits)},
         "bitrate_efficiency": Mean(bits.mean() / math.log2(counts.shape[1])),
     }
-
-
-@torch.no_grad()
-def fill_codebooks(model: DAC, latent: Tensor, random: np.random.Generator) -> None:
-    """Sets each code to what its codebook is asked for at one of the frames of `latent`."""
-    for number, stage in enumerate(model.quantizer.quantizers):
-        # Anew for each codebook, since it sees what the ones before it have left.
-        asked = quantize(model, latent).queries[:, :, number].flatten(0, 1)
-        chosen = random.permutation(len(asked))[: model.codebook_size]
-        stage.codebook.weight.copy_(asked[torch.from_numpy(chosen)])
 
 
 def replacements(dead: Tensor, queries: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:

@@ -84,7 +84,6 @@ class Phases:
 
 @dataclass(frozen=True)
 class Codebooks:
-    from_data: bool = False
     revive_after: Count | None = None  # steps in which no frame of the batch chose the code
 
 

@@ -21,7 +21,7 @@ from hvdac.tasks.codec import codebooks
 from hvdac.tasks.codec.config import SHORTEST, CodecConfig, Origin
 from hvdac.tasks.codec.fast.layers import Layers, drop_cached_weights
 from hvdac.tasks.codec.fast.pointwise import compile_kernels
-from hvdac.tasks.codec.generator import Quantized, encode, reconstruct
+from hvdac.tasks.codec.generator import Quantized, reconstruct
 from hvdac.tasks.codec.losses import discriminator_backward, generator_backward
 from hvdac.tasks.codec.validation import validate
 from hvdac.tasks.context import Context
@@ -71,8 +71,6 @@ class CodecTask:
             drop_cached_weights(model.to(device))
         for part in config.freeze:
             getattr(self.generator, part).requires_grad_(False)
-        if config.codebooks.from_data and not origin and cluster.rank == 0:
-            self._fill_codebooks()  # the engine broadcasts rank 0's weights
 
         self._first_steps = config.first_steps(origin)
         self.learns_from = self._first_steps["generator"]
@@ -105,15 +103,6 @@ class CodecTask:
         self._optimizers["generator"].restart_average()
         if critics:
             self.discriminator.load_state_dict(critics)
-
-    @torch.no_grad()
-    def _fill_codebooks(self) -> None:
-        model = self.generator
-        count = math.ceil(4 * model.codebook_size * model.hop_length / self._excerpts.length)
-        audio = (torch.from_numpy(self._excerpts[at])[None].to(self.device) for at in range(count))
-        layers = self.layers.frozen()
-        latent = torch.cat([encode(layers, model, excerpt) for excerpt in audio])
-        codebooks.fill_codebooks(model, latent, keyed(self.context.seed, "codebooks"))
 
     def batch(self, step: int) -> Batch:
         positions = self.context.positions(step)

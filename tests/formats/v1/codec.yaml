@@ -44,7 +44,6 @@ phases:
   reconstruction: 2
   discriminator: 1000
 codebooks:
-  from_data: false
   revive_after: 2
 average: 0.9
 steps: 4
