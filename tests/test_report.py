@@ -8,6 +8,7 @@ import pytest
 import soundfile
 from support import MICRO, TOY, cli, saved, sets, stock_model
 
+from hvdac.report import plots
 from hvdac.report.history import Curve, verdict
 
 
@@ -67,3 +68,9 @@ def test_a_run_with_no_validation(config, store, capsys):
 def test_the_verdict(scores, headline, first_validation):
     steps = first_validation + 100 * np.arange(len(scores))
     assert verdict(Curve(steps, np.array(scores)))[1] == headline
+
+
+def test_a_logarithmic_axis_has_plain_numbers():
+    picture = plots.curve(Curve(np.arange(4), np.array([2000, 100, 10, 0.5])))
+    svg = base64.b64decode(picture.split(",")[1]).decode()
+    assert "<!-- 1000 -->" in svg and "$" not in svg

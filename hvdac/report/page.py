@@ -42,13 +42,13 @@ def render(run: Path) -> str:
     facts = [(f"{step:,}", f"of {status['steps']:,} steps" if status["steps"] else "steps")]
     charts = []
     if score is not None and best is not None:
-        facts.append((f"{score.at(best):.4g}", f"best {label}, at step {best:,}"))
-        note = f"Lower is better. It began at {score.values[0]:.4g}; the orange dot is the best."
+        facts.append((f"{score.at(best):.4g}", f"best {label}"))
+        note = f"Lower is better. It began at {score.values[0]:.4g}; the best is at step {best:,}."
         charts.append(Chart(f"Validation {label}", plots.curve(score, best, large=True), note))
     if model:
         _add_codec(history, model, best, bool(origin), facts, charts)
     if speed := history.curves.get("audio_per_second"):
-        facts.append((f"{np.median(speed.values):,.1f}", "seconds of audio a second"))
+        facts.append((f"{np.median(speed.values):,.1f}", "s of audio a second"))
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     return templates.get_template("page.html").render(
@@ -103,7 +103,8 @@ def _add_codec(
         note = f"At step {step:,}, {where}. Short bars are bits that carry nothing."
         charts.append(Chart("Codebook usage", plots.codebooks(used, entropy), note))
         note = f"The codes' summed entropy over the bits spent, {where}."
-        charts.append(Chart("Bitrate efficiency", plots.curve(efficiency, best, large=True), note))
+        picture = plots.curve(efficiency, best, large=True, percent=True)
+        charts.append(Chart("Bitrate efficiency", picture, note))
 
 
 def _clips(history: History, best: int) -> list[list[tuple[str, str, str]]]:

@@ -51,7 +51,7 @@ def _chart(svg: io.BytesIO, size: tuple[float, float], x_label: str) -> Iterator
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Type")))
 
 
-def curve(line: Curve, best: int | None = None, large: bool = False) -> str:
+def curve(line: Curve, best: int | None = None, large: bool = False, percent: bool = False) -> str:
     """A long one is drawn as the means of its stretches, within their range."""
     steps, values = (np.array_split(part, min(len(part), _POINTS)) for part in line)
     x = [part.mean() for part in steps]
@@ -64,11 +64,17 @@ def curve(line: Curve, best: int | None = None, large: bool = False) -> str:
         axes.plot(x, [part.mean() for part in values], color=BLUE, lw=1.4, marker=marker, ms=3)
         if best is not None:
             axes.plot(best, line.at(best), "o", color=ORANGE, ms=7)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(7 if large else 5, integer=True, steps=[1, 2, 5, 10])
+        )
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         low, high = line.values.min(), line.values.max()
         if low > 0 and high > 30 * low:  # or the first steps would flatten the rest
             axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        if percent:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
     return data_uri("image/svg+xml", svg.getvalue())
 
 
@@ -76,6 +82,8 @@ def rate_distortion(kilobits: Sequence[float], distances: Mapping[str, Sequence[
     with _chart(svg := io.BytesIO(), (5, 2.9), "kbit/s") as axes:
         for (label, values), colour in zip(distances.items(), (BLUE, GREY), strict=False):
             axes.plot(kilobits, values, "o-", color=colour, label=label, lw=1.4, ms=4)
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 0.9 * high), 1.01 * high)  # or noise would look like a slope
         axes.set_xlim(0)
         axes.set_ylabel("mel distance")
     return data_uri("image/svg+xml", svg.getvalue())
