@@ -20,7 +20,7 @@ from hvdac.tasks.codec.weights.sources import Weights
 from hvdac.tasks.context import Compute
 from hvdac.tasks.torchkit.device import choose_device
 
-_CHUNK_SECONDS = 10
+_CHUNK_SECONDS = 4
 _READ = 1 << 22  # samples
 
 
