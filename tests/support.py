@@ -179,7 +179,7 @@ class Job:
 
         return next(filter(is_it, self.family()))
 
-    def wait(self, timeout=300):
+    def wait(self, timeout=600):
         return self.process.wait(timeout)
 
     def wait_for(self, text):

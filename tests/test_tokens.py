@@ -8,7 +8,7 @@ import torch
 from dac import DAC
 from support import MICRO, cli, mpirun, run, stock_model, voice
 
-from hvdac import Store
+from hvdac import Store, UserError
 from hvdac.cli import tokenizing
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference, tokens
@@ -49,6 +49,8 @@ def test_a_store_of_codes(weights, words, capsys):
     source, store, model = Store(words), Store("codes"), DAC.load(weights).eval()
     assert store.header["codes"]["model"] == load(weights).digest()
     assert json.loads(cli(capsys, "features", "info", "codes", "--json").out)["items"] == 60
+    with pytest.raises(UserError, match="has no column gain"):
+        source.column("gain")
     for number in (0, 31, 59):
         assert store.recording(number) == source.recording(number)
         levelled = source.audio(number) * store.column("gain")[number].astype(np.float32)

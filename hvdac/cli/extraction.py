@@ -53,7 +53,8 @@ def _plan(recipe: Recipe, root: Path, out: Path, held: ExitStack) -> list[StoreB
         if all(valid) or not any(valid):
             raise UserError(
                 f"A validation fraction of {fraction} holds out {sum(valid)} of the {len(valid)} "
-                "recordings. Choose another, or extract a validation store of its own."
+                f"recordings. {'Lower' if any(valid) else 'Raise'} it, or extract a validation "
+                "store of its own."
             )
         beside = Path(f"{os.path.normpath(out) if out.name else out.resolve()}-valid")
         check_destination(beside)

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import re
@@ -110,7 +109,8 @@ def build_wheel(variant: Variant, report: Report, source: Path | None = None) ->
             f"Horovod cannot be built without {', '.join(missing)}. Load your site's MPI and "
             f"compiler modules, or on Debian and Ubuntu run: {APT_LINE}"
         )
-    if not importlib.util.find_spec("pip"):
+    # Not `find_spec`: asked for pip, setuptools unhooks its distutils, which torch.compile needs.
+    if not any(importlib.metadata.distributions(name="pip")):
         raise UserError(f"This environment has no pip. Run: {sys.executable} -m ensurepip")
     folder = cache_folder() / "horovod" / variant.key()
     if cached := next(folder.glob("*.whl"), None):

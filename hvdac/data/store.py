@@ -70,6 +70,8 @@ class Store:
 
     def column(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """A column of the index."""
+        if name not in self._index:
+            raise UserError(f"{self.path} has no column {name}. It has {', '.join(self._index)}.")
         data = self._index[name]
         return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
 

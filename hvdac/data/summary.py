@@ -73,8 +73,8 @@ def describe(store: Store) -> str:
         lines.append(f"Log-mel frames: {found['mel']['bands']} bands every 10 ms.")
     if codes := found["codes"]:
         lines.append(
-            f"Codes, and no audio: {codes['codebooks']} of {codes['size']} values for every "
-            f"{codes['hop']} samples, from the model {codes['model']}."
+            f"Codes, and no audio: {codes['codebooks']} codebooks of {codes['size']}, every "
+            f"{codes['hop']} samples, from the encoder {codes['encoder']}."
         )
     if found["not_audio"]:
         lines.append(f"Other files that are not audio: {found['not_audio']:,}.")

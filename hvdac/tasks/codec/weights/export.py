@@ -23,6 +23,10 @@ def export_dac(weights: Weights, path: Path) -> str:
     """Returns what the check found."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give a file's name, such as {path / 'weights.pth'}.")
+    if path.suffix == ".safetensors":
+        raise UserError(
+            f"{path} would not be a safetensors file. Name it .pth, or use --format transformers."
+        )
     with atomic(path) as aside:
         dac_file.write(weights.model, weights.generator, aside)
         loaded = DAC.load(aside, strict=True).eval()

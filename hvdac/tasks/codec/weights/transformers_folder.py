@@ -34,7 +34,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise UserError("This needs transformers. Run `pip install transformers`.") from error
+        raise UserError("This needs transformers. Run `pip install 'transformers>=5'`.") from error
     transformers.utils.logging.disable_progress_bar()
     return transformers
 
