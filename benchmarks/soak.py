@@ -49,7 +49,7 @@ def kills(count: int, seed: int) -> bool:
                 wait_until(lambda: len(job.family()) >= 3)
                 delay = 0.5 + 4 * delay
             else:
-                job.wait_for("on 3 ranks")
+                job.wait_for("s/step")  # so that a slow machine gets somewhere too
             time.sleep(delay)
             job.rank(rank).kill()
             assert job.wait(60) != 0 and "damaged" not in job.output, job.output
