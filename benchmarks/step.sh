@@ -18,8 +18,10 @@ for case; do
         hvdac benchmark $full --train "$wide" --set threads=2 --precision fp32 --json \
             --set recompute=$on --baseline none
     done ;;
-    tiny) hvdac benchmark tiny --batch-size 8 --train "$narrow" --set threads=1 --precision fp32 \
-        --steps 30 --json ;;
+    tiny) for precision in fp32 bf16; do
+        hvdac benchmark tiny --batch-size 8 --train "$narrow" --set threads=1 --json \
+            --precision $precision --steps 30
+    done ;;
     ranks) timeout 1800 horovodrun -np 2 hvdac benchmark $full --train "$wide" --set threads=1 \
         --precision fp32 --json ;;
     *) echo "There is no case $case." >&2; exit 2 ;;

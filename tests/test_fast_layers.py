@@ -69,12 +69,30 @@ CONVOLUTIONS = {
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.parametrize("as_if_wide", [False, True])
-def test_convolutions(name, as_if_wide, monkeypatch):
+@pytest.mark.parametrize("as_if_amd", [False, True])
+def test_convolutions(name, as_if_wide, as_if_amd, monkeypatch):
+    for module in (convolution, products):
+        monkeypatch.setattr(module, "mkl_is_slow", lambda: as_if_amd)
     if as_if_wide:
         monkeypatch.setattr(products, "_PATCH_VALUES", 1)
         monkeypatch.setattr(convolution, "_WIDE", 33 if name == "band" else 32)
     make, shape = CONVOLUTIONS[name]
     compare(make(), torch.randn(shape), Layers())
+
+
+def test_onednn_is_given_dense_matrices_alone(monkeypatch):
+    """It multiplies others rightly, but a step then takes many minutes."""
+    real, dense = torch.ops.mkldnn._linear_pointwise, []
+
+    def watched(x, weight, *rest):
+        dense.append(weight.is_contiguous() or weight.T.is_contiguous())
+        return real(x, weight, *rest)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched)
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    make, shape = CONVOLUTIONS["Winograd"]
+    compare(make(), torch.randn(shape), Layers())
+    assert set(dense) == {True}
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)

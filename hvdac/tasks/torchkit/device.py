@@ -75,10 +75,18 @@ def choose_dtype(cluster: Cluster, compute: Compute, device: torch.device) -> to
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-@functools.cache
 def cpu_has_bf16() -> bool:
-    flags = Path("/proc/cpuinfo").read_text().split()
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_facts())
+
+
+def mkl_is_slow() -> bool:
+    """torch multiplies matrices with MKL, which oneDNN outruns on AMD's CPUs with AVX-512."""
+    return {"AuthenticAMD", "avx512f"} <= _cpu_facts()
+
+
+@functools.cache
+def _cpu_facts() -> frozenset[str]:
+    return frozenset(Path("/proc/cpuinfo").read_text().split())
 
 
 def _thread_share(cluster: Cluster) -> int:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from hvdac.tasks.codec.fast import products, winograd
 from hvdac.tasks.codec.fast.products import Geometry
-from hvdac.tasks.torchkit.device import cpu_has_bf16
+from hvdac.tasks.torchkit.device import cpu_has_bf16, mkl_is_slow
 
 _NARROW = 32  # channels; from here up, oneDNN's weight gradients are 2 to 10 times too slow
+_NARROW_ON_AMD = 192  # where they are quicker, and MKL's products slower
 _WINOGRAD = 192  # channels; from here up, the products saved outweigh the transforms
 _WIDE = 512  # channels; from here up, oneDNN spends much of its time re-laying the weights
 
@@ -22,7 +23,7 @@ _WIDE = 512  # channels; from here up, oneDNN spends much of its time re-laying 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry) -> Tensor:
     if x.is_cuda:
         return _library(x, weight, bias, geometry)
-    if weight.shape[1:3] == (1, 1) and _arithmetic(x) == x.dtype:
+    if weight.shape[1:3] == (1, 1) and _arithmetic(x) == x.dtype and not mkl_is_slow():
         return F.linear(x, weight.flatten(1), bias)
     result: Tensor = _CpuConvolution.apply(x, weight, bias, geometry)
     return result
@@ -80,7 +81,7 @@ def _input_gradient(grad: Tensor, weight: Tensor, shape: torch.Size, geometry: G
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     if _suits_winograd(weight, geometry):
         return winograd.weight_gradient(x, grad, weight.shape[2], geometry.dilation[1])
-    if _channels(weight) < _NARROW:
+    if _channels(weight) < (_NARROW_ON_AMD if mkl_is_slow() else _NARROW):
         return _library_gradient(1, grad, x, weight, geometry)
     long, short = (grad, x) if geometry.transposed else (x, grad)
     return products.weight_gradient(long, short, weight.shape, geometry)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hvdac.tasks.torchkit.device import mkl_is_slow
+
 _PATCH_VALUES = 1 << 19  # gathered for one product: few enough to stay in the cache
 
 
@@ -16,15 +18,28 @@ class Geometry(NamedTuple):
     transposed: bool = False
 
 
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for one matrix b or a stack as long as a's. It has no gradient."""
+    if a.dtype != torch.float32 or not mkl_is_slow():
+        return a @ b
+    if b.ndim == 3:
+        return torch.stack([multiply(*pair) for pair in zip(a, b, strict=True)])
+    if not (b.is_contiguous() or b.T.is_contiguous()):
+        b = b.clone()  # with gaps between its rows, oneDNN takes a kernel hundreds of times slower
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return product
+
+
 def gather(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """A convolution of height 1."""
-    return _patches(x, weight.shape[2], geometry).flatten(3).contiguous() @ weight.flatten(1).T
+    patches = _patches(x, weight.shape[2], geometry).flatten(3).contiguous()
+    return multiply(patches, weight.flatten(1).T)
 
 
 def scatter(y: Tensor, weight: Tensor, width: int, geometry: Geometry) -> Tensor:
     """The transpose of `gather`, for an x of this width."""
     (_, stride), (_, padding), (_, gap), _ = geometry
-    parts = (y @ weight.flatten(1)).unflatten(3, weight.shape[2:])
+    parts = multiply(y, weight.flatten(1)).unflatten(3, weight.shape[2:])
     total = torch.zeros(*y.shape[:2], width + 2 * padding, weight.shape[3])
     for tap, part in enumerate(parts.unbind(3)):
         total[:, :, tap * gap :: stride][:, :, : y.shape[2]].add_(part)

@@ -10,6 +10,8 @@ import functools
 import torch
 from torch import Tensor
 
+from hvdac.tasks.codec.fast.products import multiply
+
 _TILE = 4  # outputs; longer tiles need more points, and lose accuracy
 _POINTS = (0, 1, -1, 1 / 2, -1 / 2, 2, -2, 3 / 4, -4 / 3)  # and infinity
 
@@ -55,13 +57,13 @@ def _tiles(x: Tensor, transform: Tensor, margin: int, gap: int) -> Tensor:
     padded = torch.cat([zeros[:, :, :before], x, zeros], 2) if after else x
     # Under dilation, every `gap`-th step is a sequence of its own.
     tiles = padded.reshape(batch, -1, gap * channels).unfold(1, _TILE + 2 * margin, _TILE)
-    return (transform @ tiles.movedim(3, 0).flatten(1)).view(len(transform), -1, channels)
+    return multiply(transform, tiles.movedim(3, 0).flatten(1)).view(len(transform), -1, channels)
 
 
 def _convolve(x: Tensor, weights: Tensor, gap: int) -> Tensor:
     taps = len(weights) - _TILE + 1
     for_input, _, for_output = _transforms(taps)
-    at_points = _tiles(x, for_input, taps // 2, gap) @ weights
+    at_points = multiply(_tiles(x, for_input, taps // 2, gap), weights)
     channels = weights.shape[2]
-    outputs = (for_output.T @ at_points.flatten(1)).view(_TILE, len(x), -1, gap * channels)
+    outputs = multiply(for_output.T, at_points.flatten(1)).view(_TILE, len(x), -1, gap * channels)
     return outputs.movedim(0, 2).reshape(len(x), 1, -1, channels)[:, :, : x.shape[2]].contiguous()
