@@ -2,6 +2,8 @@
 
 import functools
 import math
+from array import array
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -74,25 +76,26 @@ def loudness(samples: np.ndarray, rate: int) -> float:
     weighted = Weighting(rate)(padded)[:length]
     window, hop = int(0.4 * rate), int(0.4 * rate * 0.25)
     parts = (weighted[start : start + window] for start in _starts(length, window, hop))
-    return _gated([float(part @ part) / window for part in parts])
+    return _gated(float(part @ part) / window for part in parts)
 
 
 def loudness_of_blocks(power: np.ndarray, per_second: float) -> float:
     """The same to the nearest block, from the mean squares of blocks of weighted samples."""
     window, hop = round(0.4 * per_second), round(0.1 * per_second)
     starts = _starts(max(len(power), window + hop), window, hop)
-    return _gated([float(power[start : start + window].sum()) / window for start in starts])
+    return _gated(float(power[start : start + window].sum()) / window for start in starts)
 
 
 def _starts(length: int, window: int, hop: int) -> range:
     return range(0, length - window + hop, hop)
 
 
-def _gated(powers: list[float]) -> float:
-    if not (heard := [power for power in powers if power > _GATE]):
+def _gated(powers: Iterator[float]) -> float:
+    heard = array("d", (power for power in powers if power > _GATE))  # hours of them, at times
+    if not heard:
         return SILENCE
     floor = sum(heard) / len(heard) / 10
-    loud = [power for power in heard if power > floor]
+    loud = array("d", (power for power in heard if power > floor))
     return _OFFSET + 10 * math.log10(sum(loud) / len(loud))
 
 

@@ -1,5 +1,6 @@
 """Writes a store's HDF5 files in bounded memory."""
 
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,8 @@ from hvdac.data.spectra import LogMel
 from hvdac.data.store import BLOCK, FORMAT
 from hvdac.files import atomic
 
-_BUFFER_BYTES = 4 << 20
+_BUFFER_BYTES = 1 << 20
+_CHUNK_CACHE_BYTES = 1 << 18  # for each dataset: only its last chunk is written twice
 
 
 class _Forgiving:
@@ -42,7 +44,9 @@ def new_hdf5(path: Path) -> Iterator[h5py.File]:
     with atomic(path) as aside:
         target = _Forgiving(aside)
         try:
-            with h5py.File(target, "w", libver=("v110", "v110")) as file:
+            with h5py.File(
+                target, "w", libver=("v110", "v110"), rdcc_nbytes=_CHUNK_CACHE_BYTES
+            ) as file:
                 file.attrs["format"] = FORMAT
                 yield file
         finally:
@@ -120,7 +124,7 @@ class AudioWriter:
         log_mel = LogMel(self._rate, self._bands) if self._bands else None
         mel_start = self._columns["mel"].length if log_mel else 0
         span = round(0.1 * self._rate / BLOCK)  # blocks in one step of the loudness meter
-        steps = []
+        steps = array("f")
         for samples, last in _regrouped(pieces, 16 * span * BLOCK):
             row["length"] += len(samples)
             if log_mel:
@@ -135,8 +139,8 @@ class AudioWriter:
                 self._columns[name].append(values)
             digest.update(integers.data)
             digest.update(scale.data)
-            steps.append(_rows(power, span).mean(axis=1))
-        row["loudness"] = loudness_of_blocks(np.concatenate([[], *steps]), 10)
+            steps.extend(_rows(power, span).mean(axis=1))
+        row["loudness"] = loudness_of_blocks(np.asarray(steps), 10)
         row["digest"] = digest.intdigest()
         if log_mel:
             row |= {"mel_start": mel_start, "mel_length": self._columns["mel"].length - mel_start}
