@@ -13,7 +13,8 @@ for case; do
     fp32) hvdac benchmark $full --train "$wide" --set threads=2 --precision fp32 --json ;;
     bf16) hvdac benchmark $full --train "$wide" --set threads=2 --precision bf16 --json \
         --baseline stock --baseline autocast ;;
-    compile) hvdac benchmark $full --train "$wide" --set threads=2 --json --baseline compile ;;
+    compile) hvdac benchmark $full --train "$wide" --set threads=2 --precision bf16 --json \
+        --baseline compile ;;
     recompute) for on in false true; do
         hvdac benchmark $full --train "$wide" --set threads=2 --precision fp32 --json \
             --set recompute=$on --baseline none
