@@ -16,9 +16,10 @@ from support import HVDAC, TOY, Job, cli, losses, need_root, run, wait_until
 AWKWARD = 'it\'s "a" $(touch sprung) `touch sprung` 100%j #é;'
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def two_free_ports():
+    """Both are held at once, or the kernel may give the same one twice."""
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        return a.getsockname()[1], b.getsockname()[1]
 
 
 @pytest.fixture
@@ -29,9 +30,10 @@ def slurm(monkeypatch):
         home.chmod(0o755)
         (home / "key").write_bytes(os.urandom(64))
         (home / "key").chmod(0o600)
+        controller, node = two_free_ports()
         settings = f"""
             ClusterName=test SlurmctldHost=localhost SlurmUser=root
-            SlurmctldPort={free_port()} SlurmdPort={free_port()}
+            SlurmctldPort={controller} SlurmdPort={node}
             AuthInfo=socket={home}/munge,cred_expire=5 CommunicationParameters=NoInAddrAny
             ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
             StateSaveLocation={home}/state SlurmdSpoolDir={home}/spool
