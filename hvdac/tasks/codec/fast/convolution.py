@@ -15,7 +15,7 @@ from hvdac.tasks.codec.fast.products import Geometry
 from hvdac.tasks.torchkit.device import cpu_has_bf16, mkl_is_slow
 
 _NARROW = 32  # channels; from here up, oneDNN's weight gradients are 2 to 10 times too slow
-_NARROW_ON_AMD = 192  # where they are quicker, and MKL's products slower
+_NARROW_ON_AMD = 192  # the same limit where `mkl_is_slow`: below it, oneDNN's are no slower
 _WINOGRAD = 192  # channels; from here up, the products saved outweigh the transforms
 _WIDE = 512  # channels; from here up, oneDNN spends much of its time re-laying the weights
 
