@@ -1,0 +1,49 @@
+"""Whatever a release offered is still offered. released/interface.py says what is compared."""
+
+import contextlib
+import json
+
+import pytest
+from released import interface
+
+import hvdac
+from hvdac.cli import main
+
+RELEASES = sorted(interface.HERE.glob("*.json"))
+
+
+def broken(released, today, path=()):
+    """The paths at which `released` is not a subset of `today`."""
+    if not (isinstance(released, dict) and isinstance(today, dict)):
+        return [] if released == today else [path]
+    found = []
+    for key, value in released.items():
+        if key in today:
+            found += broken(value, today[key], (*path, key))
+        elif key != "choices":  # a flag that now takes any text still takes its old choices
+            found.append((*path, key))
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:Empty filters")
+def test_every_release_is_a_subset_of_today():
+    today = interface.describe()
+    assert RELEASES
+    for release in RELEASES:
+        assert broken(json.loads(release.read_text()), today) == [], release.stem
+
+
+def test_a_removed_name_or_a_new_required_argument_is_noticed(store, monkeypatch):
+    released = json.loads((interface.HERE / "0.1.0.json").read_text())
+    monkeypatch.setattr(hvdac, "__all__", [name for name in hvdac.__all__ if name != "Mean"])
+    monkeypatch.setattr(hvdac.Store, "mel", lambda self, number, bands: None)
+    with contextlib.chdir(store.parent):
+        (store.parent / "store").symlink_to(store)
+        today = json.loads(json.dumps(interface.python_api()))
+    assert broken(released["python"], today) == [("Mean",), ("Store", "mel", "required")]
+
+    stop, report = (main.hvdac.commands[name] for name in ("stop", "report"))
+    monkeypatch.delitem(main.hvdac.commands, stop.name)
+    monkeypatch.setattr(report, "params", [one for one in report.params if one.name != "out"])
+    found = broken(released["commands"], interface.commands(main.hvdac))
+    assert found == [("report", "--out"), ("stop",)]
