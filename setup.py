@@ -20,7 +20,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["hvdac", "hvdac.*"]),
-    package_data={"hvdac": ["presets/*.yaml", "report/*.html", "py.typed"]},
+    package_data={"hvdac": ["config/presets/*.yaml", "report/*.html", "py.typed"]},
     entry_points={"console_scripts": ["hvdac = hvdac.__main__:main"]},
     install_requires=[
         "torch>=2.14,<2.15",  # Horovod is compiled against it: the range is what is tested
@@ -34,13 +34,14 @@ setup(
         "matplotlib",
         "numpy>=2",
         "psutil",
-        "pydantic>=2.7",
+        "pydantic>=2.12",
         "pystoi",
         "pyyaml",
         "rich",
         "safetensors",
         "soundfile>=0.13",
         "soxr",
+        "tabulate",
         "tensorboard",
         "xxhash>=3",
     ],
@@ -58,6 +59,7 @@ setup(
             "ruff",
             "types-psutil",
             "types-PyYAML",
+            "types-tabulate",
         ],
     },
 )

@@ -38,13 +38,13 @@ def train(args: argparse.Namespace, variant: str, seed: int) -> dict[str, float]
     import torch
 
     from hvdac import Store
-    from hvdac.cli.training import make_context
     from hvdac.cluster.protocol import OneProcess
-    from hvdac.config import load_config
+    from hvdac.config.loading import load_config
     from hvdac.engine.metrics import gather
-    from hvdac.settings import override
     from hvdac.tasks.codec.stock import StockStep
     from hvdac.tasks.codec.task import CodecTask
+    from hvdac.util.settings import override
+    from hvdac.workflows.train import make_context
 
     changes = [*VARIANTS[variant], f"seed={seed}", "threads=1", "precision=fp32", "device=cpu"]
     config = load_config("tiny", *map(override, changes))

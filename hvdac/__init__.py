@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from hvdac.engine.schedule import Schedule
     from hvdac.engine.task import Audio, Mean, Task
     from hvdac.engine.trainer import Trainer
-    from hvdac.errors import UserError
     from hvdac.tasks.context import Compute, Context
+    from hvdac.util.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,7 +38,7 @@ _HOMES = {
     "Store": "data.store",
     "Task": "engine.task",
     "Trainer": "engine.trainer",
-    "UserError": "errors",
+    "UserError": "util.errors",
     "joined": "cluster.launcher",
 }
 

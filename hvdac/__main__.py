@@ -2,7 +2,7 @@
 
 import sys
 
-from hvdac import signals
+from hvdac.util import signals
 
 
 def main() -> None:

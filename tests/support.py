@@ -19,14 +19,14 @@ import yaml
 
 from hvdac import Store
 from hvdac.cli.main import run as run_cli
-from hvdac.cli.training import make_context
 from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags, search_path
-from hvdac.config import load_config
+from hvdac.config.loading import load_config
 from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
-from hvdac.settings import override, parse
+from hvdac.util.settings import override, parse
+from hvdac.workflows.train import make_context
 
 ROOT = Path(__file__).parents[1]
 TOY = ROOT / "tests/toy.yaml"

@@ -14,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
 from hvdac.engine.checkpoints import digest
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import padded_length, reconstruct
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import Batch
 from hvdac.tasks.codec.weights.sources import load
-from hvdac.tasks.torchkit.device import Stopwatch
-from hvdac.tasks.torchkit.optimizer import AdamW, Optimizer
+from hvdac.torchkit.device import Stopwatch
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.torchkit.optimizer import AdamW, Optimizer
 
 
 def flat(tensors):

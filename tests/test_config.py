@@ -11,8 +11,8 @@ from support import ROOT, cli, run
 
 import hvdac
 from hvdac import UserError
-from hvdac.config import load_config
-from hvdac.settings import override, plain
+from hvdac.config.loading import load_config
+from hvdac.util.settings import override, plain
 
 
 def load(name, *changes):

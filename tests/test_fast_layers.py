@@ -12,16 +12,16 @@ from dac.model.discriminator import MPD, MRD, WNConv2d
 from dac.nn.layers import Snake1d, WNConv1d, WNConvTranspose1d
 from support import voice
 
-from hvdac.config import load_config
-from hvdac.settings import plain
+from hvdac.config.loading import load_config
 from hvdac.tasks.codec.discriminator import judge
-from hvdac.tasks.codec.fast import convolution, products
-from hvdac.tasks.codec.fast.layers import Layers
-from hvdac.tasks.codec.fast.pointwise import Distance, compile_kernels
 from hvdac.tasks.codec.generator import reconstruct
 from hvdac.tasks.codec.spectra import mel_distance
 from hvdac.tasks.codec.stock import stock_mel_distance
-from hvdac.tasks.torchkit.kernels import Kernel
+from hvdac.torchkit.kernels import convolution, products
+from hvdac.torchkit.kernels.compiled import Kernel
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.torchkit.kernels.pointwise import Distance, compile_kernels
+from hvdac.util.settings import plain
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ from support import cli, voice, write
 
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import reconstruct
+from hvdac.torchkit.kernels.layers import Layers
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from hvdac import Store, UserError
 from hvdac.data import corpus as listing
 from hvdac.data import store as reader
 from hvdac.data.recipe import Recipe, groups_of
-from hvdac.settings import parse, read_yaml
+from hvdac.util.settings import parse, read_yaml
 
 
 @pytest.fixture(scope="module")

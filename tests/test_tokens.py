@@ -9,11 +9,11 @@ from dac import DAC
 from support import MICRO, cli, mpirun, run, stock_model, voice
 
 from hvdac import Store, UserError
-from hvdac.cli import tokenizing
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference, tokens
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.weights.sources import load
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.workflows import tokenize as tokenizing
 
 
 @torch.no_grad()

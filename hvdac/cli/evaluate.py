@@ -12,9 +12,9 @@ import click
 from hvdac.cli.options import COUNT, PATH, Device, as_json, checkpoint, device
 from hvdac.cluster.launcher import joined
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.console import say, table
-from hvdac.errors import UserError
-from hvdac.files import atomic, writing
+from hvdac.util.console import say, table
+from hvdac.util.errors import UserError
+from hvdac.util.files import atomic, writing
 
 if TYPE_CHECKING:
     from hvdac.data.store import Store
@@ -128,7 +128,7 @@ def _score_recogniser(
 ) -> Result:
     from hvdac.tasks.context import Compute
     from hvdac.tasks.ctc.evaluation import evaluate_recogniser
-    from hvdac.tasks.torchkit.device import choose_device
+    from hvdac.torchkit.device import choose_device
 
     model.to(choose_device(cluster, Compute(device=device), tuned=False))
     return evaluate_recogniser(model, store, recordings, cluster)

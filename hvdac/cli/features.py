@@ -8,8 +8,8 @@ import click
 
 from hvdac.cli.options import COUNT, PATH, Device, as_json, checkpoint, device
 from hvdac.cluster.launcher import joined
-from hvdac.console import Progress, say
-from hvdac.errors import UserError
+from hvdac.util.console import Progress, say
+from hvdac.util.errors import UserError
 
 
 @click.group()
@@ -54,9 +54,9 @@ def extract(
         raise click.UsageError("Give either SOURCES or --recipe.")
     if sources and flags["sample_rate"] is None:
         raise click.UsageError("Give --sample-rate: 44100 for dac-44khz, 16000 for tiny.")
-    from hvdac.cli.extraction import extract_stores
     from hvdac.data.recipe import Recipe, groups_of
-    from hvdac.settings import parse, read_yaml
+    from hvdac.util.settings import parse, read_yaml
+    from hvdac.workflows.extract import extract_stores
 
     with joined(horovod=False) as cluster:
         values = read_yaml(recipe) if recipe else {"groups": groups_of(sources)}
@@ -89,7 +89,7 @@ def tokenize(
     ranks. If it is killed, the same command carries on.
     """
     with joined(horovod=False) as cluster:
-        from hvdac.cli.tokenizing import tokenize_store
+        from hvdac.workflows.tokenize import tokenize_store
 
         tokenize_store(cluster, model, checkpoint, store, out, not keep_level, overwrite, device)
 

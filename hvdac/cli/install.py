@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from hvdac.cli.options import as_json
-from hvdac.console import Progress, say
-from hvdac.errors import MISTAKE
+from hvdac.util.console import Progress, say
+from hvdac.util.errors import MISTAKE
 
 
 @click.command("install-horovod")

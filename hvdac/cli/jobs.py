@@ -9,7 +9,7 @@ import click
 
 from hvdac.cli import train
 from hvdac.cli.options import COUNT, Duration
-from hvdac.console import say
+from hvdac.util.console import say
 
 _PASS_ON = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
@@ -65,10 +65,10 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
 
     The job saves before its time limit, and requeues itself until the run is finished.
     """
-    from hvdac.cli.training import Paths, check_request, fine_tuning
     from hvdac.cluster import slurm
     from hvdac.data.store import read_header
-    from hvdac.files import fingerprint
+    from hvdac.util.files import fingerprint
+    from hvdac.workflows.train import Paths, check_request, fine_tuning
 
     words = list(arguments[arguments[0] == "train" :])
     with train.train.make_context("hvdac train", list(words)) as parsed:

@@ -8,8 +8,8 @@ import click
 from hvdac import __version__
 from hvdac.cli import evaluate, features, install, jobs, models, runs, train
 from hvdac.cluster.launcher import let_rank_zero_speak
-from hvdac.console import say
-from hvdac.errors import INTERRUPTED, MISTAKE, UserError
+from hvdac.util.console import say
+from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError, explaining_paths
 
 _COMMANDS = (
     features.features,
@@ -43,17 +43,16 @@ def run() -> int:
     # The `dac` package uses parts of torch that are deprecated, which a user cannot change.
     warnings.filterwarnings("ignore", r".*torch\.(nn\.utils\.weight_norm|jit\.script)")
     try:
-        return int(hvdac.main(prog_name="hvdac", standalone_mode=False) or 0)
+        with explaining_paths():
+            return int(hvdac.main(prog_name="hvdac", standalone_mode=False) or 0)
     except click.Abort:
         say("Interrupted.")
         return INTERRUPTED
     except click.ClickException as error:
         let_rank_zero_speak()
         error.show()
+        return MISTAKE
     except UserError as error:
         let_rank_zero_speak()
         say(f"Error: {error}")
         return error.status
-    except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-        say(f"Error: {error.filename}: {error.strerror}. Check the path and its permissions.")
-    return MISTAKE

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from hvdac.cli.options import PATH, Device, checkpoint, device
-from hvdac.console import say
-from hvdac.errors import UserError
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
 
 
 @click.command()
@@ -47,9 +47,9 @@ def reconstruct(
 
     from hvdac.cluster.protocol import OneProcess
     from hvdac.data.decode import read_whole
-    from hvdac.files import atomic
     from hvdac.tasks.codec.inference import ready, reconstruct_recording
     from hvdac.tasks.codec.weights.sources import load
+    from hvdac.util.files import atomic
 
     targets: dict[Path, Path] = {}
     inputs = {source.resolve() for source in audio}

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from hvdac.cli.options import PATH, as_json
-from hvdac.console import clock, say
-from hvdac.errors import UserError
+from hvdac.util.console import clock, say
+from hvdac.util.errors import UserError
 
 
 @click.command()
@@ -52,8 +52,8 @@ def _describe(run: Path, found: dict[str, Any]) -> str:
 @click.option("--out", type=PATH, help="The page to write.  [default: RUN/report.html]")
 def report(run: Path, out: Path | None) -> None:
     """Write one HTML page of a run's curves and sounds, which needs no other file."""
-    from hvdac.files import atomic
     from hvdac.report.page import render
+    from hvdac.util.files import atomic
 
     page, out = render(run), out or run / "report.html"
     with atomic(out) as aside:

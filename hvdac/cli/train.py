@@ -9,10 +9,10 @@ import click
 
 from hvdac.cli.options import COUNT, PATH, Duration, as_json
 from hvdac.cluster.launcher import joined
-from hvdac.errors import INTERRUPTED
+from hvdac.util.errors import INTERRUPTED
 
 if TYPE_CHECKING:
-    from hvdac.config import Config
+    from hvdac.config.loading import Config
 
 
 def _config_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,8 +28,8 @@ def _config_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def load(name: str, sets: tuple[str, ...], **flags: Any) -> "Config":
-    from hvdac.config import load_config
-    from hvdac.settings import override
+    from hvdac.config.loading import load_config
+    from hvdac.util.settings import override
 
     given = {key: value for key, value in flags.items() if value not in (None, ())}
     return load_config(name, *map(override, sets), given)
@@ -81,7 +81,7 @@ def train(
     if settings["steps"] and settings["epochs"]:
         raise click.UsageError("Give either --steps or --epochs.")
     with joined() as cluster:
-        from hvdac.cli.training import Paths, run_training
+        from hvdac.workflows.train import Paths, run_training
 
         paths = Paths(stores, valid, test, out, init)
         finished = run_training(cluster, load(name, **settings), paths, profile)
@@ -94,7 +94,7 @@ def train(
 @_config_options
 def config(name: str, **settings: Any) -> None:
     """Print every setting of CONFIG, as a YAML file that `train` takes."""
-    from hvdac.settings import to_yaml
+    from hvdac.util.settings import to_yaml
 
     click.echo(to_yaml(load(name, **settings).values()), nl=False)
 
@@ -127,7 +127,7 @@ def benchmark(
     The batch is 4 for each rank, unless --batch-size is given.
     """
     with joined() as cluster:
-        from hvdac.cli.benchmarking import compare, describe
+        from hvdac.workflows.benchmark import compare, describe
 
         loaded = load(name, (f"batch_size={4 * cluster.size}", *settings.pop("sets")), **settings)
         figures = compare(cluster, loaded, store, timed, [b for b in baselines if b != "none"])

@@ -1,12 +1,13 @@
 """The cluster of a job under MPI: Horovod sums arrays, and mpi4py carries everything else."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from hvdac.cluster.watchdog import Watchdog
-from hvdac.errors import UserError
+from hvdac.util.errors import UserError
 
 T = TypeVar("T")
 
@@ -43,6 +44,8 @@ class MpiCluster:
         self._horovod: Any = None
 
     def start_horovod(self) -> None:
+        if self._horovod:
+            return
         # Which tensors Horovod fuses depends on timing, and changes the order of the sums.
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
         # Its thread polls the other ranks each cycle; the default of 1 ms takes CPU from the step.
@@ -97,4 +100,5 @@ class MpiCluster:
             self._horovod.shutdown()
 
     def fail(self, message: str, status: int) -> NoReturn:
+        sys.stdout.flush()
         self._watchdog.fail(message, status)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdac.cluster.supervisor import mpirun_flags
-from hvdac.errors import INTERRUPTED, MISTAKE, UserError
-from hvdac.files import atomic, is_locked, write_json
+from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError
+from hvdac.util.files import atomic, is_locked, write_json
 
 SCRIPT, LOG, JOB, _CRASHES = "job.sbatch", "slurm.log", "job.json", ".crashes"
 _ENDED = "no longer in the queue"

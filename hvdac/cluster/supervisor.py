@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from hvdac.cluster.build import APT_LINE, mpi_version
-from hvdac.console import say
-from hvdac.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
+from hvdac.util.console import say
+from hvdac.util.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
 
 # Ranks on other nodes get a bare environment unless these are passed on.
 _EXPORTED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from hvdac.console import say
-from hvdac.errors import CRASHED
+from hvdac.util.console import say
+from hvdac.util.errors import CRASHED
 
 _TICK = 0.25
 _BEAT, _FAILURE = 1, 2  # message tags

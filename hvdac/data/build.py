@@ -25,8 +25,8 @@ from hvdac.data.store import (
     shard_name,
 )
 from hvdac.data.writer import Column, new_hdf5
-from hvdac.errors import UserError
-from hvdac.files import checksum, remove_partials, write_json, writing
+from hvdac.util.errors import UserError
+from hvdac.util.files import checksum, remove_partials, write_json, writing
 
 _TEXT = h5py.string_dtype()
 COLUMNS = {

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hvdac.data.manifests import Listed, read_manifest
 from hvdac.data.recipe import Recipe
-from hvdac.errors import UserError
+from hvdac.util.errors import UserError
 
 MAX_RECORDINGS = 10_000_000
 

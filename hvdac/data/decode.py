@@ -11,8 +11,8 @@ import av
 import numpy as np
 import soundfile
 
-from hvdac.console import say
-from hvdac.errors import UserError
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
 
 _FRAMES = 1 << 18
 _UNKNOWN_LENGTH = 2**63 - 1

@@ -1,5 +1,6 @@
 """Turns a corpus's entries into shards: decode once, make mono, resample."""
 
+import io
 import json
 import math
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import soxr
 
@@ -15,10 +17,10 @@ from hvdac.data.build import Job, StoreBuild, strict_error
 from hvdac.data.corpus import Entry, list_corpus
 from hvdac.data.decode import AudioFile, Undecodable
 from hvdac.data.recipe import Recipe
-from hvdac.data.store import HEADER
+from hvdac.data.store import BLOCK, HEADER
 from hvdac.data.writer import AudioWriter, new_hdf5
-from hvdac.errors import UserError
-from hvdac.files import fingerprint
+from hvdac.util.errors import UserError
+from hvdac.util.files import fingerprint
 
 _MAX_ENTRIES = 20_000  # in a shard
 _MAX_SAMPLE = 1e12  # squares of larger values overflow float32
@@ -201,3 +203,13 @@ def resampled(pieces: Iterator[np.ndarray], source: int, target: int) -> Iterato
     for piece in pieces:
         yield stream.resample_chunk(piece)
     yield stream.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def as_stored(samples: np.ndarray, source_rate: int, rate: int) -> tuple[np.ndarray, float]:
+    """Returns mono audio [samples] as a store at `rate` would give it back, and its loudness."""
+    with h5py.File(io.BytesIO(), "w") as file:
+        writer = AudioWriter(file, rate, None)
+        row = writer.add(resampled(iter([samples]), source_rate, rate))
+        writer.flush()
+        blocks = file["samples"][:].reshape(-1, BLOCK) * file["scale"][:][:, None]
+    return blocks.ravel()[: row["length"]], float(np.float32(row["loudness"]))

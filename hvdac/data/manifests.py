@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdac.errors import UserError
-from hvdac.files import read_text
+from hvdac.util.errors import UserError
+from hvdac.util.files import read_text
 
 _PATH_KEYS = ("audio_filepath", "path")
 _TEXT_KEYS = ("text", "sentence", "transcript")

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from hvdac.errors import UserError
-from hvdac.settings import Count, Decay, Positive, SampleRate
+from hvdac.util.errors import UserError
+from hvdac.util.settings import Count, Decay, Positive, SampleRate
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import numpy as np
 from hvdac.data.loudness import level, loudness_of_blocks
 from hvdac.data.spectra import shift_phase
 from hvdac.data.store import BLOCK, Store
-from hvdac.errors import UserError
-from hvdac.settings import Count, Decibels, Positive, Weight
+from hvdac.util.errors import UserError
+from hvdac.util.settings import Count, Decibels, Positive, Weight
 
 _MAX_CYCLE = 100_000  # turns; weights are met to one part in this many
 

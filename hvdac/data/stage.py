@@ -12,8 +12,8 @@ from hvdac.data.store import (
     file_problem,
     read_header,
 )
-from hvdac.errors import UserError
-from hvdac.files import atomic, checksum, locked, remove_partials, writing
+from hvdac.util.errors import UserError
+from hvdac.util.files import atomic, checksum, locked, remove_partials, writing
 
 _CHECKED_AT_START = 1 << 30  # bytes a rank; beyond that, each read checks its own chunk
 
@@ -23,7 +23,7 @@ def stage(store: Path, destination: Path, report: Callable[[int], None]) -> int:
     header = read_header(store)
     check_destination(destination)
     # Nodes may share the destination: each then waits its turn, and finds the work done.
-    with locked(destination, patience=float("inf")), writing(destination):
+    with locked(destination, timeout=float("inf")), writing(destination):
         if (destination / HEADER).exists() and _holds_another(destination, header["digest"]):
             raise UserError(
                 f"{destination} holds another store. Remove it, or choose a new folder."

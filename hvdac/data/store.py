@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from hvdac.errors import UserError
-from hvdac.files import checksum, raise_if_passing
+from hvdac.util.errors import UserError
+from hvdac.util.files import checksum, raise_if_passing
 
 FORMAT = 1
 BLOCK = 256  # samples that share a scale and a power; every recording starts on a block
@@ -53,6 +53,9 @@ class Store:
             self._index = h5py.File(self.path / INDEX, "r", locking=False)
         self.lengths, self.group_numbers = self.column("length"), self.column("group")
         self._shard_numbers, self._starts = self.column("shard"), self.column("start")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __len__(self) -> int:
         return len(self.lengths)

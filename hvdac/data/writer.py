@@ -13,7 +13,7 @@ import xxhash
 from hvdac.data.loudness import Weighting, loudness_of_blocks
 from hvdac.data.spectra import LogMel
 from hvdac.data.store import BLOCK, FORMAT
-from hvdac.files import atomic
+from hvdac.util.files import atomic
 
 _BUFFER_BYTES = 1 << 20
 _CHUNK_CACHE_BYTES = 1 << 18  # for each dataset: only its last chunk is written twice

@@ -13,10 +13,10 @@ import numpy as np
 import safetensors
 import xxhash
 
-from hvdac.console import say
 from hvdac.engine.task import State
-from hvdac.errors import UserError
-from hvdac.files import atomic, writing
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+from hvdac.util.files import atomic, writing
 
 FORMAT = 1
 _NAME = re.compile(r"step-(\d+)(?:\.best-(-?\d+\.\d+))?(?:\.milestone-([\w-]+))?\.safetensors")

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from hvdac.console import Progress, say
 from hvdac.engine import metrics
 from hvdac.engine.checkpoints import Checkpoint, Checkpoints
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Audio, State
-from hvdac.errors import UserError
-from hvdac.files import is_locked, locked, remove_partials, write_json, writing
+from hvdac.util.console import Progress, say
+from hvdac.util.errors import UserError
+from hvdac.util.files import is_locked, locked, remove_partials, write_json, writing
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
 EVENTS = "tensorboard"

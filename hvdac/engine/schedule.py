@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from hvdac.settings import Count, Positive
+from hvdac.util.settings import Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

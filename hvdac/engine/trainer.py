@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hvdac import signals
 from hvdac.cluster.protocol import Cluster, OneProcess
 from hvdac.engine.checkpoints import Checkpoint, check_state, digest
 from hvdac.engine.metrics import Pace, gather
@@ -17,7 +16,8 @@ from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Mean, Metrics, Task
-from hvdac.errors import UserError
+from hvdac.util import signals
+from hvdac.util.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import numpy as np
 from hvdac import __version__
 from hvdac.engine.checkpoints import peek
 from hvdac.engine.run import read_status
-from hvdac.errors import UserError
 from hvdac.report import plots
 from hvdac.report.history import History, read_history, verdict
+from hvdac.util.errors import UserError
 
 _SHOWN_ELSEWHERE = (
     *("time/", "memory/", "audio_per_second", "skipped"),

@@ -6,7 +6,7 @@ from typing import Literal
 
 from hvdac.cluster.protocol import Cluster, share
 from hvdac.data.store import Store
-from hvdac.settings import Count, Whole
+from hvdac.util.settings import Count, Whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
-from hvdac.errors import UserError
-from hvdac.settings import Count, Decay, Positive, SampleRate, Share, Weight, Whole
-from hvdac.tasks.torchkit.optimizer import AdamW
+from hvdac.torchkit.optimizer import AdamW
+from hvdac.util.errors import UserError
+from hvdac.util.settings import Count, Decay, Positive, SampleRate, Share, Weight, Whole
 
 SHORTEST = 2048  # samples: the longest window of the losses
 _Strides = Annotated[tuple[Annotated[int, Field(ge=2)], ...], Field(min_length=1)]

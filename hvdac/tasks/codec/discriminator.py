@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from dac.model.discriminator import MPD, MRD
 from torch import Tensor
 
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.spectra import spectrum
+from hvdac.torchkit.kernels.layers import Layers
 
 
 def judge(layers: Layers, critic: MPD | MRD, audio: Tensor) -> tuple[Tensor, list[Tensor]]:

@@ -11,13 +11,13 @@ import torch
 from dac import DAC
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.console import Progress
 from hvdac.data.store import Store
 from hvdac.tasks.codec.codebooks import count_codes, entropy
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import at_bitrates
 from hvdac.tasks.codec.inference import levelling
 from hvdac.tasks.codec.scores import SCORES
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.util.console import Progress
 
 # Longer recordings go in equal pieces: PESQ's tables hold 50 utterances, of 0.4 s at the least.
 _PIECE_SECONDS = 20

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from dac import DAC
 from torch import Tensor
 
-from hvdac.tasks.codec.fast.layers import Layers, normalised
+from hvdac.torchkit.kernels.layers import Layers, normalised
 
 
 class Quantized(NamedTuple):

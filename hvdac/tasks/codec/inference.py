@@ -14,11 +14,11 @@ from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import level, loudness
 from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import encode, quantize, reconstruct
 from hvdac.tasks.codec.weights.sources import Weights
 from hvdac.tasks.context import Compute
-from hvdac.tasks.torchkit.device import choose_device
+from hvdac.torchkit.device import choose_device
+from hvdac.torchkit.kernels.layers import Layers
 
 _CHUNK_SECONDS = 4
 _READ = 1 << 22  # samples

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from hvdac.tasks.codec.config import CodecConfig
 from hvdac.tasks.codec.discriminator import judge
-from hvdac.tasks.codec.fast.layers import Layers
-from hvdac.tasks.codec.fast.pointwise import Distance
 from hvdac.tasks.codec.generator import Quantized
 from hvdac.tasks.codec.spectra import mel_distance
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.torchkit.kernels.pointwise import Distance
 
 
 def discriminator_backward(

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from hvdac.console import say
 from hvdac.engine.checkpoints import peek
-from hvdac.settings import parse, plain
 from hvdac.tasks.codec.config import CodecConfig, Model, Origin
 from hvdac.tasks.codec.weights.sources import Weights, load
+from hvdac.util.console import say
+from hvdac.util.settings import parse, plain
 
 
 def find_origin(

@@ -11,9 +11,9 @@ import numpy as np
 import soxr
 import torch
 
-from hvdac.errors import UserError
 from hvdac.tasks.codec import spectra
 from hvdac.tasks.codec.config import SHORTEST
+from hvdac.util.errors import UserError
 
 _EXTRAS = {"pesq": "pesq", "visqol": "'visqol-python[accel]'"}  # module: what pip installs
 

@@ -9,8 +9,8 @@ from dac.model import Discriminator
 from dac.nn import loss
 from torch import Tensor
 
-from hvdac.settings import plain
 from hvdac.tasks.codec.config import CodecConfig
+from hvdac.util.settings import plain
 
 
 def stock_mel_distance() -> Any:

@@ -13,20 +13,20 @@ from dac import DAC
 from dac.model import Discriminator
 from torch import Tensor
 
-from hvdac.console import say
 from hvdac.data.sampler import Clips, Excerpts, keyed
 from hvdac.engine.task import Mean, Metrics, State
-from hvdac.settings import plain
 from hvdac.tasks.codec import codebooks
 from hvdac.tasks.codec.config import SHORTEST, CodecConfig, Origin
-from hvdac.tasks.codec.fast.layers import Layers, drop_cached_weights
-from hvdac.tasks.codec.fast.pointwise import compile_kernels
 from hvdac.tasks.codec.generator import Quantized, reconstruct
 from hvdac.tasks.codec.losses import discriminator_backward, generator_backward
 from hvdac.tasks.codec.validation import validate
 from hvdac.tasks.context import Context
-from hvdac.tasks.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
-from hvdac.tasks.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
+from hvdac.torchkit.kernels.layers import Layers, drop_cached_weights
+from hvdac.torchkit.kernels.pointwise import compile_kernels
+from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.util.console import say
+from hvdac.util.settings import plain
 
 _MEMORY = 0.99  # a step's factor on the counts of recent codes
 

@@ -14,10 +14,10 @@ from hvdac.data.build import COLUMNS, Job, StoreBuild
 from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
-from hvdac.files import fingerprint
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.inference import codes_in_chunks, levelling
 from hvdac.tasks.codec.weights.sources import Weights
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.util.files import fingerprint
 
 _SHARDS = 64  # at least, so that a small corpus spreads over ranks too
 _SHARD_SECONDS = 20, 1800  # a kill loses each rank one shard's work at most

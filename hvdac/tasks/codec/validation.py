@@ -10,9 +10,9 @@ from hvdac.cluster.protocol import Cluster
 from hvdac.data.sampler import Clips
 from hvdac.engine.task import Audio, Mean, Metrics
 from hvdac.tasks.codec.codebooks import count_codes, usage_metrics
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import at_bitrates, doublings
 from hvdac.tasks.codec.spectra import mel_distance
+from hvdac.torchkit.kernels.layers import Layers
 
 _PREVIEWS = 3  # clips to listen to
 _AT_ALL_BITRATES = 8  # clips; each lower bitrate costs a pass of the decoder

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hvdac.settings import Count, Decay, Positive, Share, Whole
-from hvdac.tasks.torchkit.optimizer import AdamW
+from hvdac.torchkit.optimizer import AdamW
+from hvdac.util.settings import Count, Decay, Positive, Share, Whole
 
 
 @dataclass(frozen=True)

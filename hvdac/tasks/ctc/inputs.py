@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from hvdac.data.store import Store
-from hvdac.errors import UserError
 from hvdac.tasks.ctc.text import frames_needed, normalised
+from hvdac.util.errors import UserError
 
 _ROWS = 10_000  # transcripts in memory at once
 _LEAST_DEVIATION = 0.01  # a band above an upsampled corpus's content has none

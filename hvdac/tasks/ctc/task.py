@@ -12,16 +12,16 @@ from hvdac.cluster.protocol import on_rank_zero, share
 from hvdac.data.buckets import Buckets
 from hvdac.data.sampler import keyed
 from hvdac.engine.task import Mean, Metrics, State
-from hvdac.errors import UserError
-from hvdac.settings import plain
 from hvdac.tasks.context import Context
 from hvdac.tasks.ctc.config import CtcConfig
 from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe
 from hvdac.tasks.ctc.inputs import Features, Utterances, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser, padded, stride
 from hvdac.tasks.ctc.text import BLANK, normalised, read_vocabulary
-from hvdac.tasks.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
-from hvdac.tasks.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
+from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.util.errors import UserError
+from hvdac.util.settings import plain
 
 _SAMPLES = 3  # decodes shown at each validation
 

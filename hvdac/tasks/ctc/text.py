@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jiwer
 
-from hvdac.errors import UserError
-from hvdac.files import read_text
+from hvdac.util.errors import UserError
+from hvdac.util.files import read_text
 
 BLANK = 0  # a character's label is its place in the vocabulary, plus one
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdac.errors import UserError
-from hvdac.settings import plain
 from hvdac.tasks.codec.config import Model
+from hvdac.util.errors import UserError
+from hvdac.util.settings import plain
 
 _PACKAGED = "/DAC/DAC.pth"
 

@@ -8,12 +8,12 @@ import torch
 from dac import DAC
 from torch import Tensor
 
-from hvdac.errors import UserError
-from hvdac.files import atomic, writing
-from hvdac.tasks.codec.fast.layers import Layers
 from hvdac.tasks.codec.generator import encode, quantize
 from hvdac.tasks.codec.weights import dac_file, transformers_folder
 from hvdac.tasks.codec.weights.sources import Weights
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.util.errors import UserError
+from hvdac.util.files import atomic, writing
 
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code

@@ -9,12 +9,12 @@ from dac import DAC
 from dac.utils import download
 from torch import Tensor
 
-from hvdac.console import say
 from hvdac.engine import checkpoints
-from hvdac.errors import UserError
-from hvdac.settings import parse, plain
 from hvdac.tasks.codec.config import Discriminators, Model
 from hvdac.tasks.codec.weights import dac_file, transformers_folder
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+from hvdac.util.settings import parse, plain
 
 _RELEASED = {
     "dac-44khz": ("44khz", "8kbps"),

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.errors import UserError
 from hvdac.tasks.codec.config import Model
+from hvdac.util.errors import UserError
 
 _KEYS = {
     "sample_rate": "sampling_rate",

@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.errors import UserError
 from hvdac.tasks.context import Compute
+from hvdac.util.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _ON_CPUS = "use CPUs: --set device=cpu in training, and --device cpu elsewhere"

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.tasks.torchkit.device import mkl_is_slow
+from hvdac.torchkit.device import mkl_is_slow
 
 _PATCH_VALUES = 1 << 19  # gathered for one product: few enough to stay in the cache
 

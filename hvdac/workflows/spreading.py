@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.console import Progress, say
 from hvdac.data.build import Job, StoreBuild
 from hvdac.data.store import UNFINISHED
-from hvdac.errors import UserError
-from hvdac.files import writing
+from hvdac.util.console import Progress, say
+from hvdac.util.errors import UserError
+from hvdac.util.files import writing
 
 Work = Callable[[Any], None]  # does one job
 

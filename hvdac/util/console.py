@@ -8,27 +8,30 @@ from types import TracebackType
 
 import rich.console
 import rich.progress
+from tabulate import tabulate
 
 
 def say(text: str) -> None:
-    # One write: under MPI, the parts of a `print` interleave between ranks.
+    """Prints a line in one write, since under MPI the parts of a `print` interleave."""
     sys.stderr.write(text + "\n")
     sys.stderr.flush()
 
 
 def clock(seconds: float) -> str:
+    """Formats a duration, as in 1:02:03 or 4d 1:02:03."""
     days, rest = divmod(round(seconds), 86400)
-    return f"{f'{days}d ' if days else ''}{rest // 3600}:{rest // 60 % 60:02}:{rest % 60:02}"
+    hours = f"{rest // 3600}:{rest // 60 % 60:02}:{rest % 60:02}"
+    return f"{days}d {hours}" if days else hours
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left, and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows)
+    """Lays out rows of text, with the first column aligned left and the others right."""
+    alignment = ["left", *["right"] * (len(rows[0]) - 1)]
+    return tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True)
 
 
 class Progress:
-    """A bar with an ETA: live on a terminal; elsewhere, as under MPI, a line now and then."""
+    """A progress bar with an ETA. Without a terminal, as under MPI, it prints occasional lines."""
 
     def __init__(
         self, label: str, total: int, done: int = 0, quiet_seconds: float = 10, shown: bool = True

@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor
 
-from hvdac.tasks.codec.fast.products import multiply
+from hvdac.torchkit.kernels.products import multiply
 
 _TILE = 4  # outputs; longer tiles need more points, and lose accuracy
 _POINTS = (0, 1, -1, 1 / 2, -1 / 2, 2, -2, 3 / 4, -4 / 3)  # and infinity

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.tasks.codec.fast import products, winograd
-from hvdac.tasks.codec.fast.products import Geometry
-from hvdac.tasks.torchkit.device import cpu_has_bf16, mkl_is_slow
+from hvdac.torchkit.device import cpu_has_bf16, mkl_is_slow
+from hvdac.torchkit.kernels import products, winograd
+from hvdac.torchkit.kernels.products import Geometry
 
 _NARROW = 32  # channels; from here up, oneDNN's weight gradients are 2 to 10 times too slow
 _NARROW_ON_AMD = 192  # the same limit where `mkl_is_slow`: below it, oneDNN's are no slower

@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 import yaml
 
-from hvdac.errors import UserError
-from hvdac.files import read_text
+from hvdac.util.errors import UserError
+from hvdac.util.files import read_text
 
 T = TypeVar("T")
 

@@ -18,10 +18,8 @@ import soundfile
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hvdac.cli.training import make_context
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.config import Config
-from hvdac.console import say
+from hvdac.config.loading import Config
 from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Group, Recipe
 from hvdac.data.sampler import Excerpts
@@ -30,12 +28,14 @@ from hvdac.engine.metrics import peak_gib
 from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
-from hvdac.errors import UserError
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
-from hvdac.tasks.torchkit.device import choose_device, processor
+from hvdac.torchkit.device import choose_device, processor
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+from hvdac.workflows.train import make_context
 
 _WARM_UP = 3  # steps that pay for TorchScript's profiling, cuDNN's tuning and fresh memory
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdac.engine.schedule import Schedule
-from hvdac.errors import UserError
-from hvdac.settings import check_keys, merge, parse, plain, read_yaml
 from hvdac.tasks.context import Compute, Stream
+from hvdac.util.errors import UserError
+from hvdac.util.settings import check_keys, merge, parse, plain, read_yaml
 
 _PRESETS = Path(__file__).parent / "presets"
 _TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask", "ctc": "hvdac.tasks.ctc.task:CtcTask"}

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from hvdac.console import say
 from hvdac.engine.task import Metrics, Task
-from hvdac.files import atomic
+from hvdac.util.console import say
+from hvdac.util.files import atomic
 
 _TRACED = range(2, 5)  # counted from the launch: the first steps compile, tune and allocate
 

@@ -5,17 +5,17 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from hvdac.cli.spreading import write_shards
 from hvdac.cluster.protocol import Cluster
-from hvdac.console import say
 from hvdac.data.build import StoreBuild, strict_error
 from hvdac.data.corpus import is_held_out, list_corpus
 from hvdac.data.extract import check_sources, plan_store, write_shard
 from hvdac.data.recipe import Recipe
 from hvdac.data.store import Store, check_destination
 from hvdac.data.summary import describe, summarise
-from hvdac.errors import UserError
-from hvdac.files import locked
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+from hvdac.util.files import locked
+from hvdac.workflows.spreading import write_shards
 
 
 def extract_stores(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdac.console import say
-from hvdac.tasks.torchkit.kernels import Kernel
+from hvdac.torchkit.kernels.compiled import Kernel
+from hvdac.util.console import say
 
 _TAYLOR = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # of sin(x) / x, in x^2
 

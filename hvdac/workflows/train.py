@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hvdac import __version__
 from hvdac.cluster.protocol import Cluster
-from hvdac.config import Config
-from hvdac.console import say
+from hvdac.config.loading import Config
 from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
 from hvdac.engine.trainer import Trainer
-from hvdac.errors import UserError
-from hvdac.files import write_json
 from hvdac.tasks.context import Context
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+from hvdac.util.files import write_json
 
 if TYPE_CHECKING:
     from hvdac.tasks.codec.config import Origin
@@ -99,7 +99,7 @@ def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) 
     if cluster.rank == 0 and type(task).__str__ is not object.__str__:
         say(str(task))
     if profile and cluster.rank == 0:
-        from hvdac.tasks.torchkit.profile import Profiled
+        from hvdac.torchkit.profile import Profiled
 
         task = Profiled(task, paths.out / "trace.json")
     trainer = Trainer(task, paths.out, config.schedule, cluster=cluster, definition=definition)

@@ -9,9 +9,9 @@ from dac.nn.layers import Snake1d
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hvdac.tasks.codec.fast.convolution import convolve
-from hvdac.tasks.codec.fast.pointwise import Snake
-from hvdac.tasks.codec.fast.products import Geometry
+from hvdac.torchkit.kernels.convolution import convolve
+from hvdac.torchkit.kernels.pointwise import Snake
+from hvdac.torchkit.kernels.products import Geometry
 
 Convolution = nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d
 

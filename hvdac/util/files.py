@@ -1,9 +1,10 @@
-"""Files that are whole or absent, locks that die with their holder, and checksums."""
+"""Atomic writes, folder locks, checksums and text files."""
 
-import codecs
 import errno
 import fcntl
 import gzip
+import hashlib
+import io
 import json
 import os
 import time
@@ -15,13 +16,13 @@ from typing import Any
 
 import xxhash
 
-from hvdac.errors import PassingFault, UserError
+from hvdac.util.errors import PassingFault, UserError
 
 _LOCK = ".lock"
 
 
 def raise_if_passing(path: Path, error: BaseException) -> None:
-    """Network file systems fail in these ways, and recover."""
+    """Raises `PassingFault` for the errors from which a network file system may recover."""
     number = getattr(error, "errno", None)
     if number in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE):
         raise PassingFault(f"{path}: {os.strerror(number)}. Run the command again.") from error
@@ -44,28 +45,28 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a name to write to, which becomes `path` once it is synced, or is removed."""
-    aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """Yields a temporary path, which is synced and renamed to `path`, or removed on an error."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            yield aside
-            _sync(aside)
-            aside.replace(path)
+            yield temporary
+            _sync(temporary)
+            temporary.replace(path)
             _sync(path.parent)
         finally:
-            aside.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def remove_partials(folder: Path) -> None:
-    """Clears what killed writers left. The caller holds the folder's lock."""
+    """Removes the temporary files of killed writers. The caller must hold the folder's lock."""
     for left in folder.glob(".*.partial"):
         left.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
-    with atomic(path) as aside:
-        aside.write_text(json.dumps(value, indent=1) + "\n")
+    with atomic(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1) + "\n")
 
 
 def _sync(path: Path) -> None:
@@ -77,15 +78,15 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path, patience: float | None = None) -> Iterator[None]:
-    """Creates `folder` and holds it. The kernel frees the lock when its holder dies."""
+def locked(folder: Path, timeout: float | None = None) -> Iterator[None]:
+    """Creates `folder` and locks it. The kernel frees the lock when its holder dies."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         handle = (folder / _LOCK).open("a")
     # A killed job takes a moment to go, and NFS keeps a dead node's lock for its lease of 90 s.
     restarted = {"SLURM_RESTART_COUNT", "HVDAC_RESTARTED"} & os.environ.keys()
     with handle:
-        deadline = time.monotonic() + (patience or (300 if restarted else 3))
+        deadline = time.monotonic() + (timeout or (300 if restarted else 3))
         while not _try_lock(handle.fileno(), fcntl.LOCK_EX, folder):
             if time.monotonic() > deadline:
                 raise UserError(
@@ -117,46 +118,30 @@ def _try_lock(descriptor: int, kind: int, folder: Path) -> bool:
 
 
 def checksum(path: Path) -> str:
-    found = xxhash.xxh3_128()
-    with path.open("rb") as handle:
-        while block := handle.read(1 << 20):
-            found.update(block)
-    return found.hexdigest()
+    """Returns the XXH3-128 digest of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def fingerprint(value: Any) -> str:
-    """A digest of plain values."""
+    """Returns a digest of values that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def read_text(path: Path) -> str:
-    """Reads text as people save it: gzipped or not, UTF-8, -16 or -32, with any line ending."""
+    """Reads a text file in UTF-8, -16 or -32, and turns every line ending into a newline."""
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
-    encoding = _encoding(data[:400])
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(
-            f"{path}, line {line}: this is not UTF-8 or UTF-16 text, and its encoding cannot be "
-            "told from its bytes. Save the file as UTF-8."
+            f"{path}, line {line}: this is not Unicode text. Save the file as UTF-8."
         ) from error
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files joined with `cat` have a byte-order mark at each join; DOS tools end with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return "utf-8"

@@ -13,8 +13,8 @@ from torch.optim.adamw import adamw
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.engine.task import State
-from hvdac.settings import Decay, Positive, Share, Weight, Whole
-from hvdac.tasks.torchkit.device import Stopwatch, processor
+from hvdac.torchkit.device import Stopwatch, processor
+from hvdac.util.settings import Decay, Positive, Share, Weight, Whole
 
 _BUCKET = 4 << 20  # values in one allreduce, at least
 _ALIGN = 64  # values; kernels want aligned weights

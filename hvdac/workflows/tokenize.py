@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
-from hvdac.cli.options import Device
-from hvdac.cli.spreading import write_shards
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.console import say
 from hvdac.data.store import Store, check_destination
 from hvdac.data.summary import describe
-from hvdac.errors import UserError
-from hvdac.files import locked
-from hvdac.tasks.codec.fast.layers import Layers
-from hvdac.tasks.codec.fast.pointwise import compile_kernels
 from hvdac.tasks.codec.inference import ready
 from hvdac.tasks.codec.tokens import plan_tokens, write_tokens
 from hvdac.tasks.codec.weights.sources import load
+from hvdac.torchkit.kernels.layers import Layers
+from hvdac.torchkit.kernels.pointwise import compile_kernels
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+from hvdac.util.files import locked
+from hvdac.workflows.common import Device
+from hvdac.workflows.spreading import write_shards
 
 _WORTH_COMPILING = 60  # seconds of audio a rank
 

@@ -1,0 +1,1 @@
+"""Loads the config of a run, and holds the presets."""

@@ -1,0 +1,1 @@
+"""Plumbing that every other package uses: errors, files, messages, settings and signals."""
