@@ -60,7 +60,7 @@ def test_the_store_is_the_same_whoever_builds_it(large, capsys):
 
 
 def test_a_killed_extraction_carries_on(large, capsys):
-    with Job(*HVDAC, *extract(large), "--workers", 1, "--mel", 128) as job:
+    with Job(*HVDAC, *extract(large), "--workers", 2, "--mel", 128) as job:
         wait_until(Path("store/.hvdac-unfinished/00001.json").exists)
         job.process.suspend()
         workers = job.family()

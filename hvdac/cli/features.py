@@ -34,36 +34,16 @@ def features() -> None:
 @click.option("--strict", is_flag=True, help="Fail on a file that would be skipped.")
 @click.option("--overwrite", is_flag=True, help="Replace a store of other sources or settings.")
 @click.option("--workers", type=COUNT, help="Processes, without mpirun.  [default: cores + 1]")
-def extract(
-    sources: tuple[Path, ...],
-    out: Path,
-    recipe: Path | None,
-    root: Path | None,
-    strict: bool,
-    overwrite: bool,
-    workers: int | None,
-    **flags: Any,
-) -> None:
+def extract(sources: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Decode and resample SOURCES into a store.
 
     Each source is one group: a folder, an audio file, or a manifest (JSON Lines, CSV, TSV, a list
     of paths, or Kaldi's wav.scp). Under mpirun the work spreads over the ranks. If it is killed,
     the same command carries on.
     """
-    if bool(sources) == bool(recipe):
-        raise click.UsageError("Give either SOURCES or --recipe.")
-    if sources and flags["sample_rate"] is None:
-        raise click.UsageError("Give --sample-rate: 44100 for dac-44khz, 16000 for tiny.")
-    from hvdac.data.recipe import Recipe, groups_of
-    from hvdac.util.settings import parse, read_yaml
-    from hvdac.workflows.extract import extract_stores
+    from hvdac.workflows.extract import extract
 
-    with joined(horovod=False) as cluster:
-        values = read_yaml(recipe) if recipe else {"groups": groups_of(sources)}
-        values |= {key: value for key, value in flags.items() if value is not None}
-        parsed = parse(Recipe, values, recipe or "The command line")
-        root = root or (recipe.parent if recipe else Path())
-        extract_stores(cluster, parsed, root, out, strict, overwrite, workers)
+    extract(sources, out, **options).close()
 
 
 @features.command()

@@ -122,7 +122,11 @@ class Excerpts:
         return Draw(store, recording, start, angle)
 
     def __getitem__(self, position: int) -> np.ndarray:
-        store, recording, start, angle = self.draw(position)
+        return self.read(self.draw(position))
+
+    def read(self, draw: Draw) -> np.ndarray:
+        """Returns a draw's samples, levelled and phase-shifted, as float32 [length]."""
+        store, recording, start, angle = draw
         samples = _padded(store.audio(recording, start, start + self.length), self.length)
         samples = level(samples, store.sample_rate, self._sampling.loudness)
         if self._sampling.shift_phase:

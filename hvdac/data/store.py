@@ -34,7 +34,7 @@ class Recording(NamedTuple):
 
 
 class Store:
-    """A finished store, read-only. Threads may share one; open it anew after a fork.
+    """A finished store, read-only. Threads may share one, and it can be pickled or forked.
 
     >>> store = Store("features/speech")
     >>> store.recording(0).text, store.audio(0, 0, store.sample_rate)
@@ -45,7 +45,7 @@ class Store:
         self.header = read_header(self.path)
         self.sample_rate: int = self.header["sample_rate"]
         self.groups: dict[str, float] = self.header["groups"]  # each group's weight
-        self._lock = threading.Lock()
+        self._process, self._lock = os.getpid(), threading.Lock()
         self._shards: OrderedDict[int, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
         if problem := file_problem(self.path, INDEX, self.header["files"][INDEX], True):
             raise damaged(self.path, problem)
@@ -56,6 +56,9 @@ class Store:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.path.absolute(),)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -99,25 +102,26 @@ class Store:
         start, stop, _ = slice(start, stop).indices(self.lengths[number])
         return self._read(number, "power", *self._blocks(number, start, stop))
 
-    def mel(self, number: int) -> np.ndarray:
-        """A recording's log-mel frames, as float32 [frames, bands]."""
+    def mel(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A recording's log-mel frames `[start:stop]`, as float32 [frames, bands]."""
         if not self.header["mel"]:
             raise UserError(f"{self.path} has no mel frames. Extract it again with --mel N.")
-        return self._frames(number, "mel").astype(np.float32)
+        return self._frames(number, "mel", start, stop).astype(np.float32)
 
-    def codes(self, number: int) -> np.ndarray:
-        """A recording's codes, as int64 [frames, codebooks]."""
+    def codes(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A recording's frames of codes `[start:stop]`, as int64 [frames, codebooks]."""
         if not self.header["codes"]:
             raise UserError(f"{self.path} has no codes. Make them with `hvdac features tokenize`.")
-        return self._frames(number, "codes").astype(np.int64)
+        return self._frames(number, "codes", start, stop).astype(np.int64)
 
     def require_audio(self) -> None:
         if self.header["codes"]:
             raise UserError(f"{self.path} holds codes, not audio. Give the store it was made from.")
 
-    def _frames(self, number: int, name: str) -> np.ndarray:
-        start, count = (int(self._index[f"{name}_{part}"][number]) for part in ("start", "length"))
-        return self._read(number, name, start, start + count)
+    def _frames(self, number: int, name: str, start: int, stop: int | None) -> np.ndarray:
+        first, count = (int(self._index[f"{name}_{part}"][number]) for part in ("start", "length"))
+        start, stop, _ = slice(start, stop).indices(count)
+        return self._read(number, name, first + start, first + max(start, stop))
 
     def _blocks(self, number: int, start: int, stop: int) -> tuple[int, int]:
         origin = int(self._starts[number])
@@ -125,6 +129,8 @@ class Store:
 
     def _read(self, number: int, name: str, start: int, stop: int) -> np.ndarray:
         shard = int(self._shard_numbers[number])
+        if self._process != os.getpid():  # another thread may have held the lock at the fork
+            self._process, self._lock = os.getpid(), threading.Lock()
         with self._lock, self._reading(shard_name(shard)):
             if shard not in self._shards:
                 if len(self._shards) == MAX_OPEN_SHARDS:

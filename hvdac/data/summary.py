@@ -1,10 +1,12 @@
 """What a store holds, as plain values and as text."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
 
 from hvdac.data.store import Store
+from hvdac.util.console import table
 
 _MUCH = 0.25  # of a group's time
 _SHOWN = 10
@@ -54,18 +56,16 @@ def _notes(store: Store, kind: str) -> list[dict[str, str]]:
 
 def describe(store: Store) -> str:
     found = summarise(store)
-    width = max(len(name) for name in ["group", *found["groups"]])
     lines = [
         f"{store.path}: {found['items']:,} recordings, {found['seconds'] / 3600:,.2f} hours at "
         f"{found['sample_rate']} Hz, {found['bytes'] / 2**20:,.1f} MiB",
-        f"  {'group':{width}}  recordings      hours  weight  LUFS: median (10% to 90%)",
     ]
+    rows = [["group", "recordings", "hours", "weight", "LUFS: median (10% to 90%)"]]
     for name, group in found["groups"].items():
         level = "{median} ({p10} to {p90})".format(**group["loudness"])
-        lines.append(
-            f"  {name:{width}}  {group['items']:10,}  {group['seconds'] / 3600:9,.3f}  "
-            f"{group['weight']:6g}  {level}"
-        )
+        hours = f"{group['seconds'] / 3600:,.3f}"
+        rows.append([name, f"{group['items']:,}", hours, f"{group['weight']:g}", level])
+    lines.append(textwrap.indent(table(rows), "  "))
     if count := found["multichannel"]:
         how = "mixed down from" if found["channels"] == "mix" else "single channels split from"
         lines.append(f"{count:,} recordings are {how} files of several channels (--channels).")

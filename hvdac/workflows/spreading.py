@@ -1,24 +1,20 @@
 """Spreads the writing of a store's shards over local processes or MPI ranks."""
 
-import multiprocessing
-import os
 import secrets
-import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.data.build import Job, StoreBuild
-from hvdac.data.store import UNFINISHED
+from hvdac.data.store import UNFINISHED, Store
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
 from hvdac.util.files import writing
+from hvdac.workflows.workers import in_workers
 
 Work = Callable[[Any], None]  # does one job
 
@@ -26,9 +22,10 @@ Work = Callable[[Any], None]  # does one job
 def write_shards(
     cluster: Cluster, builds: Sequence[StoreBuild], work: Work, overwrite: bool, workers: int = 0
 ) -> list[StoreBuild]:
-    """Returns those of rank 0's `builds` that it now has to finish; other ranks give none.
+    """Writes the missing shards of `builds`, and returns the builds that still need `finish`.
 
-    Without a launcher, the work is done by `workers` forked processes, or else by this one.
+    Rank 0 gives the builds, and the other ranks give none. Without a launcher, the jobs run in
+    `workers` processes, or in this process if there is only one job or at most one worker.
     """
     # Every store is checked before any is touched.
     unfinished = [build for build in builds if not build.is_finished(overwrite)]
@@ -40,8 +37,10 @@ def write_shards(
         say(f"Carrying on: {done} shards are already written.")
     if cluster.size > 1:
         _on_ranks(cluster, jobs, work)
-    elif jobs and workers:
-        _on_cores(jobs, work, workers)
+    elif len(jobs) > 1 and workers > 1:
+        with closing(in_workers(work, jobs, workers)) as ends, Progress("shards", len(jobs)) as bar:
+            for done, _ in enumerate(ends, 1):
+                bar.update(done)
     else:
         with Progress("shards", len(jobs)) as bar:
             for done, job in enumerate(jobs, 1):
@@ -50,34 +49,13 @@ def write_shards(
     return unfinished
 
 
-def _on_cores(jobs: Sequence[Job], work: Work, workers: int) -> None:
-    context = multiprocessing.get_context("fork")  # quick, and safe with no MPI and no threads
-    pool = ProcessPoolExecutor(min(workers, len(jobs)), context, _die_with_parent)
-    try:
-        futures = [pool.submit(work, job) for job in jobs]
-        with Progress("shards", len(jobs)) as bar:
-            for done, future in enumerate(as_completed(futures), 1):
-                future.result()
-                bar.update(done)
-    except BrokenProcessPool as error:
-        raise UserError(
-            "A worker was killed, perhaps for lack of memory. Run the command again, with fewer "
-            "--workers if it recurs: it carries on from the finished shards."
-        ) from error
-    finally:
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        pool.shutdown(cancel_futures=True)
-
-
-def _die_with_parent() -> None:
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+def open_on_every_rank(cluster: Cluster, folder: Path) -> Store:
+    """Waits until rank 0 has finished the store, and opens it."""
+    cluster.broadcast(None)
+    if cluster.rank > 0:
+        with suppress(OSError):  # a finished store may be read-only
+            _refresh(folder)
+    return Store(folder)
 
 
 def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:
@@ -90,7 +68,7 @@ def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:
             "nodes share, and copy the store afterwards with `hvdac features stage`."
         )
     own: Sequence[Job] = ()
-    for rank in range(cluster.size):  # a share at a time, so that no rank holds the whole corpus
+    for rank in range(cluster.size):  # one share at a time, so that no rank holds every job
         part = cluster.broadcast(jobs[rank :: cluster.size])
         own = part if rank == cluster.rank else own
     with _counting_receipts(jobs):
@@ -100,6 +78,7 @@ def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:
 
 
 def _leave_token(jobs: Sequence[Job]) -> Path | None:
+    """Creates a file by which the other ranks can tell that they see the same folder."""
     if not jobs:
         return None
     token = jobs[0].store / UNFINISHED / secrets.token_hex()
@@ -116,7 +95,7 @@ def _counting_receipts(jobs: Sequence[Job]) -> Iterator[None]:
     def count() -> None:
         with Progress("shards", len(jobs)) as bar:
             while jobs and not over.wait(2):
-                # By listing: NFS would remember that a receipt asked for by name was missing.
+                # List the folders: NFS would cache that a receipt asked for by name is missing.
                 written = {path for folder in folders for path in folder.iterdir()}
                 bar.update(sum(job.receipt in written for job in jobs))
 
@@ -128,5 +107,10 @@ def _counting_receipts(jobs: Sequence[Job]) -> Iterator[None]:
         over.set()
         counter.join()
     for folder in {job.store for job in jobs} | folders:
-        with writing(folder), tempfile.TemporaryFile(dir=folder):
-            pass  # changing a folder makes NFS look at it afresh
+        with writing(folder):
+            _refresh(folder)
+
+
+def _refresh(folder: Path) -> None:
+    """Changes a folder, which makes NFS drop what it has cached of other nodes' writes."""
+    tempfile.TemporaryFile(dir=folder).close()
