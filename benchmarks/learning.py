@@ -43,11 +43,10 @@ def train(args: argparse.Namespace, variant: str, seed: int) -> dict[str, float]
     from hvdac.engine.metrics import gather
     from hvdac.tasks.codec.stock import StockStep
     from hvdac.tasks.codec.task import CodecTask
-    from hvdac.util.settings import override
     from hvdac.workflows.train import make_context
 
     changes = [*VARIANTS[variant], f"seed={seed}", "threads=1", "precision=fp32", "device=cpu"]
-    config = load_config("tiny", *map(override, changes))
+    config = load_config("tiny", changes)
     context = make_context(OneProcess(), config, [Store(args.train)], Store(args.valid))
     task = CodecTask(config.settings, context)
     stock = StockStep(config.settings, torch.device("cpu")) if variant == "stock" else None

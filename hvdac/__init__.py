@@ -10,36 +10,74 @@ if TYPE_CHECKING:
     from hvdac.engine.schedule import Schedule
     from hvdac.engine.task import Audio, Mean, Task
     from hvdac.engine.trainer import Trainer
-    from hvdac.tasks.context import Compute, Context
+    from hvdac.models.dac.model import DAC
+    from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
+    from hvdac.tasks.codec.trained import Tokens, TrainedCodec
+    from hvdac.tasks.context import Context
+    from hvdac.torchkit.compute import Compute
     from hvdac.util.errors import UserError
+    from hvdac.workflows.evaluate import evaluate
+    from hvdac.workflows.export import export
+    from hvdac.workflows.extract import extract
+    from hvdac.workflows.load import load
+    from hvdac.workflows.tokenize import tokenize
+    from hvdac.workflows.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
+    "DAC",
     "Audio",
+    "Batch",
     "Cluster",
+    "Codec",
+    "CodecOutput",
     "Compute",
     "Context",
+    "Discriminator",
+    "Loss",
     "Mean",
     "Schedule",
     "Store",
     "Task",
+    "Tokens",
+    "TrainedCodec",
     "Trainer",
     "UserError",
+    "evaluate",
+    "export",
+    "extract",
     "joined",
+    "load",
+    "tokenize",
+    "train",
 ]
 
 _HOMES = {
     "Audio": "engine.task",
+    "Batch": "models.interfaces",
     "Cluster": "cluster.protocol",
-    "Compute": "tasks.context",
+    "Codec": "models.interfaces",
+    "CodecOutput": "models.interfaces",
+    "Compute": "torchkit.compute",
     "Context": "tasks.context",
+    "DAC": "models.dac.model",
+    "Discriminator": "models.interfaces",
+    "Loss": "models.interfaces",
     "Mean": "engine.task",
     "Schedule": "engine.schedule",
     "Store": "data.store",
     "Task": "engine.task",
+    "Tokens": "tasks.codec.trained",
+    "TrainedCodec": "tasks.codec.trained",
     "Trainer": "engine.trainer",
     "UserError": "util.errors",
+    "evaluate": "workflows.evaluate",
+    "export": "workflows.export",
+    "extract": "workflows.extract",
     "joined": "cluster.launcher",
+    "load": "workflows.load",
+    "tokenize": "workflows.tokenize",
+    "train": "workflows.train",
 }
 
 
@@ -48,7 +86,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the command line catches signals within moments of starting.
+    # Each name is imported on first use, so that the command line starts at once.
     if name not in _HOMES:
         raise AttributeError(f"module 'hvdac' has no attribute {name!r}")
     return getattr(importlib.import_module(f"hvdac.{_HOMES[name]}"), name)

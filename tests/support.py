@@ -1,6 +1,7 @@
 """Audio, stores and real jobs for the tests."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -25,7 +26,7 @@ from hvdac.config.loading import load_config
 from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
-from hvdac.util.settings import override, parse
+from hvdac.util.settings import parse
 from hvdac.workflows.train import make_context
 
 ROOT = Path(__file__).parents[1]
@@ -95,6 +96,16 @@ def stock_model(seed=0, **changes):
     return model.eval()
 
 
+def as_ours(model):
+    """hvdac's DAC with the weights of a `dac.DAC`."""
+    from hvdac import DAC
+
+    keys = [field.name for field in dataclasses.fields(DAC.Config)]
+    ours = DAC(DAC.Config(**{key: getattr(model, key) for key in keys}))
+    ours.load_state_dict(model.state_dict())
+    return ours.eval()
+
+
 def make_store(out, *sources, sample_rate=16000, **settings):
     """In this process, which is quicker than the command."""
     out = Path(out)
@@ -103,7 +114,7 @@ def make_store(out, *sources, sample_rate=16000, **settings):
 
 
 def make_task(store, *changes, config=MICRO):
-    loaded, opened = load_config(str(config), *map(override, changes)), Store(store)
+    loaded, opened = load_config(str(config), changes), Store(store)
     return loaded.task_class(loaded.settings, make_context(OneProcess(), loaded, [opened], opened))
 
 

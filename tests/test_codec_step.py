@@ -1,6 +1,7 @@
 """The codec's whole update, in one process."""
 
 import json
+import time
 
 import numpy as np
 import pytest
@@ -13,13 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
+from hvdac.data.sampler import keyed
 from hvdac.engine.checkpoints import digest
-from hvdac.tasks.codec.generator import padded_length, reconstruct
 from hvdac.tasks.codec.stock import StockStep
-from hvdac.tasks.codec.task import Batch
-from hvdac.tasks.codec.weights.sources import load
-from hvdac.torchkit.device import Stopwatch
-from hvdac.torchkit.kernels.layers import Layers
+from hvdac.tasks.codec.task import CodecTask
+from hvdac.tasks.codec.weights import load_weights
+from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.optimizer import AdamW, Optimizer
 
 
@@ -40,13 +40,14 @@ def test_a_step_equals_the_stock_step(store, strides, monkeypatch):
         "batch_size=3",
         "data.seconds=0.16",  # whole frames: the stock stride-5 model returns too few samples
     )
-    audio, kept = task.batch(0).audio, torch.tensor([1, 3, 2])
+    batch, kept = task.batch(0), torch.tensor([1, 3, 2])
+    audio = batch["audio"]
     stock = StockStep(task.config, torch.device("cpu"))
     pairs = {"generator": stock.generator, "discriminator": stock.gan.discriminator}
     for name, model in pairs.items():
         model.load_state_dict(getattr(task, name).state_dict())
     before = {name: flat(model.parameters()) for name, model in pairs.items()}
-    extra = padded_length(task.generator, audio.shape[1]) - audio.shape[1]
+    extra = task.generator.padded_length(audio.shape[2]) - audio.shape[2]
     monkeypatch.setattr(
         stock.generator, "preprocess", lambda x, _: torch.nn.functional.pad(x, (0, extra))
     )
@@ -60,7 +61,7 @@ def test_a_step_equals_the_stock_step(store, strides, monkeypatch):
         )
 
     wanted_losses = stock(audio)
-    metrics = task.train_batch(0, Batch(audio, kept))
+    metrics = task.train_batch(0, batch | {"draws/codebooks": kept})
 
     assert len(wanted_losses) == 7
     for name, value in wanted_losses.items():
@@ -80,7 +81,13 @@ def test_the_optimizer_follows_torchs_over_many_steps():
     torch.manual_seed(0)
     ours, theirs = torch.nn.Conv1d(3, 5, 4), torch.nn.Conv1d(3, 5, 4)
     theirs.load_state_dict(ours.state_dict())
-    optimizer = Optimizer("test", ours, AdamW(0.01, decay=0.9), 2.0, OneProcess())
+    optimizer = Optimizer(
+        "test",
+        ours.named_parameters(),
+        AdamW(0.01, decay=0.9),
+        2.0,
+        Allreduces(OneProcess(), torch.device("cpu")),
+    )
     reference = torch.optim.AdamW(theirs.parameters(), 0.01, (0.8, 0.99))
     schedule = torch.optim.lr_scheduler.ExponentialLR(reference, 0.9)
     for step in range(10):
@@ -91,7 +98,8 @@ def test_the_optimizer_follows_torchs_over_many_steps():
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0)
         reference.step()
         schedule.step()
-        torch.testing.assert_close(optimizer.step(step, Stopwatch(torch.device("cpu"))), norm)
+        optimizer.set_step(step)
+        torch.testing.assert_close(optimizer.step(), norm)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -132,7 +140,7 @@ def test_a_poisoned_batch_changes_no_weight(store):
     task = make_task(store)
     task.train_batch(0, task.batch(0))
     before, batch = learnt(), task.batch(1)
-    batch.audio[2, 100] = torch.nan
+    batch["audio"][2, 0, 100] = torch.nan
     assert task.train_batch(1, batch)["skipped"].total
     assert learnt() == before
     assert not task.train_batch(2, task.batch(2))["skipped"].total
@@ -142,7 +150,7 @@ def test_a_poisoned_batch_changes_no_weight(store):
 
 def test_quantizer_dropout_is_by_example(store):
     task = make_task(store, "batch_size=1")
-    kept = np.bincount([task._codebooks_kept(position) for position in range(3000)])
+    kept = np.bincount([task._batches.codebooks_kept(position) for position in range(3000)])
     np.testing.assert_allclose(kept / 3000, [0, 1 / 6, 1 / 6, 2 / 3], atol=0.03)
 
 
@@ -177,11 +185,10 @@ def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
 
     cli(capsys, "export", "run", "--out", "out/weights.pth")
     model = DAC.load("out/weights.pth", strict=True).eval()
-    audio = torch.from_numpy(voice(0.5))[None, :7990]
-    ours, quantized = reconstruct(Layers(), load("run").build(), audio)
-    theirs = model(audio[:, None])
-    assert torch.equal(quantized.codes, theirs["codes"])
-    torch.testing.assert_close(ours, theirs["audio"][:, 0])
+    audio = torch.from_numpy(voice(0.5))[None, None]
+    ours, theirs = load_weights("run").build()(audio, {}), model(audio)
+    assert torch.equal(ours.codes, theirs["codes"])
+    torch.testing.assert_close(ours.audio[:, :, :7990], theirs["audio"][:, :, :7990])
     write("in/a.wav", voice(1)[:15990])  # the package fails on whole frames of a stride-5 model
     for verb, source, target in (("encode", "in", "codes"), ("decode", "codes", "back")):
         flags = ["--output", target, "--weights_path", "out/weights.pth", "--device", "cpu"]
@@ -190,8 +197,27 @@ def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Empty filters")
-def test_the_benchmark_compares_with_the_stock_step(capsys):
+def test_the_benchmark_times_each_side_with_its_own_code(capsys, monkeypatch):
+    train_batch = CodecTask.train_batch
+
+    def slowed(*arguments):
+        time.sleep(2)
+        return train_batch(*arguments)
+
+    monkeypatch.setattr(CodecTask, "train_batch", slowed)
     found = json.loads(cli(capsys, "benchmark", MICRO, "--steps", 1, "--json").out)
     stock = found["baselines"]["stock"]
-    assert stock["speedup"] == stock["step_seconds"] / found["hvdac"]["step_seconds"]
-    assert found["batch_size"] == 4
+    assert found["hvdac"]["step_seconds"] > 2 and found["batch_size"] == 4
+    assert (stock["speedup"] < 1) == (stock["step_seconds"] < found["hvdac"]["step_seconds"])
+    said = cli(capsys, "benchmark", MICRO, "--set", "loss.waveform=1", status=2).err
+    assert "--baseline none" in said
+
+
+def test_a_seed_gives_the_weights_of_the_packages_classes(store):
+    task = make_task(store, "discriminator.periods=[2]")
+    torch.manual_seed(int(keyed(0, "weights").integers(2**63)))
+    stock = StockStep(task.config, torch.device("cpu"))
+    torch.testing.assert_close(task.generator.state_dict(), stock.generator.state_dict())
+    torch.testing.assert_close(
+        task.discriminator.state_dict(), stock.gan.discriminator.state_dict()
+    )

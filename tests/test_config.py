@@ -1,9 +1,11 @@
 import dataclasses
+import inspect
 import math
 import re
 import sys
 from pathlib import Path
 
+import click
 import pytest
 import torch
 from dac import DAC
@@ -11,12 +13,13 @@ from support import ROOT, cli, run
 
 import hvdac
 from hvdac import UserError
+from hvdac.cli import main
 from hvdac.config.loading import load_config
-from hvdac.util.settings import override, plain
+from hvdac.util.settings import plain
 
 
 def load(name, *changes):
-    return load_config(name, *map(override, changes))
+    return load_config(name, changes)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ def load(name, *changes):
     ],
 )
 def test_presets(name, rate, kilobits, millions):
-    model = load(name).settings.model
+    model = load(name).settings.codec_part().config
     frames = model.sample_rate / math.prod(model.encoder_rates)
     assert model.sample_rate == rate
     assert frames * model.n_codebooks * math.log2(model.codebook_size) / 1000 == pytest.approx(
@@ -45,7 +48,7 @@ def test_a_file_builds_on_a_preset_and_the_command_line_on_both():
     text = "base: tiny\nepochs: 3\noptimizer:\n  learning_rate: 3e-4\nmodel: {n_codebooks: 2}\n"
     Path("mine.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     config = load("mine.yaml", "model.codebook_size=64", "data.weights.no=2")
-    model = config.settings.model
+    model = config.settings.codec_part().config
     assert (model.n_codebooks, model.codebook_size, model.encoder_dim) == (2, 64, 8)
     assert config.settings.optimizer.learning_rate == 3e-4
     assert config.settings.data.weights == {"no": 2}
@@ -69,7 +72,7 @@ def test_the_printed_config_is_a_config(capsys):
         ("batchsize=4", "unknown key batchsize. Did you mean batch_size?"),
         ("model.n_codebook=4", "Did you mean model.n_codebooks?"),
         ("learning_rate=1", "Did you mean optimizer.learning_rate?"),
-        ("loss.zzz=1", "The keys are: mel, features"),
+        ("loss.zzz=1", "The keys are: mel, stft, waveform, features"),
         ("batch_size=0", "batch_size is 0: input should be greater"),
         ("steps=yes", "steps is True: a number is needed"),
         ("optimizer.learning_rate=.nan", "finite"),
@@ -79,6 +82,19 @@ def test_the_printed_config_is_a_config(capsys):
         ("milestones={../x: 1}", "letters, digits"),
         ("task=os:system", "is no task"),
         ("seed", "KEY=VALUE"),
+        ("loss.mell=1", "Did you mean loss.mel?"),
+        ("loss.mel=-1", "loss.mel.weight is -1"),
+        ("loss.stft.fft_sizes=[64]", "loss.stft.weight is missing"),
+        ("loss.stft={weight: 1, fft_size: [64]}", "Did you mean loss.stft.fft_sizes?"),
+        ("loss.stft={weight: 1, fft_sizes: [16384]}", "data.seconds"),
+        ("loss.features={weight: 1, power: 2}", "has only a weight"),
+        ("loss.own={weight: 1, type: 'os:system'}", "Name a subclass of hvdac.Loss"),
+        ("loss.own={weight: 1, type: 'absent:Loss'}", "absent cannot be imported"),
+        ("discriminator.period=[2]", "Did you mean discriminator.periods?"),
+        ("discriminator.stft=1", "it is a section"),
+        ("discriminator.stft.channels=0", "discriminator.stft.channels is 0"),
+        ("discriminator.fft_sizes=[]", "at least one period"),
+        ("model.type=snack", "Write dac or module:Class"),
     ],
 )
 def test_a_wrong_setting_is_named(change, message):
@@ -120,5 +136,59 @@ def test_help_imports_nothing_heavy():
     assert "install-horovod" in run(sys.executable, "-c", code, "--help")
 
 
-def test_the_public_names_exist():
-    assert [getattr(hvdac, name).__name__ for name in hvdac.__all__] == hvdac.__all__
+@pytest.mark.parametrize("name", hvdac.__all__)
+def test_every_public_name_is_documented(name):
+    value = getattr(hvdac, name)
+    assert f"`hvdac.{name}" in (ROOT / "docs/python.md").read_text()
+    members = {key: one for key, one in vars(value).items() if inspect.isfunction(one)}
+    public = [value, *(one for key, one in members.items() if not key.startswith("_"))]
+    for one in public:
+        docstring = one.__doc__ if one is value else inspect.getdoc(one)
+        assert docstring and not docstring.startswith(f"{name}("), one  # which a dataclass makes
+
+
+def test_every_option_has_help_and_every_command_is_in_the_manual():
+    page = (ROOT / "docs/commands.md").read_text()
+    groups = {"hvdac": main.hvdac, "hvdac features": main.hvdac.commands["features"]}
+    for prefix, group in groups.items():
+        for name, command in group.commands.items():
+            assert f"`{prefix} {name}" in page
+            for option in command.params:
+                assert isinstance(option, click.Argument) or option.help, (name, option.name)
+
+
+def test_a_groups_name_may_hold_dots():
+    changes = "data.weights.VCTK-0=1", "data.weights.VCTK-0.92=2"
+    assert load("tiny", *changes).settings.data.weights == {"VCTK-0": 1, "VCTK-0.92": 2}
+
+
+def test_a_leading_zero_is_not_octal():
+    Path("mine.yaml").write_text("base: tiny\nsteps: 0600\nlog_every: 0x10\nmax_time: 1:30\n")
+    schedule = load("mine.yaml", "keep=010").schedule
+    assert (schedule.steps, schedule.keep, schedule.log_every, schedule.max_time) == (
+        600,
+        10,
+        16,
+        90,
+    )
+
+
+def test_a_typo_is_refused_in_any_section_of_a_users_config():
+    Path("sections.py").write_text(
+        "from dataclasses import dataclass\n"
+        "@dataclass\nclass Extra:\n    width: int = 1\n"
+        "class Task:\n"
+        "    @dataclass\n    class Config:\n"
+        "        extra: Extra | None = None\n        many: tuple[Extra, ...] = ()\n"
+    )
+    Path("mine.yaml").write_text("task: sections:Task\nbatch_size: 1\nsteps: 1\n")
+    assert load("mine.yaml", "extra.width=2").settings.extra.width == 2
+    for change in ("extra.widht=2", "many=[{widht: 2}]"):
+        with pytest.raises(UserError, match=r"unknown key \S*widht"):
+            load("mine.yaml", change)
+
+
+@pytest.mark.parametrize("wrong", [{"precision": "fp16"}, {"device": "tpu"}, {"micro_batch": 0}])
+def test_compute_checks_its_values(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        hvdac.Compute(**wrong)

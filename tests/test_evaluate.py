@@ -17,9 +17,9 @@ from support import cli, make_store, mpirun, run, voice, write
 
 from hvdac import Store
 from hvdac.data.loudness import loudness
-from hvdac.tasks.codec.inference import levelling
-from hvdac.tasks.codec.scores import SCORES
+from hvdac.scores.signals import SCORES
 from hvdac.tasks.codec.stock import stock_mel_distance
+from hvdac.tasks.codec.trained import stored_gain
 
 
 def syllables(rate):
@@ -101,7 +101,7 @@ def test_a_store_by_group_and_codebooks_alone_and_on_ranks(weights, capsys):
     }
 
     model, opened = DAC.load(weights).eval(), Store(store)
-    real = opened.audio(0) * levelling(opened, 0)
+    real = opened.audio(0) * stored_gain(opened, 0, -16)
     assert loudness(real, 16000) == pytest.approx(-16, abs=0.2)
     outputs = {k: model(torch.from_numpy(real)[None, None], n_quantizers=k) for k in (1, 3)}
     rows = list(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from support import (
     final_state,
     logged,
     make_task,
+    mpirun,
+    run,
     saved,
     sets,
     stock_model,
@@ -22,7 +25,7 @@ from support import (
 
 from hvdac.engine.metrics import gather
 from hvdac.tasks.codec.codebooks import replacements
-from hvdac.tasks.codec.weights.sources import load
+from hvdac.tasks.codec.weights import load_weights as load
 
 
 @pytest.fixture
@@ -67,7 +70,8 @@ def test_a_frozen_part_keeps_its_bits(train, weights, part):
     train("run", "--init", weights, "--freeze", part, "--steps", 2, *options)
     parts = {"encoder", "quantizer", "decoder", "discriminator"}
     assert changed(final_state("run", "0"), final_state("run")) == parts - {part}
-    assert load("run").digest(part) == load(weights).digest(part)
+    tuned, start = load("run").generator, load(weights).generator  # the first is the EMA
+    assert all(torch.equal(tuned[key], start[key]) for key in start if key.startswith(part))
 
 
 def test_tuning_the_decoder_alone_leaves_the_codes(train, weights, capsys):
@@ -110,11 +114,54 @@ def test_patience_waits_for_the_generator(train, weights):
     assert "the codec will not change" in train("short", *flags)
 
 
-def test_settings_that_do_not_suit_the_weights(train, weights):
-    flags = sets(model__sample_rate=44100, data__seconds=0.1)
-    assert "must exceed 0.128" in train("run", "--init", weights, *flags, status=2)
+def test_settings_that_do_not_suit_the_weights(train, weights, capsys):
+    Path("fast.yaml").write_text(f"base: {MICRO}\nmodel: {{sample_rate: 44100}}\n")
+    flags = "--train", "none", "--out", "run", "--init", weights, *sets(data__seconds=0.1)
+    assert "must exceed 0.128" in cli(capsys, "train", "fast.yaml", *flags, status=2).err
     flags = sets(codebooks__revive_after=1, model__codebook_size=1024, steps=1)
     assert "revive_after to 10 or more" in train("run", *flags)
+
+
+def test_an_architecture_that_was_asked_for_is_never_replaced(train, weights):
+    flags = "--init", weights, "--steps", 1, *sets(model__n_codebooks=1, phases__discriminator=0)
+    assert "model.n_codebooks is 1, but" in train("run", *flags, status=2)
+    assert not Path("run").exists()
+    said = train("run", *flags, "--partial-init", *sets(keep=9))
+    assert "left out: quantizer.quantizers.1.codebook" in said and "random values" not in said
+    start, whole = load("run", "0").generator, load(weights).generator
+    assert len(start) < len(whole) and all(torch.equal(start[key], whole[key]) for key in start)
+    assert "Resuming" in train("run", *flags, "--partial-init", "--steps", 2)
+
+    flags = "--init", weights, "--partial-init", "--steps", 1, *sets(model__n_codebooks=4)
+    assert "random values: quantizer.quantizers.3.codebook" in train("more", *flags)
+    assert "would keep random" in train("frozen", *flags, "--freeze", "quantizer", status=2)
+
+
+def test_a_subclass_of_the_task_is_treated_like_the_built_in_one(train, weights, store, capsys):
+    Path("own_task.py").write_text(
+        "from hvdac.tasks.codec.task import CodecTask\n"
+        "class Own(CodecTask):\n"
+        "    def __init__(self, config, context):\n"
+        "        super().__init__(config, context)\n"
+    )
+    flags = "--freeze", "encoder", "--steps", 1, *sets(task="own_task:Own")
+    assert "Give --init too" in train("run", *flags, status=2)
+    train("run", *flags, "--init", weights, "--test", store)
+    assert load("run/weights.pth").digest() == load(weights).digest()
+    cli(capsys, "report", "run")
+    assert "Codebook usage" in Path("run/report.html").read_text()
+
+
+def test_ranks_take_the_weights_and_the_architecture_that_only_rank_zero_reads(train, store):
+    stock_model(n_codebooks=2).save("start.pth", package=False)
+    flags = "--init", "start.pth", "--test", store, "--steps", 2, *sets(phases__discriminator=1)
+    train("one", *flags)
+    Path("elsewhere").mkdir()
+    command = "hvdac", "train", MICRO, "--train", store, "--valid", store, "--out", "two", *flags
+    run(*mpirun(1), *command, ":", "-np", 1, "--wdir", Path("elsewhere").resolve(), *command)
+    one, two = (json.loads(Path(out, "test.json").read_text()) for out in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-3) and "usage/2" not in two
+    assert load("two/weights.pth").digest() == load("two", "best").digest()
 
 
 def test_the_average_is_what_is_validated_and_exported(train, store):
@@ -128,7 +175,7 @@ def test_the_average_is_what_is_validated_and_exported(train, store):
         wanted = kept * wanted + (1 - kept) * final_state("run", str(step))[f"generator/{key}"]
     np.testing.assert_allclose(load("run").generator[key], wanted, atol=2e-7)
     task = make_task(store)
-    task.start_from(load("run").generator, None)
+    task.generator.load_state_dict(load("run").generator)
     score = gather(task.context.cluster, task.evaluate())[0]["mel_distance"]
     assert score == pytest.approx(logged("run")[-1]["valid/mel_distance"], rel=1e-6)
     assert score != pytest.approx(logged("plain")[-1]["valid/mel_distance"], rel=1e-5)

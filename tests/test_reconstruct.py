@@ -1,14 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
 import torch
 from dac import DAC
-from support import cli, voice, write
+from support import as_ours, cli, voice, write
 
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference
-from hvdac.tasks.codec.generator import reconstruct
-from hvdac.torchkit.kernels.layers import Layers
 
 
 @pytest.fixture
@@ -21,8 +21,8 @@ def model():
 def test_chunks_equal_one_whole_pass(model, monkeypatch):
     monkeypatch.setattr(inference, "_CHUNK_SECONDS", 0.3)
     samples = voice(1.234)
-    whole = reconstruct(Layers(), model, torch.from_numpy(samples)[None])[0][0].numpy()
-    np.testing.assert_allclose(inference.round_trip(model, samples), whole, atol=1e-6)
+    whole = model(torch.from_numpy(samples)[None, None])["audio"][0, 0].numpy()
+    np.testing.assert_allclose(inference.round_trip(as_ours(model), samples), whole, atol=1e-6)
 
 
 def test_audio_keeps_its_rate_channels_length_and_level(model, capsys, tmp_path):
@@ -38,3 +38,18 @@ def test_audio_keeps_its_rate_channels_length_and_level(model, capsys, tmp_path)
     assert soundfile.info("out/click.wav").frames == 8
     said = cli(capsys, "reconstruct", "weights.pth", "in/click.wav", "--out", "in", status=2).err
     assert "over an input" in said
+
+
+def test_a_folder_keeps_its_tree_and_fewer_codebooks_change_the_sound(weights, capsys):
+    for name in ("in/a/take.flac", "in/b/take.wav"):
+        write(name, voice(0.2))
+    Path("in/notes.txt").write_text("not audio")
+    cli(capsys, "reconstruct", weights, "in", "--out", "all")
+    cli(capsys, "reconstruct", weights, "in", "--out", "one", "--codebooks", 1)
+    assert sorted(map(str, Path("all").rglob("*.*"))) == ["all/a/take.wav", "all/b/take.wav"]
+    assert not np.allclose(*(soundfile.read(f"{out}/a/take.wav")[0] for out in ("all", "one")))
+    for flags, message in [
+        (("--out", "in/out"), "among the inputs"),
+        (("--out", "out", "--codebooks", 4), "has 3 codebooks"),
+    ]:
+        assert message in cli(capsys, "reconstruct", weights, "in", *flags, status=2).err

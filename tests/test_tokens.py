@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 from dac import DAC
-from support import MICRO, cli, mpirun, run, stock_model, voice
+from support import MICRO, as_ours, cli, mpirun, run, stock_model, voice
 
 from hvdac import Store, UserError
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference, tokens
-from hvdac.tasks.codec.weights.sources import load
-from hvdac.torchkit.kernels.layers import Layers
+from hvdac.tasks.codec.weights import load_weights as load
 from hvdac.workflows import tokenize as tokenizing
 
 
@@ -37,7 +36,8 @@ def test_chunks_give_the_codes_of_one_whole_pass(strides, length, monkeypatch):
         sizes.append(stop - start)
         return samples[start:stop]
 
-    found = np.concatenate([*inference.codes_in_chunks(Layers(), model, read, length)])
+    with torch.no_grad():
+        found = np.concatenate([*inference.codes_in_chunks(as_ours(model), read, length)])
     wanted = stock_codes(model, samples).numpy()
     assert found.shape == wanted.shape and (found != wanted).mean() < 0.001
     assert max(sizes) < 16000 and (length == 1 or len(np.unique(wanted)) > 8)

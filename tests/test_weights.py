@@ -1,6 +1,7 @@
 """Codecs from the files of Descript's package and of transformers, and back."""
 
 import collections
+import inspect
 import json
 import os
 import shutil
@@ -8,13 +9,15 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from dac import DAC
-from support import MICRO, cli, saved, stock_model, voice
+from dac.model import Discriminator
+from support import MICRO, as_ours, cli, final_state, saved, sets, stock_model, voice
 
 from hvdac import UserError
-from hvdac.tasks.codec.weights import dac_file, sources, transformers_folder
-from hvdac.tasks.codec.weights.sources import load
+from hvdac.models.dac import package_file, transformers_folder
+from hvdac.tasks.codec.weights import load_weights as load
 
 AUDIO = torch.from_numpy(voice(0.5))[None, None]
 
@@ -42,12 +45,14 @@ def hub_model(transformers):
 
 @torch.no_grad()
 def assert_alike(ours, theirs):
-    """A `dac.DAC` and a `DacModel`."""
-    latent, codes, *_ = ours.encode(AUDIO)
+    """One of hvdac's DACs and a `DacModel`."""
+    codes = ours.encode(AUDIO)
     assert len(codes.unique()) > 4
     assert torch.equal(theirs.encode(AUDIO).audio_codes, codes)
     found = theirs.decode(audio_codes=codes).audio_values
-    torch.testing.assert_close(found.flatten(), ours.decode(latent).flatten(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        found[0], ours.decode(codes)[0, 0, : found.shape[1]], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -60,7 +65,7 @@ def test_a_file_of_the_package_gives_its_architecture_and_weights(package):
     }
     model.save("model.pth", package=package)
     found = load("model.pth")
-    assert (found.model.latent_dim, found.model.codebook_dim, found.model.n_codebooks) == (12, 4, 2)
+    assert [found.model[key] for key in ("latent_dim", "codebook_dim", "n_codebooks")] == [12, 4, 2]
     torch.testing.assert_close(found.generator, dict(model.state_dict()), atol=0, rtol=0)
 
 
@@ -93,19 +98,19 @@ def test_a_hub_name_goes_through_the_hubs_cache(transformers, tmp_path, monkeypa
         load("lab/other")
 
 
-def test_a_released_name_goes_through_the_packages_cache(weights, tmp_path, monkeypatch):
+def test_a_released_name_goes_through_the_packages_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     cache = tmp_path / ".cache/descript/dac"
     cache.mkdir(parents=True)
-    for name in (
-        "44khz_8kbps_0.0.1",
-        "44khz_16kbps_1.0.0",
-        "24khz_8kbps_0.0.4",
-        "16khz_8kbps_0.0.5",
-    ):
-        shutil.copy(weights, cache / f"weights_{name}.pth")
-    for name in sources._RELEASED:
-        assert load(name).digest() == load(weights).digest()
+    files = {
+        "dac-44khz": "44khz_8kbps_0.0.1",
+        "dac-44khz-16kbps": "44khz_16kbps_1.0.0",
+        "dac-24khz": "24khz_8kbps_0.0.4",
+        "dac-16khz": "16khz_8kbps_0.0.5",
+    }
+    for codebooks, file in enumerate(files.values(), 1):
+        stock_model(n_codebooks=codebooks).save(cache / f"weights_{file}.pth", package=False)
+    assert [load(name).model["n_codebooks"] for name in files] == [1, 2, 3, 4]
     with pytest.raises(UserError, match=r"dac-48khz does not exist.*dac-44khz"):
         load("dac-48khz")
 
@@ -121,7 +126,7 @@ def test_loading_runs_no_code(kind, transformers):
     else:
         hub_model(transformers).config.save_pretrained("model")
         torch.save({"weight": Trap()}, "model/pytorch_model.bin")
-    with pytest.raises(UserError, match="model is not a whole"):
+    with pytest.raises(UserError, match=r"model (is not a whole|holds objects)"):
         load("model")
     assert not Path("sprung").exists()
 
@@ -143,6 +148,71 @@ def test_loading_is_strict(weights, change, message):
         load("odd.pth")
 
 
+def parametrized(name):
+    new = "parametrizations.weight.original"
+    return name.replace("weight_g", f"{new}0").replace("weight_v", f"{new}1")
+
+
+@pytest.mark.parametrize("rename", [parametrized, "module.{}".format, "_orig_mod.codec.{}".format])
+def test_other_names_for_the_same_tensors(weights, rename):
+    file = torch.load(weights)
+    torch.save(
+        file | {"state_dict": {rename(k): v for k, v in file["state_dict"].items()}}, "a.pth"
+    )
+    assert load("a.pth").digest() == load(weights).digest()
+
+
+@pytest.mark.parametrize("name", ["bare.pth", "bare.safetensors", "nested.pt"])
+def test_weights_with_no_architecture_need_only_a_sample_rate(name, store, capsys):
+    model = stock_model(n_codebooks=2, decoder_rates=[4, 5], latent_dim=6)
+    tensors = dict(model.state_dict())
+    safetensors.torch.save_file(tensors, "bare.safetensors")
+    torch.save(tensors, "bare.pth")
+    torch.save({"epoch": 3, "generator": tensors, "optimizer": {"lr": 1.0}}, "nested.pt")
+    said = cli(capsys, "evaluate", name, store, status=2).err
+    assert "weights but no architecture" in said and "--sample-rate" in said
+    assert "damaged" not in said and "not a whole" not in said
+
+    cli(capsys, "export", name, "--sample-rate", 16000, "--out", "new.pth")
+    cli(capsys, "train", MICRO, "--train", store, "--init", name, "--out", "run", "--steps", 1)
+    model.save("whole.pth", package=False)
+    assert load("new.pth").digest() == load("run").digest() == load("whole.pth").digest()
+    assert load("run").model == load("whole.pth").model
+
+
+def test_parlers_layout_has_the_packages_tensors_under_a_config_of_its_own(weights):
+    Path("parler").mkdir()
+    tensors = {f"model.{name}": tensor for name, tensor in load(weights).generator.items()}
+    safetensors.torch.save_file(tensors, "parler/model.safetensors")
+    config = {"model_type": "dac", "sampling_rate": 16000, "num_codebooks": 3, "codebook_size": 16}
+    Path("parler/config.json").write_text(json.dumps(config))
+    assert load("parler").digest() == load(weights).digest()
+
+
+@pytest.mark.parametrize("source", ["theirs", "theirs/latest", "theirs/latest/dac/weights.pth"])
+def test_a_run_of_descripts_trainer_hands_on_both_models(source, store, capsys):
+    models = {"dac": stock_model(), "discriminator": Discriminator(periods=[], fft_sizes=[256])}
+    for name, model in models.items():
+        Path("theirs/latest", name).mkdir(parents=True)
+        parameters = inspect.signature(type(model)).parameters.values()
+        metadata = {"kwargs": {one.name: one.default for one in parameters}}
+        file = {"state_dict": model.state_dict(), "metadata": metadata}
+        torch.save(file, f"theirs/latest/{name}/weights.pth")
+    flags = "--train", store, "--init", source, "--steps", 1, *sets(keep=9)
+    assert "starts to learn" not in cli(capsys, "train", MICRO, *flags, "--out", "run").err
+    state = final_state("run", "0")
+    for prefix, model in zip(("generator", "discriminator"), models.values(), strict=True):
+        for name, tensor in model.state_dict().items():
+            assert torch.equal(torch.from_numpy(state[f"{prefix}/{name}"]), tensor)
+    assert "no architecture" in cli(capsys, "evaluate", source, store, status=2).err
+
+
+def test_a_git_lfs_pointer_is_named():
+    Path("weights.pth").write_text("version https://git-lfs.github.com/spec/v1\nsize 96044\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        load("weights.pth")
+
+
 @pytest.mark.parametrize("share", [0, 0.5, 0.99])
 def test_a_file_cut_short_is_named(weights, share):
     data = weights.read_bytes()
@@ -157,7 +227,7 @@ def test_an_export_for_transformers_loads_there_and_comes_back(transformers, cha
     model.save("model.pth", package=False)
     for _ in range(2):  # the second replaces the first
         cli(capsys, "export", "model.pth", "--format", "transformers", "--out", "out/folder")
-    assert_alike(model, transformers.DacModel.from_pretrained("out/folder"))
+    assert_alike(as_ours(model), transformers.DacModel.from_pretrained("out/folder"))
     extractor = transformers.AutoFeatureExtractor.from_pretrained("out/folder")
     assert (extractor.sampling_rate, extractor.hop_length) == (16000, 20)
     assert [path.name for path in Path("out").iterdir()] == ["folder"]
@@ -179,12 +249,12 @@ def test_an_export_overwrites_no_other_folder(weights, capsys):
 def test_an_export_that_computes_something_else_is_not_kept(
     weights, kind, part, capsys, monkeypatch
 ):
-    module = dac_file if kind == "dac" else transformers_folder
+    module = package_file if kind == "dac" else transformers_folder
     write = module.write
 
-    def write_badly(model, tensors, path):
+    def write_badly(model, tensors, *others):
         spoilt = {k: -v for k, v in tensors.items() if k.startswith(part) and "weight_g" in k}
-        write(model, tensors | dict([spoilt.popitem()]), path)
+        write(model, tensors | dict([spoilt.popitem()]), *others)
 
     monkeypatch.setattr(module, "write", write_badly)
     said = cli(capsys, "export", weights, "--format", kind, "--out", "out", status=2).err

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, Device, as_json, checkpoint, device
+from hvdac.cli.options import COUNT, PATH, as_json
 from hvdac.cluster.launcher import joined
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
@@ -44,34 +44,6 @@ def extract(sources: tuple[Path, ...], out: Path, **options: Any) -> None:
     from hvdac.workflows.extract import extract
 
     extract(sources, out, **options).close()
-
-
-@features.command()
-@click.argument("model")
-@click.argument("store", type=PATH)
-@click.option("--out", required=True, type=PATH, help="The new store's folder.")
-@click.option("--keep-level", is_flag=True, help="Do not level each recording to -16 LUFS first.")
-@click.option("--overwrite", is_flag=True, help="Replace a store of another model or source.")
-@checkpoint
-@device
-def tokenize(
-    model: str,
-    store: Path,
-    out: Path,
-    keep_level: bool,
-    overwrite: bool,
-    checkpoint: str,
-    device: Device,
-) -> None:
-    """Write the codes that MODEL gives STORE's recordings, as a store.
-
-    MODEL is a run, or anything else that --init takes. Under mpirun the work spreads over the
-    ranks. If it is killed, the same command carries on.
-    """
-    with joined(horovod=False) as cluster:
-        from hvdac.workflows.tokenize import tokenize_store
-
-        tokenize_store(cluster, model, checkpoint, store, out, not keep_level, overwrite, device)
 
 
 @features.command()

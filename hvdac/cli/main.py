@@ -11,6 +11,7 @@ from hvdac.cluster.launcher import let_rank_zero_speak
 from hvdac.util.console import say
 from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError, explaining_paths
 
+features.features.add_command(models.tokenize)
 _COMMANDS = (
     features.features,
     train.train,
@@ -23,6 +24,7 @@ _COMMANDS = (
     evaluate.evaluate,
     models.export,
     models.reconstruct,
+    models.decode,
     jobs.launch,
     jobs.submit,
     install.install_horovod,
@@ -33,7 +35,7 @@ _COMMANDS = (
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="hvdac")
 def hvdac() -> None:
-    """Train a Descript Audio Codec on your own audio, on one machine or many."""
+    """Train neural audio codecs on your own audio, on one machine or many."""
 
 
 def run() -> int:

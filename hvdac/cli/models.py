@@ -1,71 +1,100 @@
-"""Commands that use a trained codec."""
+"""The commands that use a trained codec."""
 
-import io
 from pathlib import Path
+from typing import Any
 
 import click
 
-from hvdac.cli.options import PATH, Device, checkpoint, device
-from hvdac.util.console import say
-from hvdac.util.errors import UserError
+from hvdac.cli.options import COUNT, PATH, checkpoint, device, trust
+
+_codebooks = click.option(
+    "--codebooks", type=COUNT, help="Decode from only the first so many codebooks.  [default: all]"
+)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("store", type=PATH)
+@click.option("--out", required=True, type=PATH, help="The token store's folder.")
+@click.option(
+    "--keep-level", is_flag=True, help="Do not set recordings to the codec's loudness first."
+)
+@click.option(
+    "--overwrite", is_flag=True, help="Replace a token store of another model or other audio."
+)
+@checkpoint
+@device
+@trust
+def tokenize(**arguments: Any) -> None:
+    """Write the codes that MODEL gives STORE's recordings, as a token store.
+
+    MODEL is a run, or anything else that `train --init` takes. Under mpirun the work is spread
+    over the ranks. If the command is killed, running it again carries on.
+    """
+    from hvdac.workflows.tokenize import tokenize as tokenize_store
+
+    tokenize_store(**arguments).close()
 
 
 @click.command()
 @click.argument("model", metavar="RUN")
 @click.option("--out", required=True, type=PATH, help="The file, or for transformers the folder.")
 @click.option(
-    "--format", "kind", type=click.Choice(["dac", "transformers"]), default="dac", show_default=True
+    "--format",
+    type=click.Choice(["dac", "transformers"]),
+    default="dac",
+    show_default=True,
+    help="The library that is to read it.",
+)
+@click.option(
+    "--sample-rate", type=COUNT, help="The rate of weights whose file states none, in Hz."
 )
 @checkpoint
-def export(model: str, out: Path, kind: str, checkpoint: str) -> None:
-    """Write a run's codec for Descript's package, or for transformers.
+@trust
+def export(**arguments: Any) -> None:
+    """Write a run's DAC for Descript's package, or for transformers.
 
     That library loads and runs the result before it is put in place. RUN may also be anything
-    else that --init takes, which is then converted.
+    else that `train --init` takes, which is then converted.
     """
-    from hvdac.tasks.codec.weights.export import export_dac, export_transformers
-    from hvdac.tasks.codec.weights.sources import load
+    from hvdac.workflows.export import export as export_model
 
-    found = (export_dac if kind == "dac" else export_transformers)(load(model, checkpoint), out)
-    say(f"Wrote {out}. Loaded again with {kind}, it gives {found}.")
+    export_model(**arguments)
 
 
 @click.command()
 @click.argument("model")
 @click.argument("audio", nargs=-1, required=True, type=PATH)
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
+@_codebooks
 @checkpoint
 @device
-def reconstruct(
-    model: str, audio: tuple[Path, ...], out: Path, checkpoint: str, device: Device
-) -> None:
-    """Pass AUDIO files through MODEL: a run, or anything else that --init takes.
+@trust
+def reconstruct(audio: tuple[Path, ...], **arguments: Any) -> None:
+    """Encode and decode AUDIO files or folders with MODEL.
 
-    Each comes out as OUT/NAME.wav, with its own rate, channels, length and loudness.
+    MODEL is a run, or anything else that `train --init` takes. Each file comes out as
+    OUT/NAME.wav, with its own sample rate, channels, length and loudness.
     """
-    import soundfile
+    from hvdac.workflows.decode import reconstruct as reconstruct_files
 
-    from hvdac.cluster.protocol import OneProcess
-    from hvdac.data.decode import read_whole
-    from hvdac.tasks.codec.inference import ready, reconstruct_recording
-    from hvdac.tasks.codec.weights.sources import load
-    from hvdac.util.files import atomic
+    reconstruct_files(sources=audio, **arguments)
 
-    targets: dict[Path, Path] = {}
-    inputs = {source.resolve() for source in audio}
-    for source in audio:
-        target = out / f"{source.stem}.wav"
-        if target in targets or target.resolve() in inputs:
-            raise UserError(
-                f"{target} would be written twice or over an input. Choose another --out."
-            )
-        targets[target] = source
-    codec = ready(load(model, checkpoint), OneProcess(), device)
-    for target, source in targets.items():
-        samples, rate = read_whole(source)
-        result = reconstruct_recording(codec, samples, rate)
-        wav = io.BytesIO()
-        soundfile.write(wav, result, rate, "FLOAT", format="WAV")  # neither clips nor rounds
-        with atomic(target) as aside:
-            aside.write_bytes(wav.getbuffer())
-        say(f"Wrote {target}.")
+
+@click.command()
+@click.argument("model")
+@click.argument("codes", type=PATH)
+@click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
+@_codebooks
+@checkpoint
+@device
+@trust
+def decode(**arguments: Any) -> None:
+    """Turn the token store CODES back into audio with MODEL.
+
+    MODEL is the codec that made the store, or one that differs from it only in the decoder. Each
+    recording comes out as OUT/ID.wav, at its original length and level.
+    """
+    from hvdac.workflows.decode import decode as decode_store
+
+    decode_store(**arguments)

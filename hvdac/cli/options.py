@@ -2,27 +2,38 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 PATH = click.Path(path_type=Path, readable=False)  # checked later: other nodes may not see it
 COUNT = click.IntRange(min=1)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+as_json = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
+)
 checkpoint = click.option(
     "--checkpoint",
     default="latest",
     show_default=True,
-    help="Of a run: latest, best, a step, or a milestone's name.",
+    help="Which checkpoint of a run to use: latest, best, a step, or a milestone's name.",
 )
-Device = Literal["auto", "cpu", "cuda"]
 device = click.option(
-    "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    show_default=True,
+    help="With auto, each rank takes a GPU if there are GPUs.",
+)
+trust = click.option(
+    "--trust",
+    metavar="CONFIG_OR_MODULE",
+    help="For a codec of your own class: the run's config, or the module's file or name. Its code "
+    "is imported.",
 )
 
 
 class Duration(click.ParamType):
-    """Seconds, from a number with a unit, or from Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
+    """Reads seconds from a number with a unit, or from Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
 
     name = "duration"
 

@@ -9,7 +9,6 @@ import click
 
 from hvdac.cli.options import PATH, as_json
 from hvdac.util.console import clock, say
-from hvdac.util.errors import UserError
 
 
 @click.command()
@@ -17,15 +16,9 @@ from hvdac.util.errors import UserError
 @as_json
 def status(run: Path, as_json: bool) -> None:
     """Show a run's state, progress, best score and checkpoints."""
-    from hvdac.cluster.slurm import job_status
-    from hvdac.engine.run import read_status
+    from hvdac.workflows import runs
 
-    found = read_status(run) | {"job": job_status(run)}
-    if not (found["steps"] or found["checkpoints"] or found["job"]):
-        if found["state"] != "starting":
-            raise UserError(f"{run} is not a run. Give the --out folder of `hvdac train`.")
-    elif found["job"] and not found["steps"] and found["state"] == "stopped":
-        found["state"] = "submitted"
+    found = runs.status(run)
     click.echo(json.dumps(found) if as_json else _describe(run, found))
 
 
@@ -51,14 +44,10 @@ def _describe(run: Path, found: dict[str, Any]) -> str:
 @click.argument("run", type=PATH)
 @click.option("--out", type=PATH, help="The page to write.  [default: RUN/report.html]")
 def report(run: Path, out: Path | None) -> None:
-    """Write one HTML page of a run's curves and sounds, which needs no other file."""
-    from hvdac.report.page import render
-    from hvdac.util.files import atomic
+    """Write a run's curves and sounds as one self-contained HTML page."""
+    from hvdac.workflows import runs
 
-    page, out = render(run), out or run / "report.html"
-    with atomic(out) as aside:
-        aside.write_text(page, "utf-8", "replace")
-    say(f"Wrote {out}.")
+    say(f"Wrote {runs.report(run, out)}.")
 
 
 @click.command()
@@ -73,17 +62,20 @@ def stop(run: Path) -> None:
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.option("-n", "lines", type=click.IntRange(0), default=20, show_default=True, help="Lines.")
+@click.option(
+    "-n",
+    "lines",
+    type=click.IntRange(0),
+    default=20,
+    show_default=True,
+    help="How many lines to print.",
+)
 @click.option("-f", "follow", is_flag=True, help="Go on printing as the log grows.")
 def logs(run: Path, lines: int, follow: bool) -> None:
-    """Print the end of a run's log; for a Slurm job, of all that the job printed."""
-    from hvdac.cluster import slurm
-    from hvdac.engine.run import LOG
+    """Print the end of a run's log, or of its Slurm job's output."""
+    from hvdac.workflows import runs
 
-    own, jobs = run / LOG, run / slurm.LOG
-    # The job's log has all of the run's lines, unless the run has since been resumed by hand.
-    behind = own.exists() and jobs.exists() and own.stat().st_mtime > jobs.stat().st_mtime + 5
-    log = jobs if (run / slurm.JOB).exists() and not behind else own
-    if not log.exists() and not (follow and log == jobs):
-        raise UserError(f"{run} has no log yet. See `hvdac status`.")
-    os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, "--", str(log)])
+    command = ["tail", "-n", str(lines)]
+    if follow:
+        command.append("-F")
+    os.execvp("tail", [*command, "--", str(runs.log_file(run, may_appear=follow))])

@@ -1,9 +1,9 @@
-"""hvdac train, and the commands that take the same config."""
+"""`hvdac train`, and the commands that take the same config."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,98 +11,110 @@ from hvdac.cli.options import COUNT, PATH, Duration, as_json
 from hvdac.cluster.launcher import joined
 from hvdac.util.errors import INTERRUPTED
 
-if TYPE_CHECKING:
-    from hvdac.config.loading import Config
-
 
 def _config_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = (
-        click.option("--batch-size", type=COUNT, help="Examples in an update, over all ranks."),
-        click.option("--micro-batch", type=COUNT, help="Examples that a rank holds at once."),
-        click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"])),
-        click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Any setting."),
+        click.option("--batch-size", type=COUNT, help="Examples in one update, over all ranks."),
+        click.option(
+            "--micro-batch",
+            type=COUNT,
+            help="The most examples that a rank holds at once. Gradients are accumulated.",
+        ),
+        click.option(
+            "--precision",
+            type=click.Choice(["auto", "fp32", "bf16"]),
+            help="The default, auto, is bf16 if every rank has it in hardware.",
+        ),
+        click.option(
+            "--set",
+            "overrides",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="Change any setting, as in optimizer.learning_rate=3e-4. May be repeated.",
+        ),
     )
     for option in reversed(options):
         command = option(command)
     return command
 
 
-def load(name: str, sets: tuple[str, ...], **flags: Any) -> "Config":
-    from hvdac.config.loading import load_config
-    from hvdac.util.settings import override
-
-    given = {key: value for key, value in flags.items() if value not in (None, ())}
-    return load_config(name, *map(override, sets), given)
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that the user gave, so that the others leave the config alone."""
+    return {key: value for key, value in flags.items() if value not in (None, ())}
 
 
 @click.command()
-@click.argument("name", metavar="CONFIG")
-@click.option("--train", "stores", multiple=True, required=True, type=PATH, help="One or more.")
-@click.option("--valid", type=PATH, help="The store that ranks checkpoints.")
-@click.option("--test", type=PATH, help="At the end, score the best checkpoint here and export it.")
+@click.argument("config")
+@click.option(
+    "--train", multiple=True, required=True, type=PATH, help="A store to train on. May be repeated."
+)
+@click.option("--valid", type=PATH, help="The store on which checkpoints are ranked.")
+@click.option(
+    "--test", type=PATH, help="At the end, score the best checkpoint on this store, and export it."
+)
 @click.option("--out", required=True, type=PATH, help="The run's folder.")
 @click.option(
     "--init",
     metavar="WEIGHTS",
-    help="Fine-tune: a run, a `dac` file, a transformers folder or hub name, or a released "
-    "model, such as dac-44khz.",
+    help="Fine-tune these weights: a run, a `dac` file, a transformers folder or hub name, or a "
+    "released model such as dac-44khz.",
+)
+@click.option(
+    "--partial-init",
+    is_flag=True,
+    help="Keep the config's architecture, and load only the weights of --init that fit it.",
 )
 @click.option(
     "--freeze",
-    type=click.Choice(["encoder", "quantizer", "decoder"]),
+    metavar="PART",
     multiple=True,
-    help="A part of the codec to leave as it is. Repeatable.",
+    help="Do not train this submodule of the codec, such as encoder, quantizer or decoder. May be "
+    "repeated.",
 )
-@click.option("--steps", type=COUNT, help="Updates in the whole run.")
-@click.option("--epochs", type=COUNT, help="Instead: passes' worth of the training audio.")
-@click.option("--log-every", type=COUNT, help="In steps.")
-@click.option("--valid-every", type=COUNT, help="In steps.")
-@click.option("--save-every", type=COUNT, help="In steps, besides every 10 minutes.")
-@click.option("--patience", type=COUNT, help="Finish after this many validations with no best.")
+@click.option("--steps", type=COUNT, help="The run's length, in updates.")
+@click.option("--epochs", type=COUNT, help="The run's length, in passes over the training audio.")
+@click.option("--log-every", type=COUNT, help="Steps between log lines.")
+@click.option("--valid-every", type=COUNT, help="Steps between validations.")
+@click.option("--save-every", type=COUNT, help="Steps between checkpoints, besides the timed ones.")
+@click.option(
+    "--patience", type=COUNT, help="Stop early after so many validations with no new best."
+)
 @click.option("--max-time", type=Duration(), help="Save and stop after this long, as in 12h.")
-@click.option("--profile", is_flag=True, help="Write a torch trace of a few steps to OUT.")
+@click.option("--profile", is_flag=True, help="Write a torch trace of a few steps into the run.")
 @_config_options
-def train(
-    name: str,
-    stores: tuple[Path, ...],
-    valid: Path | None,
-    test: Path | None,
-    out: Path,
-    init: str | None,
-    profile: bool,
-    **settings: Any,
-) -> int:
-    """Train CONFIG, a preset or a YAML file; alone, or under horovodrun or mpirun.
+def train(config: str, **flags: Any) -> int:
+    """Train CONFIG, which is a preset or a YAML file.
 
-    The presets are dac-44khz, dac-44khz-16kbps, dac-24khz, dac-16khz, tiny and ctc. The same
-    command resumes the run. Exits with 0 when the run is finished, 75 when it was stopped and
-    saved, 2 on a mistake, and 1 on a crash.
+    The presets are dac-44khz, dac-44khz-16kbps, dac-24khz, dac-16khz, tiny and ctc. The command is
+    the same alone and under horovodrun or mpirun, and running it again resumes the run. It exits
+    with 0 when the run is finished, 75 when it was stopped and saved, 2 on a mistake, and 1 on a
+    crash.
     """
-    if settings["steps"] and settings["epochs"]:
+    if flags["steps"] and flags["epochs"]:
         raise click.UsageError("Give either --steps or --epochs.")
     with joined() as cluster:
-        from hvdac.workflows.train import Paths, run_training
+        from hvdac.workflows.train import train as run_training
 
-        paths = Paths(stores, valid, test, out, init)
-        finished = run_training(cluster, load(name, **settings), paths, profile)
+        outcome = run_training(config, **given(flags))
     # mpirun kills the others as soon as one rank fails, so only rank 0 gives the status.
-    return 0 if finished or cluster.rank else INTERRUPTED
+    return 0 if outcome.finished or cluster.rank > 0 else INTERRUPTED
 
 
 @click.command()
 @click.argument("name", metavar="CONFIG")
 @_config_options
-def config(name: str, **settings: Any) -> None:
+def config(name: str, overrides: tuple[str, ...], **flags: Any) -> None:
     """Print every setting of CONFIG, as a YAML file that `train` takes."""
+    from hvdac.config.loading import load_config
     from hvdac.util.settings import to_yaml
 
-    click.echo(to_yaml(load(name, **settings).values()), nl=False)
+    click.echo(to_yaml(load_config(name, overrides, **given(flags)).values()), nl=False)
 
 
 @click.command()
 @click.argument("name", metavar="[CONFIG]", default="dac-44khz")
-@click.option("--train", "store", type=PATH, help="A store to draw from.  [default: noise]")
-@click.option("--steps", "timed", type=COUNT, default=4, show_default=True, help="Timed steps.")
+@click.option("--train", "store", type=PATH, help="A store to draw batches from.  [default: noise]")
+@click.option("--steps", type=COUNT, default=4, show_default=True, help="The steps to time.")
 @click.option(
     "--baseline",
     "baselines",
@@ -110,26 +122,43 @@ def config(name: str, **settings: Any) -> None:
     multiple=True,
     default=["stock"],
     show_default=True,
-    help="The stock classes in fp32, under bf16 autocast, or under torch.compile. Repeatable.",
+    help="The `dac` package's classes in fp32, under bf16 autocast, or under torch.compile. May be "
+    "repeated.",
 )
 @_config_options
 @as_json
 def benchmark(
     name: str,
     store: Path | None,
-    timed: int,
+    steps: int,
     baselines: tuple[str, ...],
     as_json: bool,
-    **settings: Any,
+    overrides: tuple[str, ...],
+    **flags: Any,
 ) -> None:
-    """Time hvdac's step beside the stock classes', alone or under a launcher.
+    """Time hvdac's training step beside that of the `dac` package's classes.
 
-    The batch is 4 for each rank, unless --batch-size is given.
+    It runs alone or under a launcher. The batch is 4 for each rank, unless --batch-size is given.
     """
     with joined() as cluster:
-        from hvdac.workflows.benchmark import compare, describe
+        from hvdac.workflows.benchmark import benchmark as run_benchmark
 
-        loaded = load(name, (f"batch_size={4 * cluster.size}", *settings.pop("sets")), **settings)
-        figures = compare(cluster, loaded, store, timed, [b for b in baselines if b != "none"])
+        kinds = [kind for kind in baselines if kind != "none"]
+        figures = run_benchmark(name, overrides, given(flags), store, steps, kinds)
         if cluster.rank == 0:
-            click.echo(json.dumps(figures) if as_json else describe(figures))
+            click.echo(json.dumps(figures) if as_json else _describe_timing(figures))
+
+
+def _describe_timing(figures: dict[str, Any]) -> str:
+    from hvdac.util.console import table
+
+    ours = figures["hvdac"]
+    rows = [["", "s/step", "peak GiB", "hvdac's speed", "hvdac's memory"]]
+    rows.append(
+        [f"hvdac {ours['precision']}", f"{ours['step_seconds']:.3f}", f"{ours['peak_gib']:.2f}"]
+    )
+    for kind, stock in figures["baselines"].items():
+        ratios = f"{stock['speedup']:.2f}x", f"{stock['memory_ratio']:.0%}"
+        rows.append([kind, f"{stock['step_seconds']:.3f}", f"{stock['peak_gib']:.2f}", *ratios])
+    title = "{device}; batch: {batch_size}; ranks: {ranks}; threads for each rank: {threads}"
+    return f"{title.format(**figures)}\n{table(rows)}"

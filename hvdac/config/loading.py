@@ -1,18 +1,29 @@
-"""A run's configuration: a preset or a YAML file, with changes from the command line."""
+"""Builds a run's config from a preset or a YAML file, and the overrides that follow it."""
 
 import dataclasses
 import difflib
-import importlib
-import re
-import sys
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from hvdac.engine.schedule import Schedule
-from hvdac.tasks.context import Compute, Stream
+from hvdac.tasks.context import Stream
+from hvdac.torchkit.compute import Compute
+from hvdac.util import imports
 from hvdac.util.errors import UserError
-from hvdac.util.settings import check_keys, merge, parse, plain, read_yaml
+from hvdac.util.settings import (
+    keys_of,
+    merge,
+    nested,
+    parse,
+    plain,
+    read_yaml,
+    split_override,
+    unknown_key,
+)
+
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _PRESETS = Path(__file__).parent / "presets"
 _TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask", "ctc": "hvdac.tasks.ctc.task:CtcTask"}
@@ -20,82 +31,112 @@ _TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask", "ctc": "hvdac.tasks.ctc.t
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The file's keys are those of the four parts, side by side."""
+    """A checked config. In a file, the keys of its four dataclasses stand side by side."""
 
     task: str
     task_class: Any
     stream: Stream
-    settings: Any  # the task's own Config
+    settings: Any  # an instance of the task's own `Config`
     schedule: Schedule
     compute: Compute
+    overridden: Mapping[str, Any] = dataclasses.field(compare=False)  # the overrides alone
 
     def values(self) -> dict[str, Any]:
+        """Returns every setting."""
         return self.definition() | plain(self.schedule) | plain(self.compute)
 
     def definition(self) -> dict[str, Any]:
-        """The values that a resume may not change."""
+        """Returns the settings that a resume may not change."""
         return {"task": self.task} | plain(self.stream) | plain(self.settings)
 
 
-def load_config(name: str, *changes: Mapping[str, Any]) -> Config:
-    """Later changes win over earlier ones."""
-    path = _find(name, Path())
-    values = _read(path, ())
-    for change in changes:
-        values = _apply(values, change)
-    task = str(values.pop("task", "codec"))
-    task_class = _import_task(task, path)
-    kinds = Stream, task_class.Config, Schedule, Compute
-    keys = [key for kind in kinds for key in kind.__dataclass_fields__]
+def load_config(source: ConfigSource, overrides: Sequence[str] = (), /, **values: Any) -> Config:
+    """Reads a preset, a file or a mapping, then applies KEY=VALUE `overrides`, then `values`."""
+    origin = "The config" if isinstance(source, Mapping) else os.fspath(source)
+    if isinstance(source, Mapping):
+        layers, folders = _with_bases(dict(source), Path(), [])
+    else:
+        layers, folders = _read(origin, Path(), [])
+    changes = [*map(split_override, overrides), *values.items()]
+    if changes:
+        origin += " with its overrides"
+
+    task = "codec"
+    for layer in [*layers, dict(changes)]:
+        task = str(layer.get("task", task))
+    with imports.importing_from([*folders, Path()]):
+        task_class = _import_task(task, origin)
+        changed = [nested(key, value, task_class.Config) for key, value in changes]
+        merged = _merge_layers([*layers, *changed], task_class.Config, origin)
+        merged.pop("task", None)
+        stream, settings, schedule, compute = _parse_parts(merged, task, task_class, origin)
+        overridden = _merge_layers(changed, task_class.Config, origin)
+    return Config(task, task_class, stream, settings, schedule, compute, overridden)
+
+
+def presets() -> dict[str, Path]:
+    """Returns each preset's file, by the preset's name."""
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
+
+
+def _read(name: str, folder: Path, children: list[Path]) -> tuple[list[dict[str, Any]], list[Path]]:
+    """Returns the values of a config's bases and then its own, and the folders of their files."""
+    path = presets().get(name, folder / name)
+    if not path.is_file():
+        near = difflib.get_close_matches(name, presets(), 1)
+        cure = f"Did you mean {near[0]}?" if near else f"The presets are: {', '.join(presets())}."
+        raise UserError(f"{path} is neither a preset nor a file. {cure}")
+    if path.resolve() in children:
+        raise UserError(f"{path} is its own base. Remove one `base` key.")
+    return _with_bases(read_yaml(path), path.parent, [*children, path.resolve()])
+
+
+def _with_bases(
+    values: dict[str, Any], folder: Path, children: list[Path]
+) -> tuple[list[dict[str, Any]], list[Path]]:
+    base = values.pop("base", None)
+    layers, folders = _read(str(base), folder, children) if base else ([], [])
+    return [*layers, values], folders if folder == _PRESETS else [folder, *folders]
+
+
+def _merge_layers(layers: Sequence[Mapping[str, Any]], kind: Any, origin: str) -> dict[str, Any]:
+    """Later layers win. The task's `Config` may drop what a layer makes obsolete."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if layer.get("steps") or layer.get("epochs"):  # a new length replaces either kind
+            merged.pop("steps", None)
+            merged.pop("epochs", None)
+        if hasattr(kind, "inherited_by"):
+            try:
+                merged = kind.inherited_by(layer, merged)
+            except ValueError as error:
+                raise UserError(f"{origin}: {error}.") from error
+        merged = merge(merged, layer)
+    return merged
+
+
+def _parse_parts(values: Mapping[str, Any], task: str, task_class: Any, origin: str) -> list[Any]:
+    kinds: list[Any] = [Stream, task_class.Config, Schedule, Compute]
+    keys = [field.name for kind in kinds for field in dataclasses.fields(kind)]
     if taken := {key for key in keys if keys.count(key) > 1}:
         raise UserError(f"{task}'s Config has the key {min(taken)}, which is hvdac's. Rename it.")
-    origin = name + " with the command line's settings" * any(changes)
-    check_keys(values, origin, *kinds)
-    parts: list[Any] = [
+    if unknown := [key for key in values if key not in keys]:
+        known = [key for kind in kinds for key in keys_of(kind)]
+        raise UserError(f"{origin}: {unknown_key(str(unknown[0]), known)}")
+    return [
         parse(kind, {k: v for k, v in values.items() if k in kind.__dataclass_fields__}, origin)
         for kind in kinds
     ]
-    return Config(task, task_class, *parts)
 
 
-def _find(name: str, folder: Path) -> Path:
-    presets = {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
-    if name in presets:
-        return presets[name]
-    if (folder / name).is_file():
-        return folder / name
-    near = difflib.get_close_matches(name, presets, 1)
-    cure = f"Did you mean {near[0]}?" if near else f"The presets are: {', '.join(presets)}."
-    raise UserError(f"{folder / name} is neither a preset nor a file. {cure}")
-
-
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    if path.resolve() in children:
-        raise UserError(f"{path} is its own base. Remove one `base` key.")
-    values = read_yaml(path)
-    if base := values.pop("base", None):
-        return _apply(_read(_find(str(base), path.parent), (*children, path.resolve())), values)
-    return values
-
-
-def _apply(values: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    if change.get("steps") or change.get("epochs"):  # a new length replaces either kind
-        values = {key: value for key, value in values.items() if key not in ("steps", "epochs")}
-    return merge(values, change)
-
-
-def _import_task(task: str, config: Path) -> Any:
-    if not (named := re.fullmatch(r"(\w[\w.]*):(\w+)", _TASKS.get(task, task))):
-        raise UserError(f"{config}: task is {task!r}. Write {', '.join(_TASKS)} or module:Class.")
-    if task not in _TASKS:
-        sys.path.append(str(config.parent.resolve()))
+def _import_task(task: str, origin: str) -> Any:
+    name = _TASKS.get(task, task)
+    if not imports.CLASS_NAME.fullmatch(name):
+        raise UserError(f"{origin}: task is {task!r}. Write {', '.join(_TASKS)} or module:Class.")
     try:
-        found = getattr(importlib.import_module(named[1]), named[2], None)
-    except ImportError as error:
-        cure = "Run `hvdac doctor`." if task in _TASKS else "Install it, or put it by the config."
-        raise UserError(
-            f"{config}: the task {task} cannot be imported ({error}). {cure}"
-        ) from error
+        found = imports.find_class(name)
+    except ValueError as error:
+        raise UserError(f"{origin}: {error}.") from error
     if not dataclasses.is_dataclass(getattr(found, "Config", None)):
-        raise UserError(f"{config}: {task} is no task. Name a class with a `Config` dataclass.")
+        raise UserError(f"{origin}: {task} is no task. Name a class with a `Config` dataclass.")
     return found

@@ -114,16 +114,8 @@ class RunWriter:
 
     def _check_same_run(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         # By the saved keys: a run may gain --valid, and a later release may add settings.
-        changes = [
-            f"  {key}: {json.dumps(value)} in the run, {json.dumps(given.get(key))} now"
-            for key, value in saved.items()
-            if given.get(key) != value
-        ]
-        if changes:
-            raise UserError(
-                f"{self._folder} holds a different run:\n" + "\n".join(changes) + "\n"
-                "Give the same settings and stores to resume it, or choose a new --out."
-            )
+        if changed := {key: value for key, value in saved.items() if given.get(key) != value}:
+            raise different_run(self._folder, changed, given)
 
     def _check_space(self, state: State) -> None:
         size = sum(value.nbytes for value in state.values() if isinstance(value, np.ndarray))
@@ -136,6 +128,18 @@ class RunWriter:
                 f"MiB more, and {free / 2**20:,.1f} MiB are free. Free some space, choose another "
                 "--out, or keep fewer with --set keep=1."
             )
+
+
+def different_run(folder: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> UserError:
+    """Returns the refusal of a resume that has changed the `saved` settings."""
+    changes = "".join(
+        f"  {key}: {json.dumps(value)} in the run, {json.dumps(given.get(key))} now\n"
+        for key, value in saved.items()
+    )
+    return UserError(
+        f"{folder} holds a different run:\n{changes}"
+        "Give the same settings and stores to resume it, or choose a new --out."
+    )
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""What any torch task needs: a device, a distributed optimizer, and compiled kernels."""
+"""What any torch task needs: a device, a distributed optimizer, and fast layers."""

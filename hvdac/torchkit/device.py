@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,46 +14,95 @@ import psutil
 import torch
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.tasks.context import Compute
+from hvdac.torchkit.compute import Compute
+from hvdac.util import host
 from hvdac.util.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _ON_CPUS = "use CPUs: --set device=cpu in training, and --device cpu elsewhere"
 
 
-def choose_device(cluster: Cluster, compute: Compute, tuned: bool = True) -> torch.device:
-    """Also sets the process up for it. cuDNN is `tuned` anew for every shape that it meets."""
-    threads = _thread_share(cluster)
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    torch.set_num_threads(compute.threads or (int(asked) if asked.isdigit() else threads))
-    have_gpus = cluster.allgather(compute.device != "cpu" and torch.cuda.is_available())
-    if compute.device != "cuda" and not any(have_gpus):
-        _keep_freed_memory()
+def choose_device(cluster: Cluster, kind: str) -> torch.device:
+    """Returns this rank's device, for a `kind` of auto, cpu or cuda."""
+    if kind not in ("auto", "cpu", "cuda"):
+        raise UserError(f"The device is {kind!r}. Give auto, cpu or cuda.")
+    have_gpus = cluster.allgather(kind != "cpu" and torch.cuda.is_available())
+    if kind != "cuda" and not any(have_gpus):
         return torch.device("cpu")
     if not all(have_gpus):
         raise UserError(
             f"Rank {have_gpus.index(False)} sees no GPU. Run `hvdac doctor` on its node, or "
             f"{_ON_CPUS}."
         )
-    # A scheduler may show each rank its own GPU alone.
+    # A scheduler may show each rank only its own GPU.
     device = torch.device("cuda", cluster.local_rank % torch.cuda.device_count())
     taken = cluster.allgather(str(torch.cuda.get_device_properties(device).uuid))
     if len(set(taken)) < cluster.size:
         raise UserError(
-            f"{cluster.size} ranks share {len(set(taken))} GPUs. Start one rank a GPU, or "
+            f"{cluster.size} ranks share {len(set(taken))} GPUs. Start one rank for each GPU, or "
             f"{_ON_CPUS}."
         )
-    torch.cuda.set_device(device)
-    torch.backends.cudnn.benchmark = tuned and not compute.deterministic
-    torch.backends.cudnn.deterministic = compute.deterministic
-    # Convolutions use TF32, as in the stock recipe. The quantizer and spectra, being matrix
-    # products, stay in full fp32.
-    torch.backends.cudnn.allow_tf32 = True
     return device
 
 
+def set_up_device(cluster: Cluster, compute: Compute, fixed_shapes: bool = True) -> torch.device:
+    """Chooses this rank's device, and sets the process up for it until the workflow ends.
+
+    With `fixed_shapes`, cuDNN benchmarks its algorithms for each shape that it meets.
+    """
+    share, asked = _thread_share(cluster), os.environ.get("OMP_NUM_THREADS", "")
+    host.undo_later(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(compute.threads or (int(asked) if asked.isdigit() else share))
+    host.undo_later(torch.set_rng_state, torch.get_rng_state())
+    host.undo_later(torch.set_grad_enabled, torch.is_grad_enabled())
+    torch.set_grad_enabled(True)
+    device = choose_device(cluster, compute.device)
+    if device.type == "cpu":
+        _keep_freed_memory()
+        return device
+    host.undo_later(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+    if cluster.size == 1:  # a rank that went back to GPU 0 would take memory there
+        host.undo_later(torch.cuda.set_device, torch.cuda.current_device())
+    torch.cuda.set_device(device)
+    # Convolutions use TF32, as in Descript's trainer. The quantizer and the spectra are matrix
+    # products, which stay in full fp32.
+    flags = {"allow_tf32": True, "deterministic": compute.deterministic}
+    flags["benchmark"] = fixed_shapes and not compute.deterministic
+    for name, value in flags.items():
+        host.undo_later(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+        setattr(torch.backends.cudnn, name, value)
+    return device
+
+
+@contextmanager
+def cudnn_flag(name: str, value: bool) -> Iterator[None]:
+    """Sets one of `torch.backends.cudnn`'s flags within the block."""
+    before = getattr(torch.backends.cudnn, name)
+    setattr(torch.backends.cudnn, name, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cudnn, name, before)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Turns torch's autocast on for bf16, and off for fp32."""
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+def seed_torch(random: np.random.Generator, device: torch.device) -> None:
+    """Seeds torch's global random numbers, on the CPU and on `device`."""
+    seed = int(random.integers(2**63))
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
 def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """On the host, from where it is copied to `device` without a wait."""
+    """Returns the array in host memory from which it can be copied to `device` asynchronously."""
     if device.type != "cuda":
         return torch.from_numpy(array)
     with torch.cuda.device(device):  # a new thread starts on GPU 0
@@ -61,13 +110,14 @@ def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def processor(device: torch.device) -> str:
+    """Names the kind of GPU or CPU."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def choose_dtype(cluster: Cluster, compute: Compute, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 if every rank has it in hardware: emulated, it is slower than fp32."""
+    """`auto` is bf16 only if every rank has it in hardware, since emulation is slow."""
     on_gpu = device.type == "cuda"
     here = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
     everywhere = all(cluster.allgather(here))
@@ -90,9 +140,10 @@ def _cpu_facts() -> frozenset[str]:
 
 
 def _thread_share(cluster: Cluster) -> int:
-    """The physical cores that this rank may use, split with the ranks that may use them too."""
-    host, cpus = socket.gethostname(), os.sched_getaffinity(0)
-    sharing = sum(h == host and bool(c & cpus) for h, c in cluster.allgather((host, cpus)))
+    """Divides the physical cores that this rank may use among the ranks that may use them."""
+    node, cpus = socket.gethostname(), os.sched_getaffinity(0)
+    everyone = cluster.allgather((node, cpus))
+    sharing = sum(other == node and bool(theirs & cpus) for other, theirs in everyone)
     logical = psutil.cpu_count() or 1
     cores = len(cpus) * (psutil.cpu_count(logical=False) or logical) // logical // sharing
     with suppress(OSError, ValueError):  # a container's quota
@@ -102,11 +153,15 @@ def _thread_share(cluster: Cluster) -> int:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, which must then zero it page by page."""
+    """Stops glibc from handing large tensors back to the kernel, which would zero them anew."""
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        # The earlier values cannot be read, so these are glibc's defaults.
+        host.undo_later(libc.malloc_trim, 0)
+        host.undo_later(libc.mallopt, _M_MMAP_MAX, 65536)
+        host.undo_later(libc.mallopt, _M_TRIM_THRESHOLD, 128 * 1024)
 
 
 class Stopwatch:

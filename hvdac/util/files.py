@@ -120,7 +120,7 @@ def _try_lock(descriptor: int, kind: int, folder: Path) -> bool:
 def checksum(path: Path) -> str:
     """Returns the XXH3-128 digest of a file's bytes."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def fingerprint(value: Any) -> str:

@@ -1,7 +1,8 @@
-"""YAML files and KEY=VALUE overrides, checked against dataclasses."""
+"""Reads YAML files and KEY=VALUE overrides, and checks them against dataclasses."""
 
 import dataclasses
 import difflib
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 import yaml
+from pydantic_core import ErrorDetails
 
 from hvdac.util.errors import UserError
 from hvdac.util.files import read_text
@@ -16,13 +18,13 @@ from hvdac.util.files import read_text
 T = TypeVar("T")
 
 
-def _not_a_flag(value: Any) -> Any:
+def _refuse_booleans(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("a number is needed")
     return value
 
 
-_NUMBER = pydantic.BeforeValidator(_not_a_flag)
+_NUMBER = pydantic.BeforeValidator(_refuse_booleans)
 Count = Annotated[int, pydantic.Field(ge=1), _NUMBER]
 Whole = Annotated[int, pydantic.Field(ge=0), _NUMBER]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False), _NUMBER]
@@ -34,7 +36,7 @@ SampleRate = Annotated[int, pydantic.Field(ge=8000, le=192_000)]
 
 
 class _Loader(yaml.SafeLoader):
-    """Keys stay text (a group may be called `no` or `2024`), and none may come twice."""
+    """Keeps keys as text (a group may be called `no` or `2024`), and refuses a repeated key."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -47,8 +49,18 @@ class _Loader(yaml.SafeLoader):
                 key.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        """Reads 0600 as six hundred, where YAML 1.1 would take it for octal."""
+        if re.fullmatch(r"[-+]?[\d_]+", node.value):
+            return int(node.value.replace("_", ""))
+        return self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Reads a file of settings."""
     try:
         values = yaml.load(read_text(path), _Loader)
     except (yaml.YAMLError, ValueError) as error:
@@ -61,64 +73,121 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def override(assignment: str) -> dict[str, Any]:
-    """Turns "a.b=1" into {"a": {"b": 1}}."""
+def to_yaml(values: Mapping[str, Any]) -> str:
+    """Writes settings as YAML, with each list on one line."""
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    Dumper.add_representer(
+        list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
+    )
+    return yaml.dump(dict(values), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def split_override(assignment: str) -> tuple[str, Any]:
+    """Turns "a.b=1" into ("a.b", 1)."""
     key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
         raise UserError(f"--set {assignment}: write KEY=VALUE, as in --set seed=1.")
     try:
-        value = yaml.load(text, _Loader)
+        return key.strip(), yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"--set {assignment}: the value is not YAML. Write a list as [1,2].") from (
-            error
-        )
-    for part in reversed(key.strip().split(".")):
-        value = {part: value}
-    return dict(value)
+        message = f"--set {assignment}: the value is not YAML. Write a list as [1,2]."
+        raise UserError(message) from error
+
+
+def nested(key: str, value: Any, kind: Any) -> dict[str, Any]:
+    """Turns the key "a.b" of the dataclass `kind` into {"a": {"b": value}}.
+
+    Within a table of numbers or text, such as the groups' weights, dots are part of the name.
+    """
+    first, dot, rest = key.partition(".")
+    if typing.get_origin(kind) is dict:
+        inner = typing.get_args(kind)[1]
+        if inner in (int, float, str, bool):
+            return {key: value}
+    else:
+        inner = _fields(kind).get(first)
+    return {first: nested(rest, value, inner) if dot else value}
+
+
+def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns {"a": {"b": 1}} into {"a.b": 1}, one level deep."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `base` with the changes. Sections are merged key by key."""
     merged = dict(base)
     for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if nested else value
+        are_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if are_sections else value
     return merged
 
 
-def check_keys(values: Mapping[str, Any], origin: object, *kinds: type) -> None:
-    """Refuses a key, at any depth, that none of the dataclasses has."""
-    fields = {name: hint for kind in kinds for name, hint in _fields(kind).items()}
-    for prefix, key, known in _unknown(values, fields):
-        # By the last part too, so that a right name at the wrong depth is found.
-        names = {name.rpartition(".")[2]: name for name in _dotted(fields)}
-        names |= {name: prefix + name for name in known}
-        near = difflib.get_close_matches(key.lower(), names, 1)
-        cure = f"Did you mean {names[near[0]]}?" if near else f"The keys are: {', '.join(known)}."
-        raise UserError(f"{origin}: unknown key {prefix}{key}. {cure}")
+def plain(settings: Any) -> dict[str, Any]:
+    """Returns a dataclass as the values that JSON and YAML hold."""
+    return dict(pydantic.TypeAdapter(type(settings)).dump_python(settings, mode="json"))
 
 
 def parse(kind: type[T], values: Mapping[str, Any], origin: object) -> T:
-    check_keys(values, origin, kind)
+    """Builds the dataclass `kind`. An error names `origin`, where the values came from."""
     try:
-        return pydantic.TypeAdapter(kind).validate_python(_over_defaults(kind, values))
+        return validate(kind, values)
+    except ValueError as error:
+        raise UserError(f"{origin}: {str(error).rstrip('.')}.".replace("?.", "?")) from error
+
+
+def validate(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """Builds the dataclass `kind`, or raises a `ValueError` that names the key after `prefix`."""
+    adapter = pydantic.TypeAdapter(kind)
+    try:
+        return adapter.validate_python(_over_defaults(kind, values), extra="forbid")
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        problem = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "missing":
-            problem = f"{key} is missing, and has no default"
-        elif first["type"] == "dataclass_type":
-            problem = f"{key} is {first['input']!r}, but it is a section: give it keys"
-        elif isinstance(first["input"], dict):
-            problem = f"{key}: {problem}" if key else problem
-        else:
-            problem = f"{key} is {first['input']!r}: {problem[0].lower()}{problem[1:]}"
-        raise UserError(f"{origin}: {problem}.") from error
+        # A misspelt key is also a missing one, and the spelling is what the user needs to hear.
+        first = min(error.errors(), key=lambda one: one["type"] != "unexpected_keyword_argument")
+        raise ValueError(_explain(first, kind, prefix)) from error
 
 
-def plain(settings: Any) -> dict[str, Any]:
-    """A dataclass as the values that JSON and YAML hold."""
-    return dict(pydantic.TypeAdapter(type(settings)).dump_python(settings, mode="json"))
+def unknown_key(key: str, known: list[str]) -> str:
+    """Says that a dotted key is unknown, and which of the `known` ones may have been meant."""
+    section, _, name = key.rpartition(".")
+    siblings = [one for one in known if one.rpartition(".")[0] == section]
+    # By the last part alone, so that a right name at the wrong depth is found too.
+    by_name = {one.rpartition(".")[2]: one for one in [*known, *siblings]}
+    if near := difflib.get_close_matches(name.lower(), by_name, 1):
+        return f"unknown key {key}. Did you mean {by_name[near[0]]}?"
+    names = ", ".join(one.rpartition(".")[2] for one in siblings or known)
+    return f"unknown key {key}. The keys are: {names}" if names else f"unknown key {key}. Remove it"
+
+
+def keys_of(kind: Any, depth: int = 4) -> Iterator[str]:
+    """Yields the dotted keys of a dataclass and of its sections."""
+    for name, hint in _fields(kind).items():
+        yield name
+        for section in (hint, *typing.get_args(hint)) if depth else ():
+            yield from (f"{name}.{inner}" for inner in keys_of(section, depth - 1))
+
+
+def _explain(error: ErrorDetails, kind: type, prefix: str) -> str:
+    key = (prefix + ".".join(map(str, error["loc"]))).rstrip(".")
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "unexpected_keyword_argument":
+        return unknown_key(key, [prefix + name for name in keys_of(kind)])
+    if error["type"] == "missing":
+        return f"{key} is missing, and has no default"
+    if error["type"] in ("dataclass_type", "dict_type"):
+        return f"{key} is {error['input']!r}, but it is a section: give it keys"
+    if isinstance(error["input"], dict):
+        return f"{key}: {problem}" if key else problem
+    return f"{key} is {error['input']!r}: {problem[0].lower()}{problem[1:]}"
 
 
 def _fields(kind: Any) -> dict[str, Any]:
@@ -126,43 +195,10 @@ def _fields(kind: Any) -> dict[str, Any]:
 
 
 def _over_defaults(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A section given in part keeps the rest of its default, which may not be its class's."""
+    """Completes each section from its field's default, which may differ from its class's."""
     whole = dict(values)
     for field in dataclasses.fields(kind):
         default = field.default_factory() if callable(field.default_factory) else field.default
         if dataclasses.is_dataclass(default) and isinstance(whole.get(field.name), dict):
             whole[field.name] = merge(plain(default), whole[field.name])
     return whole
-
-
-def _dotted(fields: Mapping[str, Any]) -> Iterator[str]:
-    for name, hint in fields.items():
-        yield name
-        yield from (f"{name}.{inner}" for inner in _dotted(_fields(hint)))
-
-
-def _unknown(
-    values: Any, fields: Mapping[str, Any], prefix: str = ""
-) -> Iterator[tuple[str, str, list[str]]]:
-    if not fields or not isinstance(values, Mapping):
-        return
-    for key, value in values.items():
-        if key not in fields:
-            yield prefix, str(key), list(fields)
-        elif typing.get_origin(fields[key]) is dict and isinstance(value, Mapping):
-            inner = _fields(typing.get_args(fields[key])[1])
-            for name, item in value.items():
-                yield from _unknown(item, inner, f"{prefix}{key}.{name}.")
-        else:
-            yield from _unknown(value, _fields(fields[key]), f"{prefix}{key}.")
-
-
-def to_yaml(values: Mapping[str, Any]) -> str:
-    class Dumper(yaml.SafeDumper):
-        pass
-
-    # Lists on one line, and sections on many.
-    Dumper.add_representer(
-        list, lambda d, v: d.represent_sequence("tag:yaml.org,2002:seq", v, True)
-    )
-    return yaml.dump(dict(values), Dumper=Dumper, sort_keys=False, allow_unicode=True)

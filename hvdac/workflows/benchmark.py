@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,8 @@ import soundfile
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.config.loading import Config
+from hvdac.cluster.protocol import on_rank_zero
+from hvdac.config.loading import Config, load_config
 from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Group, Recipe
 from hvdac.data.sampler import Excerpts
@@ -32,64 +32,71 @@ from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
-from hvdac.torchkit.device import choose_device, processor
+from hvdac.torchkit.device import processor, set_up_device
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
+from hvdac.workflows.common import workflow
 from hvdac.workflows.train import make_context
 
 _WARM_UP = 3  # steps that pay for TorchScript's profiling, cuDNN's tuning and fresh memory
 
 
-def compare(
-    cluster: Cluster, config: Config, store: Path | None, timed: int, baselines: Sequence[str]
+def benchmark(
+    name: str,
+    overrides: Sequence[str],
+    settings: Mapping[str, Any],
+    store: Path | None,
+    timed: int,
+    baselines: Sequence[str],
 ) -> dict[str, Any]:
-    if config.task != "codec":
-        raise UserError(
-            f"There is no stock step for the task {config.task}. Give a codec's config."
-        )
-    with tempfile.TemporaryDirectory(prefix="hvdac-benchmark-") as scratch:
+    """Returns the time and peak memory of `timed` steps, for hvdac and for each baseline."""
+    with workflow(horovod=True) as cluster, tempfile.TemporaryDirectory() as scratch:
+        config = load_config(name, [f"batch_size={4 * cluster.size}", *overrides], **settings)
+        _check_comparable(config, baselines)
         folder = Path(scratch)
-        with Store(store or _noise_store(folder, config.settings.model.sample_rate)) as opened:
+        with Store(store or noise_store(folder, config.settings.model["sample_rate"])) as opened:
             context = make_context(cluster, config, [opened], None)
-            device = choose_device(cluster, config.compute)
+            device = set_up_device(cluster, config.compute)
             stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
             ours = _time_hvdac(config, context, device, timed, folder / "run")
+        threads = torch.get_num_threads()
     for figures in stock.values():
         figures["speedup"] = figures["step_seconds"] / ours["step_seconds"]
         figures["memory_ratio"] = ours["peak_gib"] / figures["peak_gib"]
     return {
         "device": processor(device),
         "ranks": cluster.size,
-        "threads": torch.get_num_threads(),
+        "threads": threads,
         "batch_size": context.batch_size,
         "hvdac": ours,
         "baselines": stock,
     }
 
 
-def describe(figures: dict[str, Any]) -> str:
-    ours = figures["hvdac"]
-    lines = [
-        "{device}, batch {batch_size}, ranks {ranks}, threads a rank {threads}".format(**figures),
-        f"{'hvdac ' + ours['precision']:11}{ours['step_seconds']:8.3f} s/step"
-        f"{ours['peak_gib']:7.2f} GiB",
-    ]
-    lines += [
-        f"{kind:11}{stock['step_seconds']:8.3f} s/step{stock['peak_gib']:7.2f} GiB   hvdac is "
-        f"{stock['speedup']:.2f}x as fast, in {stock['memory_ratio']:.0%} of the memory"
-        for kind, stock in figures["baselines"].items()
-    ]
-    return "\n".join(lines)
+def _check_comparable(config: Config, baselines: Sequence[str]) -> None:
+    if not issubclass(config.task_class, CodecTask):
+        raise UserError(f"The task {config.task} trains no codec. Give a codec's config.")
+    settings, paper = config.settings, CodecConfig()
+    has_other_parts = (
+        settings.model["type"] != paper.model["type"]
+        or settings.discriminator.keys() != paper.discriminator.keys()
+        or settings.loss != {name: settings.loss_weights().get(name) for name in paper.loss}
+    )
+    if baselines and has_other_parts:
+        raise UserError(
+            "The `dac` package cannot take this config's step, which has a codec, discriminator or "
+            "loss of another kind. Add --baseline none to time hvdac alone."
+        )
 
 
 def _time_hvdac(
     config: Config, context: Context, device: torch.device, timed: int, run: Path
 ) -> dict[str, Any]:
-    # The step that the stock classes take: adversarial, and with none of the options they lack.
-    recipe = replace(
+    # The stock classes take an adversarial step, with none of these options.
+    settings = replace(
         config.settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=()
     )
-    task = CodecTask(recipe, context)
+    task = config.task_class(settings, context)
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
@@ -98,26 +105,31 @@ def _time_hvdac(
         f"{part}_seconds": statistics.median(line[f"time/{part}"] for line in lines)
         for part in ("step", "data", "compute", "communication")
     }
-    precision = "fp32" if task.layers.dtype == torch.float32 else "bf16"
+    precision = "fp32" if task.options.dtype == torch.float32 else "bf16"
     return figures | {"peak_gib": _peak(device), "precision": precision}
 
 
 def time_stock(
     config: Config, context: Context, device: torch.device, timed: int, kind: str
 ) -> dict[str, Any]:
-    """In a process of its own, so that neither side inherits the other's heap."""
+    """Times a baseline in a process of its own, so that neither side inherits the other's heap."""
     cluster = context.cluster
     if cluster.rank == 0:
         say(f"Timing the baseline: {kind}...")
     excerpts = Excerpts(context.train, config.settings.data, context.seed)
     steps = range(_WARM_UP + timed)
-    batches = [np.stack([excerpts[at] for at in context.positions(step)]) for step in steps]
+    batches = [np.stack([excerpts[at][None] for at in context.positions(step)]) for step in steps]
     hosts = cluster.allgather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
-    meeting = None
+    rendezvous = None
     if cluster.size > 1 and cluster.rank == 0:
-        meeting = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-    place = host, cluster.broadcast(meeting.port if meeting else 0), cluster.rank, cluster.size
+        rendezvous = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+    place = (
+        host,
+        cluster.broadcast(rendezvous.port if rendezvous else 0),
+        cluster.rank,
+        cluster.size,
+    )
     spawn = multiprocessing.get_context("spawn")
     # The stock classes warn as they are imported, and at every step.
     with ProcessPoolExecutor(1, spawn, warnings.simplefilter, ("ignore",)) as child:
@@ -143,8 +155,8 @@ def _run_stock(
     host, port, rank, size = place
     if size > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"
-        meeting = torch.distributed.TCPStore(host, port)
-        torch.distributed.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+        rendezvous = torch.distributed.TCPStore(host, port)
+        torch.distributed.init_process_group(backend, store=rendezvous, rank=rank, world_size=size)
         models = [DistributedDataParallel(model) for model in models]
     if kind == "compile":
         models = [torch.compile(model) for model in models]
@@ -163,6 +175,7 @@ def _peak(device: torch.device) -> float:
     return torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else peak_gib()
 
 
-def _noise_store(folder: Path, rate: int) -> Path:
+def noise_store(folder: Path, rate: int) -> Path:
+    """Makes a store of 30 seconds of noise within `folder`."""
     soundfile.write(folder / "noise.wav", np.random.default_rng(0).normal(0, 0.1, 30 * rate), rate)
     return extract_here(folder / "store", Recipe(rate, {"noise": Group(["noise.wav"])}), folder)

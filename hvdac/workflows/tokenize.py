@@ -1,4 +1,4 @@
-"""Wires a codec and a store of audio to the store of its codes."""
+"""Turns a store of audio into a token store."""
 
 import functools
 from contextlib import ExitStack
@@ -6,50 +6,66 @@ from pathlib import Path
 
 import torch
 
-from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.data.store import Store, check_destination
 from hvdac.data.summary import describe
-from hvdac.tasks.codec.inference import ready
+from hvdac.tasks.codec.config import check_store
+from hvdac.tasks.codec.inference import device_of
 from hvdac.tasks.codec.tokens import plan_tokens, write_tokens
-from hvdac.tasks.codec.weights.sources import load
-from hvdac.torchkit.kernels.layers import Layers
 from hvdac.torchkit.kernels.pointwise import compile_kernels
+from hvdac.torchkit.layers import Options, set_options, uses_fast_layers
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import locked
-from hvdac.workflows.common import Device
+from hvdac.workflows.common import Device, PathLike, workflow
+from hvdac.workflows.load import on_device, share_weights
 from hvdac.workflows.spreading import write_shards
 
-_WORTH_COMPILING = 60  # seconds of audio a rank
+_WORTH_COMPILING = 60  # seconds of audio for each rank
 
 
-def tokenize_store(
-    cluster: Cluster,
-    model: str,
-    checkpoint: str,
-    store: Path,
-    out: Path,
-    levelled: bool,
-    overwrite: bool,
-    device: Device,
-) -> None:
-    if store.resolve() == out.resolve():
-        raise UserError(f"{out} is the store of the audio. Give another folder to --out.")
-    with Store(store) as source, ExitStack() as held:
-        weights = on_rank_zero(cluster, lambda: load(model, checkpoint)._replace(critics=None))
-        weights.model.check(source)
-        builds = []
+def tokenize(
+    model: PathLike,
+    store: PathLike,
+    out: PathLike,
+    *,
+    checkpoint: str | int = "latest",
+    keep_level: bool = False,
+    overwrite: bool = False,
+    device: Device = "auto",
+    trust: PathLike | None = None,
+) -> Store:
+    """Writes the codes of a store's recordings as a token store, and returns that, open.
+
+    Under a launcher the work is spread over the ranks. If it is killed, the same call carries on.
+
+    Args:
+        model: The codec. It, `checkpoint` and `trust` are as for `load`.
+        store: A store of audio at the codec's sample rate.
+        out: The token store's folder.
+        keep_level: Leaves each recording's level alone, instead of setting the codec's loudness.
+        overwrite: Replaces a token store that was made from another model or other audio.
+        device: "cpu", "cuda", or "auto" for one GPU for each rank if there are GPUs.
+    """
+    out = Path(out)
+    with workflow() as cluster, Store(store) as source, ExitStack() as lock:
+        if source.path.resolve() == out.resolve():
+            raise UserError(f"{out} is the store of the audio. Give another folder to --out.")
+        weights = share_weights(cluster, model, checkpoint, trust)
+        check_store(source, weights.model["sample_rate"])
+        codec, builds = on_device(weights, cluster, device), []
         if cluster.rank == 0:
             check_destination(out)
-            held.enter_context(locked(out))
-            builds.append(plan_tokens(weights, source, out, levelled))
-        codec = ready(weights, cluster, device)
-        long = source.lengths.sum() > _WORTH_COMPILING * source.sample_rate * cluster.size
-        fused = long and compile_kernels(codec.device, torch.float32, cluster.local_rank > 0)
-        layers = Layers(fused=fused).frozen()
-        work = functools.partial(write_tokens, layers, codec, source, levelled)
+            lock.enter_context(locked(out))
+            builds.append(plan_tokens(weights, codec, source, out, not keep_level))
+        seconds = source.lengths.sum() / source.sample_rate
+        if seconds > _WORTH_COMPILING * cluster.size and uses_fast_layers(codec.module):
+            fused = compile_kernels(device_of(codec.module), torch.float32, cluster.local_rank > 0)
+            set_options(codec.module, Options(fused=fused))
+        work = functools.partial(write_tokens, codec, source, not keep_level)
         for build in write_shards(cluster, builds, work, overwrite):
             build.finish()
+        cluster.allgather(None)  # the others wait until rank 0 has finished the store
+        written = Store(out)
         if cluster.rank == 0:
-            with Store(out) as written:
-                say(describe(written))
+            say(describe(written))
+        return written

@@ -1,130 +1,180 @@
-"""Wires a config, stores and a cluster into a run."""
+"""Trains a task: joins a config, stores and a cluster into a run."""
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hvdac import __version__
 from hvdac.cluster.protocol import Cluster
-from hvdac.config.loading import Config
+from hvdac.config.loading import Config, ConfigSource, load_config
 from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
-from hvdac.engine.trainer import Trainer
-from hvdac.tasks.context import Context
+from hvdac.engine.trainer import Outcome, Trainer
+from hvdac.tasks.context import Context, Init
+from hvdac.tasks.hooks import ChecksStores, FineTunes
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import write_json
-
-if TYPE_CHECKING:
-    from hvdac.tasks.codec.config import Origin
-    from hvdac.tasks.codec.weights.sources import Weights
+from hvdac.util.settings import dotted
+from hvdac.workflows.common import PathLike, workflow
 
 
-class Paths(NamedTuple):
+def train(
+    config: ConfigSource,
+    *,
+    train: PathLike | Sequence[PathLike],
+    out: PathLike,
+    valid: PathLike | None = None,
+    test: PathLike | None = None,
+    init: PathLike | None = None,
+    partial_init: bool = False,
+    profile: bool = False,
+    overrides: Sequence[str] = (),
+    **settings: Any,
+) -> Outcome:
+    """Trains in the folder `out`, or resumes the run that is there, as `hvdac train` does.
+
+    Args:
+        config: A preset's name, a YAML file, or a mapping with the keys of such a file.
+        train: The store to train on, or several.
+        out: The run's folder.
+        valid: The store on which checkpoints are ranked.
+        test: A store on which the best checkpoint is scored when the run finishes.
+        init: The weights to fine-tune: anything that `load` takes.
+        partial_init: Keeps the config's architecture, and loads only the weights that fit it.
+        profile: Writes a torch trace of a few steps into `out`.
+        overrides: Settings as "KEY=VALUE", as for --set.
+        **settings: Any top-level key of the config, such as `steps=100` or `loss={"stft": 1}`.
+
+    Returns:
+        The run's `step`, and whether it is `finished`. After Ctrl-C it has saved, and is not.
+    """
+    with workflow(horovod=True) as cluster, ExitStack() as stores:
+        request = Request.of(train, out, valid, test, init, partial_init)
+        loaded = load_config(config, overrides, **settings)
+        return _run(cluster, loaded, request, profile, stores)
+
+
+class Request(NamedTuple):
+    """The paths of a call to `train`."""
+
     train: Sequence[Path]
+    out: Path
     valid: Path | None
     test: Path | None
-    out: Path
-    init: str | None = None  # a path, or a model's name
+    init: str | None  # a path, or a model's name
+    partial_init: bool
 
-    def stores(self) -> list[Path]:
-        return [*self.train, *filter(None, (self.valid, self.test))]
-
-
-def fine_tuning(config: Config, paths: Paths) -> tuple[Config, "Origin | None", "Weights | None"]:
-    """The config with the architecture of --init, and its weights unless the run has begun."""
-    if paths.init is None:
-        if config.task == "codec" and config.settings.freeze:
-            raise UserError("A frozen part would keep its random weights. Give --init too.")
-        return config, None, None
-    if config.task != "codec":
-        raise UserError(f"--init takes a codec, but the task is {config.task}. Leave it out.")
-    from hvdac.tasks.codec.origin import find_origin
-
-    settings, origin, weights = find_origin(paths.init, config.settings, paths.out)
-    return replace(config, settings=settings), origin, weights
-
-
-def check_request(config: Config, paths: Paths, ranks: int) -> None:
-    """What can be refused before any rank has started."""
-    _check_batch(config, ranks)
-    if config.schedule.patience and not paths.valid:
-        raise UserError("Patience counts validations. Give a store to --valid.")
-    for path in paths.stores():
-        with Store(path) as store:
-            if config.task == "codec":
-                config.settings.model.check(store)
-            elif config.task == "ctc" and path == paths.test:  # the task checks the others at once
-                from hvdac.tasks.ctc.evaluation import check_store
-                from hvdac.tasks.ctc.inputs import Features
-
-                with Store(paths.train[0]) as first:
-                    check_store(Features.of(first), store)
-
-
-def run_training(cluster: Cluster, config: Config, paths: Paths, profile: bool) -> bool:
-    """Returns whether the run is finished."""
-    origin = weights = None
-    if cluster.rank == 0:  # the other nodes need not see the weights
-        config, origin, weights = fine_tuning(config, paths)
-    if origin := cluster.broadcast(origin):
-        model = cluster.broadcast(config.settings.model)
-        config = replace(config, settings=replace(config.settings, model=model))
-    check_request(config, paths, cluster.size)
-    train = [_open(cluster, path) for path in paths.train]
-    valid, test = (_open(cluster, path) if path else None for path in (paths.valid, paths.test))
-    definition = _dotted(config.definition()) | {"--train": [_identity(one) for one in train]}
-    if config.task == "codec":
-        definition["--init"] = origin and origin.digest
-    if valid:  # a run may gain a validation store, but scores of two cannot be compared
-        definition["--valid"] = _identity(valid)
-    others = {"--test": test and _identity(test), "hvdac": __version__}
-    _check_ranks_agree(cluster, definition | asdict(config.schedule) | others)
-
-    context = make_context(cluster, config, train, valid)
-    task = config.task_class(config.settings, context, **{"origin": origin} if origin else {})
-    if weights:
-        task.start_from(weights.generator, weights.critics)
-        del weights
-    length = config.schedule.length(task.steps_per_epoch)
-    if origin and cluster.rank == 0 and length <= task.learns_from:
-        say(
-            f"Warning: the run ends within the {task.learns_from:,} steps in which the "
-            "discriminator learns alone, so the codec will not change. Train for longer, or lower "
-            "phases.discriminator."
+    @classmethod
+    def of(
+        cls,
+        train: PathLike | Sequence[PathLike],
+        out: PathLike,
+        valid: PathLike | None = None,
+        test: PathLike | None = None,
+        init: PathLike | None = None,
+        partial_init: bool = False,
+    ) -> "Request":
+        stores = [train] if isinstance(train, str | os.PathLike) else train
+        if not stores:
+            raise UserError("There is nothing to train on. Give at least one store.")
+        if partial_init and init is None:
+            raise UserError("--partial-init loads part of the weights of --init. Give --init too.")
+        return cls(
+            [Path(store) for store in stores],
+            Path(out),
+            None if valid is None else Path(valid),
+            None if test is None else Path(test),
+            None if init is None else os.fspath(init),
+            partial_init,
         )
-    if cluster.rank == 0 and type(task).__str__ is not object.__str__:
-        say(str(task))
-    if profile and cluster.rank == 0:
-        from hvdac.torchkit.profile import Profiled
 
-        task = Profiled(task, paths.out / "trace.json")
-    trainer = Trainer(task, paths.out, config.schedule, cluster=cluster, definition=definition)
-    finished = trainer.run().finished
-    if profile and cluster.rank == 0:
-        task.finish()
-    if finished and test:
-        del task, trainer  # frees their device memory
-        _test_and_export(config, replace(context, valid=test), paths.out)
-    return finished
+    def scored(self) -> list[Path]:
+        return [path for path in (self.valid, self.test) if path]
+
+
+def check_request(
+    config: Config, request: Request, cluster: Cluster, ranks: int
+) -> tuple[Config, Any]:
+    """Refuses what it can without building the task, as it would be refused on so many ranks.
+
+    Returns the config with the architecture of --init, and the start that the task has planned.
+    """
+    _check_batch(config, ranks)
+    if config.schedule.patience and not request.valid:
+        raise UserError("Early stopping counts validations. Give a store to --valid.")
+    task_class, start = config.task_class, None
+    if issubclass(task_class, FineTunes):
+        init = None
+        if request.init is not None:
+            init = Init(request.init, request.partial_init, dict(config.overridden))
+        start = task_class.plan_start(config.settings, init, request.out, cluster)
+        config = replace(config, settings=start.config)
+    elif request.init is not None:
+        raise UserError(f"--init takes a codec, but the task is {config.task}. Leave it out.")
+    with ExitStack() as opened:
+        train = [opened.enter_context(Store(path)) for path in request.train]
+        scored = [opened.enter_context(Store(path)) for path in request.scored()]
+        if issubclass(task_class, ChecksStores):
+            task_class.check_stores(config.settings, train, scored)
+    return config, start
 
 
 def make_context(
     cluster: Cluster, config: Config, train: Sequence[Store], valid: Store | None
 ) -> Context:
     _check_batch(config, cluster.size)
-    size, seed = config.stream.batch_size, config.stream.seed
     return Context(
         cluster=cluster,
         train=train,
         valid=valid,
-        batch_size=size,
-        seed=seed,
+        batch_size=config.stream.batch_size,
+        seed=config.stream.seed,
         compute=config.compute,
     )
+
+
+def _run(
+    cluster: Cluster, config: Config, request: Request, profile: bool, stores: ExitStack
+) -> Outcome:
+    config, start = check_request(config, request, cluster, cluster.size)
+    train = [stores.enter_context(_open(cluster, path)) for path in request.train]
+    valid, test = (
+        stores.enter_context(_open(cluster, path)) if path else None
+        for path in (request.valid, request.test)
+    )
+    definition = dotted(config.definition()) | {"--train": [_identity(one) for one in train]}
+    if start:
+        definition |= start.definition
+    if valid:  # a run may gain a validation store, but the scores of two cannot be compared
+        definition["--valid"] = _identity(valid)
+    others = {"--test": test and _identity(test), "hvdac": __version__}
+    _check_ranks_agree(cluster, definition | asdict(config.schedule) | others)
+
+    context = make_context(cluster, config, train, valid)
+    task = config.task_class(config.settings, context)
+    if start:
+        task.start_from(start, config.schedule.length(task.steps_per_epoch))
+        del start  # frees the starting weights
+    if cluster.rank == 0 and type(task).__str__ is not object.__str__:
+        say(str(task))
+    if profile and cluster.rank == 0:
+        from hvdac.torchkit.profile import Profiled
+
+        task = Profiled(task, request.out / "trace.json")
+    trainer = Trainer(task, request.out, config.schedule, cluster=cluster, definition=definition)
+    outcome = trainer.run()
+    if profile and cluster.rank == 0:
+        task.finish()
+    if outcome.finished and test:
+        del task, trainer  # frees their device memory
+        _test_and_export(config, replace(context, valid=test), request.out)
+    return outcome
 
 
 def _check_batch(config: Config, ranks: int) -> None:
@@ -136,25 +186,15 @@ def _check_batch(config: Config, ranks: int) -> None:
 
 
 def _open(cluster: Cluster, path: Path) -> Store:
-    store = Store(path)
     if not check_quickly(path, cluster.local_rank, cluster.local_size) and cluster.rank == 0:
         say(f"{path} is checked as it is read. `hvdac features verify` checks it whole.")
-    return store
+    return Store(path)
 
 
 def _identity(store: Store) -> dict[str, Any]:
-    """By content, so that a store may move."""
+    """Identifies a store by its content, so that it may move between resumes."""
     groups = list(store.groups.values())
     return {"recordings": len(store), "digest": store.header["digest"], "weights": groups}
-
-
-def _dotted(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections' keys side by side, so that a difference is shown alone."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        is_section = isinstance(value, dict) and value
-        flat |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}
-    return flat
 
 
 def _check_ranks_agree(cluster: Cluster, values: Mapping[str, Any]) -> None:
@@ -180,9 +220,5 @@ def _test_and_export(config: Config, context: Context, run: Path) -> None:
     if saved:
         write_json(run / "test.json", {"step": saved.step} | scores)
         say(f"Step {saved.step} on the test store: {task.score} {scores[task.score]:.4f}.")
-        if config.task == "codec":
-            from hvdac.tasks.codec.weights.export import export_dac
-            from hvdac.tasks.codec.weights.sources import load
-
-            export_dac(load(saved.path), run / "weights.pth")
-            say(f"Exported it to {run / 'weights.pth'}.")
+        if isinstance(task, FineTunes):
+            task.export(saved.path, run)

@@ -1,1 +1,1 @@
-"""The Descript Audio Codec."""
+"""Adversarial training of any codec, and the use of a trained one."""

@@ -1,40 +1,137 @@
-"""How fully the codebooks are used, and how dead codes are replaced."""
+"""Measures how fully the codebooks are used, and revives dead codes."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from hvdac.data.sampler import keyed
 from hvdac.engine.task import Mean
+from hvdac.models.interfaces import Codec, CodecOutput
+from hvdac.tasks.context import Context
+from hvdac.torchkit.allreduce import Allreduces
+from hvdac.torchkit.device import pinned
+from hvdac.torchkit.optimizer import Optimizer
+from hvdac.util.errors import UserError
+
+_COUNT_DECAY = 0.99  # multiplies the counts of recent codes at every step
+_RECENT_STEPS = 100  # a code counts as used if it was chosen about this recently
+
+
+class CodebookTracker:
+    """Counts the codes of the global batch, and moves each dead code to one of its frames.
+
+    A step calls `observe` for each micro-batch from the last to the first, then `start_allreduce`,
+    and after the wait `finish`.
+    """
+
+    def __init__(
+        self,
+        codec: Codec,
+        revive_after: int | None,
+        frames: int,
+        context: Context,
+        optimizer: Optimizer,
+        allreduces: Allreduces,
+    ) -> None:
+        """`frames` is the number of frames in one example."""
+        self._codec, self._context = codec, context
+        self._optimizer, self._allreduces = optimizer, allreduces
+        if revive_after and not codec.codebooks():
+            raise UserError(
+                f"{type(codec).__name__} has no learned codebooks whose codes could be revived. "
+                "Set codebooks.revive_after to null."
+            )
+        is_frozen = not any(codebook.requires_grad for codebook in codec.codebooks())
+        self.revive_after = None if is_frozen else revive_after
+        device = next(codec.parameters()).device
+        shape = len(codec.codebook_sizes), max(codec.codebook_sizes)
+        self.recent_counts = torch.zeros(shape, device=device)
+        self.idle_steps = torch.zeros(shape, device=device)
+        self._sizes = torch.tensor(codec.codebook_sizes, device=device)
+        self._order = torch.zeros(context.batch_size * frames, dtype=torch.long, device=device)
+        self._observed: list[tuple[Tensor, Tensor | None]] = []
+
+    def set_step(self, step: int) -> None:
+        """Draws the order in which this step's frames are handed to dead codes."""
+        if self.revive_after:
+            order = keyed(self._context.seed, "revival", step).permutation(len(self._order))
+            self._order.copy_(pinned(order, self._order.device), non_blocking=True)
+
+    def observe(self, output: CodecOutput) -> None:
+        if self.revive_after and output.queries is None:
+            raise UserError(
+                f"{type(self._codec).__name__}.forward returned no `queries`, which code revival "
+                "needs. Return them, or set codebooks.revive_after to null."
+            )
+        self._observed.insert(0, (output.codes, output.queries))
+
+    @torch.no_grad()
+    def start_allreduce(self, may_revive: bool) -> None:
+        codes, queries = zip(*self._observed, strict=True)
+        self._observed = []
+        self._counts = count_codes(torch.cat(codes), self.recent_counts.shape[1])
+        self._allreduces.start("codes", self._counts)
+        if self.revive_after and may_revive:
+            # Each rank fills its own rows, so that the sum gathers the whole batch.
+            own, rows = torch.cat(queries).float(), self._context.positions(0)
+            self._queries = own.new_zeros(self._context.batch_size, *own.shape[1:])
+            self._queries[rows.start : rows.stop] = own
+            self._allreduces.start("queries", self._queries)
+
+    @torch.no_grad()
+    def finish(self, all_finite: Tensor, may_revive: bool) -> None:
+        """A skipped update changes nothing."""
+        recent, idle = self.recent_counts, self.idle_steps
+        recent.copy_((_COUNT_DECAY * recent + self._counts).where(all_finite, recent))
+        idle.copy_(((idle + 1) * (self._counts == 0)).where(all_finite, idle))
+        if not (self.revive_after and may_revive):
+            return
+        queries = self._queries.flatten(0, 1).transpose(0, 1)  # [codebooks, frames, dim]
+        dead = (idle >= self.revive_after) & all_finite
+        revived, values = replacements(dead, queries, self._order)
+        idle.masked_fill_(revived, 0)
+        for number, codebook in enumerate(self._codec.codebooks()):
+            if codebook.requires_grad:
+                own = number, slice(len(codebook))
+                self._optimizer.replace(codebook, revived[own][:, None], values[own])
+
+    def metrics(self) -> dict[str, Mean]:
+        return usage_metrics(self.recent_counts, self._sizes, _COUNT_DECAY**_RECENT_STEPS)
 
 
 def count_codes(codes: Tensor, size: int) -> Tensor:
-    """Codes [batch, codebooks, frames] as counts [codebooks, size]. `bincount` stalls a GPU."""
-    flat = codes.transpose(0, 1).flatten(1)
+    """Turns codes [batch, codebooks, frames] into counts [codebooks, size]."""
+    flat = codes.transpose(0, 1).flatten(1).long()
     counts = torch.zeros(len(flat), size, device=codes.device)
-    return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype))
+    return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype))  # no GPU sync
 
 
 def entropy(counts: Tensor) -> Tensor:
-    """Of each codebook, in bits."""
+    """Returns the entropy of each codebook's counts, in bits."""
     shares = counts / counts.sum(1, keepdim=True)
     return -torch.xlogy(shares, shares).sum(1) / math.log(2)
 
 
-def usage_metrics(counts: Tensor, least: float = 0.5) -> dict[str, Mean]:
-    """Each codebook's share of codes counted `least` times or more, and its entropy."""
-    usage, bits = (counts >= least).float().mean(1), entropy(counts)
+def bits_per_frame(codebook_sizes: Sequence[int]) -> float:
+    return sum(map(math.log2, codebook_sizes))
+
+
+def usage_metrics(counts: Tensor, sizes: Tensor, least: float = 0.5) -> dict[str, Mean]:
+    """Returns each codebook's entropy, and its share of codes that are counted `least` times."""
+    usage, bits = (counts >= least).sum(1) / sizes, entropy(counts)
     return {
         **{f"usage/{number}": Mean(value) for number, value in enumerate(usage)},
         **{f"entropy/{number}": Mean(value) for number, value in enumerate(bits)},
-        "bitrate_efficiency": Mean(bits.mean() / math.log2(counts.shape[1])),
+        "bitrate_efficiency": Mean(bits.sum() / sizes.log2().sum()),
     }
 
 
 def replacements(dead: Tensor, queries: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs dead codes [codebooks, size] with queries [codebooks, frames, dim], each used once.
 
-    Returns which codes have one, and the values [codebooks, size, dim].
+    Returns which codes got a query, and the new values [codebooks, size, dim].
     """
     turn = dead.cumsum(1) - 1
     frame = order[turn.clamp(0, len(order) - 1)]

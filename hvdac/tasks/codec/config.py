@@ -1,90 +1,49 @@
-"""The codec's settings. The defaults are the paper's recipe at 44.1 kHz."""
+"""The codec task's settings. The defaults are those of the DAC paper at 44.1 kHz."""
 
-import math
+import dataclasses
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Any
 
 from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
+from hvdac.models import parts
+from hvdac.models.dac.discriminator import DacDiscriminator
+from hvdac.models.interfaces import Codec, Discriminator, Loss
+from hvdac.models.parts import Part
+from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.torchkit.optimizer import AdamW
 from hvdac.util.errors import UserError
-from hvdac.util.settings import Count, Decay, Positive, SampleRate, Share, Weight, Whole
+from hvdac.util.settings import Count, Decay, Positive, Share, Weight, Whole, plain, unknown_key
+from hvdac.util.settings import validate as validate_section
 
-SHORTEST = 2048  # samples: the longest window of the losses
-_Strides = Annotated[tuple[Annotated[int, Field(ge=2)], ...], Field(min_length=1)]
-
-
-@dataclass(frozen=True)
-class Model:
-    """The arguments of `dac.DAC`."""
-
-    sample_rate: SampleRate = 44100
-    encoder_dim: Count = 64
-    encoder_rates: _Strides = (2, 4, 8, 8)
-    latent_dim: Count | None = None
-    decoder_dim: Count = 1536
-    decoder_rates: _Strides = (8, 8, 4, 2)
-    n_codebooks: Count = 9
-    codebook_size: Annotated[int, Field(ge=2, le=65536)] = 1024
-    codebook_dim: Count = 8
-
-    def __post_init__(self) -> None:
-        if math.prod(self.decoder_rates) != math.prod(self.encoder_rates):
-            raise ValueError(
-                f"decoder_rates must undo encoder_rates, as {list(self.encoder_rates[::-1])}"
-            )
-        if self.decoder_dim < 2 ** len(self.decoder_rates):
-            raise ValueError("decoder_dim is too small to be halved at each stride")
-
-    def check(self, store: Store) -> None:
-        store.require_audio()
-        if store.sample_rate != (rate := self.sample_rate):
-            raise UserError(
-                f"{store.path} holds {store.sample_rate} Hz audio, but the model takes {rate} Hz. "
-                f"Extract it again with --sample-rate {rate}, or choose a model for its rate."
-            )
-
-
-@dataclass(frozen=True)
-class Discriminators:
-    """The arguments of `dac.model.Discriminator`."""
-
-    periods: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (2, 3, 5, 7, 11)
-    fft_sizes: tuple[Annotated[int, Field(ge=32, multiple_of=4)], ...] = (2048, 1024, 512)
-
-    def __post_init__(self) -> None:
-        if not self.periods and not self.fft_sizes:
-            raise ValueError("give at least one period or FFT size")
-
-
-@dataclass(frozen=True)
-class LossWeights:
-    mel: Weight = 15
-    features: Weight = 2
-    adversarial: Weight = 1
-    commitment: Weight = 0.25
-    codebook: Weight = 1
+_LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
+_FROM_DISCRIMINATORS = "features", "adversarial"
+_DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"
 
 
 @dataclass(frozen=True)
 class MaxNorms:
+    """The norms to which each model's gradient is clipped."""
+
     generator: Positive = 1000
     discriminator: Positive = 10
 
 
 @dataclass(frozen=True)
 class Phases:
-    """Steps at the start in which one model learns alone."""
+    """Steps at the start of a run in which only one of the two models is updated."""
 
-    reconstruction: Whole = 0  # the generator, if it starts from random weights
-    discriminator: Whole = 1000  # a fresh discriminator, against a generator from --init
+    reconstruction: Whole = 0  # only the generator, if it starts from random weights
+    discriminator: Whole = 1000  # only a fresh discriminator, if the generator is from --init
 
 
 @dataclass(frozen=True)
 class Codebooks:
-    revive_after: Count | None = None  # steps in which no frame of the batch chose the code
+    """A code is revived once no frame has chosen it for `revive_after` steps."""
+
+    revive_after: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -97,36 +56,135 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class _Weighted:
+    weight: Weight
+
+
+@dataclass(frozen=True)
 class CodecConfig:
-    model: Model = Model()
-    discriminator: Discriminators = Discriminators()
-    loss: LossWeights = LossWeights()
+    """The first three sections name their own classes. They are checked and completed here."""
+
+    model: dict[str, Any] = field(default_factory=dict)
+    discriminator: dict[str, Any] = field(default_factory=dict)
+    loss: dict[str, Any] = field(default_factory=dict)
     optimizer: AdamW = AdamW()
     clip: MaxNorms = MaxNorms()
     quantizer_dropout: Share = 0.5
     data: Sampling = field(default_factory=Sampling)
-    freeze: tuple[Literal["encoder", "quantizer", "decoder"], ...] = ()
+    freeze: tuple[str, ...] = ()
     phases: Phases = Phases()
     codebooks: Codebooks = Codebooks()
-    average: Decay | None = None  # an update's factor on the moving average of the weights
+    average: Decay | None = None  # the EMA decay of the generator's weights
 
     def __post_init__(self) -> None:
-        shortest = max(
-            max((SHORTEST, *self.discriminator.fft_sizes)) / self.model.sample_rate, 0.04
-        )
-        if min(self.data.seconds, self.data.valid_seconds) < shortest:
-            raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
-        object.__setattr__(self, "freeze", tuple(sorted(set(self.freeze))))  # a resume compares it
-        if len(self.freeze) == 3:
-            raise ValueError("freeze leaves nothing to learn: name two parts at most")
+        discriminators, losses = self.discriminator_parts(), self.loss_parts()
+        dac_settings = plain(discriminators.pop("").config)
+        if not discriminators and not any(dac_settings.values()):
+            raise ValueError("discriminator: give at least one period, FFT size or named section")
+        weights = self.loss_weights()
+        sections = {
+            name: {"weight": weights[name]} | part.section()
+            for name, part in losses.items()
+            if isinstance(self.loss.get(name), dict)
+        }
+        # A resume compares these values, so each has one spelling, with its defaults filled in.
+        completed = {
+            "model": self.codec_part().section(),
+            "discriminator": dac_settings | {k: v.section() for k, v in discriminators.items()},
+            "loss": weights | sections,
+            "freeze": tuple(sorted(set(self.freeze))),
+        }
+        for name, value in completed.items():
+            object.__setattr__(self, name, value)
+        self._check_lengths()
+
+    @staticmethod
+    def inherited_by(layer: Mapping[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+        """A layer that names another codec inherits only the `model` keys which that codec has."""
+        new, old = layer.get("model"), base.get("model")
+        if not (isinstance(new, dict) and isinstance(old, dict) and "type" in new):
+            return base
+        _, codec_class = parts.find_type(Codec, "model", new["type"])
+        keys = {one.name for one in dataclasses.fields(codec_class.Config)}
+        return base | {"model": {key: value for key, value in old.items() if key in keys}}
+
+    def codec_part(self) -> Part:
+        return parts.codec_part(self.model)
+
+    def discriminator_parts(self) -> dict[str, Part]:
+        """Returns the discriminators by name. DAC's own, which has no name, is under ""."""
+        own = {k: v for k, v in self.discriminator.items() if k in _DAC_DISCRIMINATOR_KEYS}
+        settings = validate_section(DacDiscriminator.Config, own, "discriminator.")
+        found = {"": Part("dac", DacDiscriminator, settings)}
+        for name, section in self.discriminator.items():
+            if name not in own:
+                found[name] = _named_part(
+                    Discriminator, "discriminator", name, section, _DAC_DISCRIMINATOR_KEYS
+                )
+        return found
+
+    def loss_parts(self) -> dict[str, Part]:
+        """Returns the losses that are modules: not the codec's own, nor the adversarial ones."""
+        others = [*_FROM_DISCRIMINATORS, *self.codec_part().module_class.loss_weights]
+        found = {}
+        for name, value in (_LOSS_WEIGHTS | self.loss).items():
+            section = dict(value) if isinstance(value, dict) else {}
+            section.pop("weight", None)
+            if name not in others:
+                found[name] = _named_part(Loss, "loss", name, section, others)
+            elif section:
+                raise ValueError(f"loss.{name} has only a weight. Give it a number")
+        return found
+
+    def loss_weights(self) -> dict[str, float]:
+        """Returns the weight of every loss, of whatever kind."""
+        weights = {}
+        defaults = _LOSS_WEIGHTS | dict(self.codec_part().module_class.loss_weights)
+        for name, value in (defaults | self.loss).items():
+            section = value if isinstance(value, dict) else {"weight": value}
+            given = {key: inner for key, inner in section.items() if key == "weight"}
+            weights[name] = validate_section(_Weighted, given, f"loss.{name}.").weight
+        return weights
 
     def first_steps(self, origin: Origin | None) -> dict[str, int]:
-        """The steps that each model sits out."""
+        """Returns the first step at which each model is updated."""
         if origin is None:
             return {"generator": 0, "discriminator": self.phases.reconstruction}
-        warm_up = max(self.phases.discriminator - origin.discriminator_updates, 0)
-        return {"generator": warm_up, "discriminator": 0}
+        still_alone = max(self.phases.discriminator - origin.discriminator_updates, 0)
+        return {"generator": still_alone, "discriminator": 0}
 
-    def revival(self) -> int:
-        """The idle steps after which a code is replaced, or 0 for never."""
-        return 0 if "quantizer" in self.freeze else self.codebooks.revive_after or 0
+    def _check_lengths(self) -> None:
+        windows = [LONGEST_WINDOW]  # validation measures the mel distance
+        for part in [*self.discriminator_parts().values(), *self.loss_parts().values()]:
+            if ":" not in part.name:
+                windows += getattr(part.config, "fft_sizes", ())
+        shortest = max(max(windows) / self.model["sample_rate"], 0.04)
+        if min(self.data.seconds, self.data.valid_seconds) < shortest:
+            raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
+
+
+def _named_part(base: type, key: str, name: str, section: Any, others: Any) -> Part:
+    """Reads the entry `name` of the section `key`, whose `others` entries are no modules."""
+    built_in = parts.BUILT_IN[base]
+    if name not in built_in and not (isinstance(section, dict) and "type" in section):
+        known = [f"{key}.{one}" for one in (*built_in, *others)]
+        problem = unknown_key(f"{key}.{name}", known)
+        raise ValueError(
+            f"{problem}{'' if problem.endswith('?') else '.'} For a {key} of your own, set "
+            f"{key}.{name}.type to module:Class"
+        )
+    if not isinstance(section, dict):
+        raise ValueError(f"{key}.{name} is {section!r}, but it is a section: give it keys, or {{}}")
+    if not re.fullmatch(r"[\w-]+", name) or name == "discriminator":
+        raise ValueError(f"{key}.{name} needs another name, of letters, digits, - and _")
+    return parts.read_part(base, f"{key}.{name}", section, name)
+
+
+def check_store(store: Store, sample_rate: int) -> None:
+    """Refuses a store that a codec of this sample rate cannot take."""
+    store.require_audio()
+    if store.sample_rate != sample_rate:
+        raise UserError(
+            f"{store.path} holds {store.sample_rate} Hz audio, but the model takes {sample_rate} "
+            f"Hz. Extract it again with --sample-rate {sample_rate}, or choose another model."
+        )

@@ -8,51 +8,54 @@ from typing import Any
 
 import numpy as np
 import torch
-from dac import DAC
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.store import Store
-from hvdac.tasks.codec.codebooks import count_codes, entropy
-from hvdac.tasks.codec.generator import at_bitrates
-from hvdac.tasks.codec.inference import levelling
-from hvdac.tasks.codec.scores import SCORES
-from hvdac.torchkit.kernels.layers import Layers
+from hvdac.scores.signals import SCORES
+from hvdac.tasks.codec.codebooks import bits_per_frame, count_codes, entropy
+from hvdac.tasks.codec.inference import at_bitrates
+from hvdac.tasks.codec.trained import TrainedCodec, full_precision, stored_gain
 from hvdac.util.console import Progress
 
-# Longer recordings go in equal pieces: PESQ's tables hold 50 utterances, of 0.4 s at the least.
+# Longer recordings are scored in equal pieces, since PESQ holds only 50 utterances of 0.4 s.
 _PIECE_SECONDS = 20
 
 Row = dict[str, Any]
 
 
-@torch.no_grad()
 def evaluate_codec(
-    model: DAC,
+    codec: TrainedCodec,
     store: Store,
     recordings: Sequence[int],
     names: Sequence[str],
     codebooks: Sequence[int],
     cluster: Cluster,
 ) -> tuple[dict[str, Any], list[Row]]:
-    """The summary, and a row for each recording and number of codebooks."""
-    layers, rate = Layers().frozen(), store.sample_rate
+    """Returns the summary, and a row for each recording and number of codebooks."""
+    rate, sizes = store.sample_rate, codec.codebook_sizes
     own = recordings[cluster.rank :: cluster.size]
-    counts = np.zeros((len(store.groups), model.n_codebooks, model.codebook_size))
+    counts = np.zeros((len(store.groups), len(sizes), max(sizes)))
     rows: list[Row] = []
-    with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
+    with (
+        Progress("recordings", len(own), shown=cluster.rank == 0) as bar,
+        full_precision(codec.module),
+    ):
         for done, number in enumerate(own, 1):
-            known, gain, pieces = store.recording(number), levelling(store, number), []
+            known, gain, pieces = (
+                store.recording(number),
+                stored_gain(store, number, codec.loudness),
+                [],
+            )
             count = math.ceil(known.length / (_PIECE_SECONDS * rate))
             cuts = (known.length * i // count for i in range(count + 1))
             for start, stop in itertools.pairwise(cuts):
                 real = store.audio(number, start, stop) * gain
-                given = torch.from_numpy(real)[None].to(model.device)
-                fakes, codes = at_bitrates(layers, model, given, codebooks)
-                used = count_codes(codes.cpu(), model.codebook_size)
+                fakes, codes = at_bitrates(codec.module, real, codebooks)
+                used = count_codes(codes.cpu(), max(sizes))
                 counts[store.group_numbers[number]] += used.numpy()
                 pieces.append(
                     {
-                        (kept, name): SCORES[name](fake[0].cpu().numpy(), real, rate)
+                        (kept, name): SCORES[name](fake.cpu().numpy(), real, rate)
                         for kept, fake in fakes.items()
                         for name in names
                     }
@@ -68,11 +71,11 @@ def evaluate_codec(
     def summary(kept: int, group: str | None = None) -> dict[str, Any]:
         chosen = [r for r in rows if r["codebooks"] == kept and group in (None, r["group"])]
         counted = counts.sum(0) if group is None else counts[list(store.groups).index(group)]
-        bits = math.log2(model.codebook_size)
+        bits = bits_per_frame(sizes[:kept])
         return {
             **{name: _mean([row[name] for row in chosen]) for name in names},
-            "bitrate": kept * bits * rate / int(model.hop_length),
-            "bitrate_efficiency": float(entropy(torch.from_numpy(counted[:kept])).mean()) / bits,
+            "bitrate": bits * codec.frame_rate,
+            "bitrate_efficiency": float(entropy(torch.from_numpy(counted[:kept])).sum()) / bits,
             "recordings": len(chosen),
             "unscored": {name: sum(row[name] is None for row in chosen) for name in names},
         }

@@ -1,94 +1,113 @@
-"""Passes recordings of any length through a trained codec, in bounded device memory."""
+"""Passes mono audio of any length through a codec, in chunks that bound the device's memory.
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Literal
+Everything here is at the codec's own sample rate, and is called within `evaluating`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
-import soxr
 import torch
-from dac import DAC
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from hvdac.cluster.protocol import Cluster
-from hvdac.data.loudness import level, loudness
-from hvdac.data.sampler import Sampling
-from hvdac.data.store import Store
-from hvdac.tasks.codec.generator import encode, quantize, reconstruct
-from hvdac.tasks.codec.weights.sources import Weights
-from hvdac.tasks.context import Compute
-from hvdac.torchkit.device import choose_device
-from hvdac.torchkit.kernels.layers import Layers
+from hvdac.models.interfaces import Codec
+from hvdac.tasks.codec import checks
+from hvdac.torchkit.device import autocast
+from hvdac.torchkit.layers import constant_weights
+from hvdac.util.errors import UserError
+
+Read = Callable[[int, int], np.ndarray]  # returns the samples [start:stop] of a recording
 
 _CHUNK_SECONDS = 4
-_READ = 1 << 22  # samples
 
 
-def ready(weights: Weights, cluster: Cluster, kind: Literal["auto", "cpu", "cuda"]) -> DAC:
-    """The model on this rank's device, in full fp32, so that a GPU gives the codes of a CPU."""
-    device = choose_device(cluster, Compute(device=kind), tuned=False)
-    torch.backends.cudnn.allow_tf32 = False
-    return weights.build().to(device)
+@contextmanager
+def evaluating(codec: Codec, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Puts the codec in eval mode within the block, with no gradients."""
+    modes = [(module, module.training) for module in codec.modules()]
+    codec.eval()
+    try:
+        with torch.no_grad(), constant_weights(codec), autocast(device_of(codec), dtype):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
-def levelling(store: Store, number: int) -> float:
-    """The gain to the recipe's loudness, or less where the peak would pass 1, as in `compress`."""
-    starts = range(0, store.lengths[number], _READ)
-    peak = max(float(np.abs(store.audio(number, at, at + _READ)).max()) for at in starts)
-    gain = 10 ** ((Sampling.loudness - store.recording(number).loudness) / 20)
-    return float(np.float32(min(gain, 1 / (peak or 1))))
+def device_of(codec: Codec) -> torch.device:
+    return next(codec.parameters()).device
 
 
-def _chunks(model: DAC, length: int, *parts: nn.Module) -> Iterator[tuple[slice, slice]]:
-    """What to read, and what of that to keep, so that the `parts` give one whole pass's result."""
-    reach, step = 0, 1  # `step` is the samples between a layer's inputs
-    for layer in (layer for part in parts for layer in part.modules()):
-        if isinstance(layer, nn.ConvTranspose1d):
-            reach, step = reach + 2 * step, step // layer.stride[0]
-        elif isinstance(layer, nn.Conv1d):
-            span = (layer.kernel_size[0] - 1) * layer.dilation[0]
-            reach += step * (span if layer.stride[0] > 1 else span // 2)
-            step *= layer.stride[0]
-    hop = int(model.hop_length)
-    margin, size = (math.ceil(n / hop) * hop for n in (reach, _CHUNK_SECONDS * model.sample_rate))
-    for start in range(0, length, size):
-        first = max(start - margin, 0)
-        yield slice(first, start + size + margin), slice(start - first, start - first + size)
+def usual_codebooks(codec: Codec) -> list[int]:
+    """Returns 1, 2, 4, ... and all of the codebooks, or only all if the codec needs them all."""
+    most = len(codec.codebook_sizes)
+    fewer = [1 << power for power in range((most - 1).bit_length())] if codec.scalable else []
+    return [*fewer, most]
 
 
-@torch.no_grad()
-def codes_in_chunks(
-    layers: Layers, model: DAC, read: Callable[[int, int], np.ndarray], length: int
-) -> Iterator[np.ndarray]:
-    """Codes [frames, codebooks] of the audio that `read(start, stop)` gives, padded to frames."""
-    hop = int(model.hop_length)
-    for span, kept in _chunks(model, length, model.encoder):
-        audio = torch.from_numpy(read(span.start, span.stop)).to(model.device)
-        latent = encode(layers, model, audio[None], math.ceil(len(audio) / hop) * hop)
-        codes = quantize(model, latent[:, kept.start // hop : kept.stop // hop]).codes
-        yield codes[0].T.cpu().numpy()
+def check_codebooks(codec: Codec, count: int) -> None:
+    """Refuses a number of codebooks that the codec cannot decode from."""
+    most = len(codec.codebook_sizes)
+    if codec.scalable and not 1 <= count <= most:
+        raise UserError(f"The model has {most} codebooks, not {count}. Give 1 to {most} of them.")
+    if not codec.scalable and count != most:
+        raise UserError(f"This codec decodes only from all of its {most} codebooks, not {count}.")
 
 
-@torch.no_grad()
-def round_trip(model: DAC, samples: np.ndarray) -> np.ndarray:
-    """Of mono audio at the model's rate."""
-    layers, pieces = Layers().frozen(), []
-    for span, kept in _chunks(model, len(samples), model.encoder, model.decoder):
-        chunk = torch.from_numpy(samples[span]).to(model.device)
-        pieces.append(reconstruct(layers, model, chunk[None])[0][0, kept].cpu().numpy())
-    return np.concatenate(pieces)
+def at_bitrates(
+    codec: Codec, samples: np.ndarray, codebooks: Iterable[int]
+) -> tuple[dict[int, Tensor], Tensor]:
+    """Returns the reconstruction [samples] with each number of codebooks, and all the codes."""
+    codes = _encode(codec, samples, codec.padded_length(len(samples)))
+    return {kept: _decode(codec, codes[:, :kept])[: len(samples)] for kept in codebooks}, codes
 
 
-def reconstruct_recording(model: DAC, audio: np.ndarray, rate: int) -> np.ndarray:
-    """Audio [frames, channels] comes back with its shape, rate and each channel's loudness."""
-    result = np.zeros_like(audio)
-    for channel, samples in enumerate(audio.T):
-        if not (peak := float(np.abs(samples).max())):
-            continue
-        # At full scale, so that a very quiet recording is not under the meter's gate.
-        given = soxr.resample(np.pad(samples / peak, (0, rate // 100)), rate, model.sample_rate)
-        decoded = round_trip(model, level(given, model.sample_rate, Sampling.loudness))
-        decoded = soxr.resample(decoded, model.sample_rate, rate)[: len(samples)]
-        before, after = (loudness(x, rate) for x in (samples / peak, decoded))
-        result[:, channel] = decoded * peak * 10 ** ((before - after) / 20)
-    return result
+def codes_in_chunks(codec: Codec, read: Read, length: int) -> Iterator[np.ndarray]:
+    """Yields the codes [frames, codebooks] of `length` samples, padded to whole frames."""
+    hop = codec.hop_length
+    for span, kept in _chunks(codec, -(-length // hop)):
+        samples = read(span.start * hop, span.stop * hop)
+        codes = _encode(codec, samples, (span.stop - span.start) * hop)
+        yield codes[0, :, kept].T.long().cpu().numpy()
+
+
+def audio_in_chunks(codec: Codec, codes: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the audio [samples] of codes [frames, codebooks]."""
+    for span, kept in _chunks(codec, len(codes)):
+        chunk = torch.tensor(codes[span].T, dtype=torch.long, device=device_of(codec))
+        by_frame = _decode(codec, chunk[None]).reshape(-1, codec.hop_length)
+        yield by_frame[kept].flatten().cpu().numpy()
+
+
+def round_trip(codec: Codec, samples: np.ndarray, codebooks: int | None = None) -> np.ndarray:
+    """Encodes and decodes audio [samples]."""
+    length = codec.padded_length(len(samples))
+    codes = np.concatenate([*codes_in_chunks(codec, lambda a, b: samples[a:b], length)])
+    return np.concatenate([*audio_in_chunks(codec, codes[:, :codebooks])])[: len(samples)]
+
+
+def _chunks(codec: Codec, frames: int) -> Iterator[tuple[slice, slice]]:
+    """Yields the frames to compute, and which of those equal the frames of one whole pass."""
+    reach = codec.receptive_field()
+    if reach is None:
+        yield slice(0, frames), slice(None)
+        return
+    lengths = reach, int(_CHUNK_SECONDS * codec.sample_rate)
+    margin, size = (-(-samples // codec.hop_length) for samples in lengths)
+    for start in range(0, frames, size):
+        first, stop = max(start - margin, 0), min(start + size + margin, frames)
+        yield slice(first, stop), slice(start - first, start - first + size)
+
+
+def _encode(codec: Codec, samples: np.ndarray, length: int) -> Tensor:
+    audio = F.pad(torch.tensor(samples, device=device_of(codec)), (0, length - len(samples)))
+    codes = codec.encode(audio[None, None])
+    checks.check_codes(codec, "encode", audio[None, None], codes)
+    return codes
+
+
+def _decode(codec: Codec, codes: Tensor) -> Tensor:
+    audio = codec.decode(codes)
+    checks.check_decoded(codec, codes, audio)
+    return audio[0, 0].float()

@@ -1,4 +1,4 @@
-"""The recipe's step with the `dac` package's own classes: the baseline that hvdac is timed by."""
+"""The paper's step with the `dac` package's own classes: the baseline, and the oracle."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from dac.nn import loss
 from torch import Tensor
 
 from hvdac.tasks.codec.config import CodecConfig
-from hvdac.util.settings import plain
 
 
 def stock_mel_distance() -> Any:
+    """Returns the package's mel loss, with the paper's settings."""
     scales = range(7)
     return loss.MelSpectrogramLoss(
         [5 << i for i in scales],
@@ -29,29 +29,30 @@ class StockStep:
     """Wrap `generator` and `gan.discriminator` to compile or to distribute them."""
 
     def __init__(self, config: CodecConfig, device: torch.device, bf16: bool = False) -> None:
-        self._config, self._rate = config, config.model.sample_rate
+        self._config, self._rate = config, config.model["sample_rate"]
         self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=bf16)
-        self.generator = DAC(**plain(config.model), quantizer_dropout=config.quantizer_dropout)
-        critics = Discriminator(sample_rate=self._rate, **plain(config.discriminator))
-        self.gan = loss.GANLoss(critics.to(device))
+        arguments = {key: value for key, value in config.model.items() if key != "type"}
+        self.generator = DAC(**arguments, quantizer_dropout=config.quantizer_dropout)
+        discriminator = Discriminator(sample_rate=self._rate, **config.discriminator)
+        self.gan = loss.GANLoss(discriminator.to(device))
         adam = config.optimizer
         self.optimizers = {
             name: torch.optim.AdamW(model.parameters(), adam.learning_rate, adam.betas)
             for name, model in (
                 ("generator", self.generator.to(device)),
-                ("discriminator", critics),
+                ("discriminator", discriminator),
             )
         }
         self._mel = stock_mel_distance()
         self._only_logged = loss.MultiScaleSTFTLoss(), loss.L1Loss()
 
     def __call__(self, audio: Tensor) -> dict[str, Tensor]:
-        """One update on audio [batch, samples]. Returns the losses, by hvdac's names for them."""
+        """Takes one step on audio [batch, 1, samples]. Returns the losses, under hvdac's names."""
         with self._autocast:
-            out = self.generator(audio[:, None], self._rate)
+            out = self.generator(audio, self._rate)
             fake = AudioSignal(out["audio"].float(), self._rate)
             # Stride-5 models may return a few samples too few.
-            real = AudioSignal(audio[:, None, : fake.signal_length], self._rate)
+            real = AudioSignal(audio[:, :, : fake.signal_length], self._rate)
             judged = self.gan.discriminator_loss(fake, real)
         self._update("discriminator", judged)
         with self._autocast:
@@ -62,7 +63,7 @@ class StockStep:
             )
             losses["mel"] = self._mel(fake, real)
         losses |= {name: out[f"vq/{name}_loss"] for name in ("commitment", "codebook")}
-        total: Any = sum(getattr(self._config.loss, name) * x for name, x in losses.items())
+        total: Any = sum(self._config.loss[name] * x for name, x in losses.items())
         self._update("generator", total)
         named = {f"loss/{name}": x for name, x in (losses | {"discriminator": judged}).items()}
         return {name: x.detach() for name, x in (named | {"loss": total}).items()}

@@ -1,26 +1,23 @@
 """Writes a store's recordings as a codec's codes."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
-from dac import DAC
 
 from hvdac.data.build import COLUMNS, Job, StoreBuild
-from hvdac.data.sampler import Sampling
 from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
-from hvdac.tasks.codec.inference import codes_in_chunks, levelling
-from hvdac.tasks.codec.weights.sources import Weights
-from hvdac.torchkit.kernels.layers import Layers
+from hvdac.tasks.codec.inference import codes_in_chunks
+from hvdac.tasks.codec.trained import TrainedCodec, full_precision, stored_gain
+from hvdac.tasks.codec.weights import Weights
 from hvdac.util.files import fingerprint
 
-_SHARDS = 64  # at least, so that a small corpus spreads over ranks too
-_SHARD_SECONDS = 20, 1800  # a kill loses each rank one shard's work at most
+_SHARDS = 64  # the least number, so that a small corpus spreads over ranks too
+_SHARD_SECONDS = 20, 1800  # the shortest and longest; a kill costs each rank one shard's work
 
 
 @dataclass(frozen=True)
@@ -32,17 +29,19 @@ class TokenJob(Job):
         return fingerprint([self.request, self.recordings.start, self.recordings.stop])
 
 
-def plan_tokens(weights: Weights, source: Store, out: Path, levelled: bool) -> StoreBuild:
-    model = weights.model
+def plan_tokens(
+    weights: Weights, codec: TrainedCodec, source: Store, out: Path, levelled: bool
+) -> StoreBuild:
+    """Describes the token store, and divides the recordings among its shards."""
     request = {key: source.header[key] for key in ("sample_rate", "channels", "groups")}
     request |= {"mel": None, "sources": fingerprint([source.header["digest"], _names(source)])}
     request["codes"] = {
         "model": weights.digest(),
-        "encoder": weights.digest("encoder.", "quantizer."),
-        "codebooks": model.n_codebooks,
-        "size": model.codebook_size,
-        "hop": math.prod(model.encoder_rates),
-        "loudness": Sampling.loudness if levelled else None,
+        "encoder": weights.encoder_digest(),
+        "codebooks": len(codec.codebook_sizes),
+        "size": max(codec.codebook_sizes),
+        "hop": codec.module.hop_length,
+        "loudness": codec.loudness if levelled else None,
     }
     starts = (np.cumsum(source.lengths) - source.lengths) / source.sample_rate
     size = np.clip(source.lengths.sum() / source.sample_rate / _SHARDS, *_SHARD_SECONDS)
@@ -58,21 +57,22 @@ def _names(source: Store) -> str:
     return fingerprint(source.column("id").tolist())
 
 
-def write_tokens(layers: Layers, model: DAC, source: Store, levelled: bool, job: TokenJob) -> None:
+def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJob) -> None:
+    """Writes one shard of the token store."""
     span = slice(job.recordings.start, job.recordings.stop)
     index = {name: source.column(name, span).tolist() for name in COLUMNS}
     rows = []
-    with new_hdf5(job.path) as file:
-        codes = Column(file, "codes", np.uint16, 512, model.n_codebooks)
+    with new_hdf5(job.path) as file, full_precision(codec.module):
+        codes = Column(file, "codes", np.uint16, 512, len(codec.codebook_sizes))
         for i, number in enumerate(job.recordings):
             row: dict[str, Any] = {name: values[i] for name, values in index.items()}
-            gain = levelling(source, number) if levelled else 1.0
+            gain = stored_gain(source, number, codec.loudness) if levelled else 1.0
             first, digest = codes.length, xxhash.xxh3_64()
 
             def read(start: int, stop: int, number: int = number, gain: float = gain) -> np.ndarray:
                 return source.audio(number, start, stop) * np.float32(gain)
 
-            for chunk in codes_in_chunks(layers, model, read, row["length"]):
+            for chunk in codes_in_chunks(codec.module, read, row["length"]):
                 codes.append(chunk)
                 digest.update(chunk.tobytes())
             row |= {"start": 0, "codes_start": first, "codes_length": codes.length - first}

@@ -4,40 +4,43 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from dac import DAC
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.sampler import Clips
 from hvdac.engine.task import Audio, Mean, Metrics
+from hvdac.models.interfaces import Codec
+from hvdac.scores.spectral import mel_distance
 from hvdac.tasks.codec.codebooks import count_codes, usage_metrics
-from hvdac.tasks.codec.generator import at_bitrates, doublings
-from hvdac.tasks.codec.spectra import mel_distance
-from hvdac.torchkit.kernels.layers import Layers
+from hvdac.tasks.codec.inference import at_bitrates, evaluating, usual_codebooks
+from hvdac.torchkit.device import cudnn_flag
 
-_PREVIEWS = 3  # clips to listen to
-_AT_ALL_BITRATES = 8  # clips; each lower bitrate costs a pass of the decoder
+_PREVIEWS = 3  # clips that are logged for listening
+_AT_ALL_BITRATES = 8  # clips; each lower bitrate costs one more pass of the decoder
 
 
-@torch.no_grad()
-def validate(layers: Layers, model: DAC, clips: Clips, cluster: Cluster) -> Metrics:
-    layers, most, rate = layers.frozen(), model.n_codebooks, model.sample_rate
-    counts = torch.zeros(most, model.codebook_size, device=model.device)
+def validate(codec: Codec, clips: Clips, dtype: torch.dtype, cluster: Cluster) -> Metrics:
+    """Scores this rank's share of the clips, by encoding and decoding them."""
+    sizes, rate = torch.tensor(codec.codebook_sizes), codec.sample_rate
+    counts = torch.zeros(len(sizes), int(sizes.max()))
     distances, sounds = defaultdict(list), {}
-    # Clips differ in length, and tuning cuDNN for each would cost more than it saves.
-    tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    for number in range(cluster.rank, len(clips), cluster.size):
-        clip, compared = clips[number], number < _AT_ALL_BITRATES
-        real = torch.from_numpy(clip)[None].to(model.device)
-        fakes, codes = at_bitrates(layers, model, real, doublings(most) if compared else [most])
-        counts += count_codes(codes, model.codebook_size)
-        found = {kept: mel_distance(fake, real, rate) for kept, fake in fakes.items()}
-        distances["mel_distance"].append(found[most])
-        for kept in found if compared else ():
-            distances[f"mel_distance_with/{kept}"].append(found[kept])
-        if number < _PREVIEWS:
-            sounds[f"original/{number}"] = Audio(clip, rate)
-            sounds[f"reconstruction/{number}"] = Audio(fakes[most][0].cpu().numpy(), rate)
-    torch.backends.cudnn.benchmark = tuning
-    counts = torch.from_numpy(np.sum(cluster.allgather(counts.cpu().numpy()), axis=0))
+    # Clips differ in length, and benchmarking cuDNN for each would cost more than it saves.
+    with evaluating(codec, dtype), cudnn_flag("benchmark", False):
+        for number in range(cluster.rank, len(clips), cluster.size):
+            clip, is_compared = clips[number], number < _AT_ALL_BITRATES
+            codebooks = usual_codebooks(codec) if is_compared else [len(sizes)]
+            fakes, codes = at_bitrates(codec, clip, codebooks)
+            counts += count_codes(codes.cpu(), counts.shape[1])
+            real = torch.from_numpy(clip).to(codes.device)
+            for kept, fake in fakes.items():
+                with torch.autocast(real.device.type, enabled=False):
+                    distance = mel_distance(fake[None], real[None], rate)[0]
+                if kept == len(sizes):
+                    distances["mel_distance"].append(distance)
+                if is_compared:
+                    distances[f"mel_distance_with/{kept}"].append(distance)
+            if number < _PREVIEWS:
+                sounds[f"original/{number}"] = Audio(clip, rate)
+                sounds[f"reconstruction/{number}"] = Audio(fakes[len(sizes)].cpu().numpy(), rate)
+    counts = torch.from_numpy(np.sum(cluster.allgather(counts.numpy()), axis=0))
     means = {name: Mean(sum(values), len(values)) for name, values in distances.items()}
-    return {**means, **usage_metrics(counts), **sounds}
+    return {**means, **usage_metrics(counts, sizes), **sounds}

@@ -20,10 +20,16 @@ from hvdac.util.settings import parse
 Row = dict[str, Any]
 
 
+def is_recogniser(state: State) -> bool:
+    """Tells whether the `ctc` task, or a subclass of it, saved this state."""
+    return {"model", "features", "vocabulary"} <= state.keys()
+
+
 def from_checkpoint(state: State, path: Path) -> Recogniser:
-    """With the average of its weights, if the run kept one."""
+    """Builds the recogniser, with the EMA of its weights if the run kept one."""
     settings = parse(Model, state["model"], path), parse(Features, state["features"], path)
-    model = Recogniser(*settings, state["vocabulary"])
+    with torch.random.fork_rng(devices=[]):
+        model = Recogniser(*settings, state["vocabulary"])
     arrays = {k: state.get(f"adamw/average/{k}", state[f"model/{k}"]) for k in model.state_dict()}
     model.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
     return model
@@ -37,7 +43,7 @@ def check_store(features: Features, store: Store) -> None:
 
 @torch.no_grad()
 def transcribe(model: Recogniser, store: Store, recordings: Sequence[int]) -> list[Row]:
-    """A row for each recording that has a transcript. One at a time: no other affects its bits."""
+    """Returns a row for each transcribed recording. Each is run alone, so no other affects it."""
     device, rows = model.last.weight.device, []
     for number in recordings:
         known = store.recording(number)
@@ -56,7 +62,7 @@ def transcribe(model: Recogniser, store: Store, recordings: Sequence[int]) -> li
 
 
 def totals(rows: Sequence[Row]) -> dict[str, tuple[int, int]]:
-    """For `cer` and `wer`: the edits, and the length of the references."""
+    """Returns the number of edits and the references' length, for `cer` and for `wer`."""
     return {
         name: (sum(r[f"{name}_edits"] for r in rows), sum(r[f"{name}_length"] for r in rows))
         for name in ("cer", "wer")
@@ -66,7 +72,7 @@ def totals(rows: Sequence[Row]) -> dict[str, tuple[int, int]]:
 def evaluate_recogniser(
     model: Recogniser, store: Store, recordings: Sequence[int], cluster: Cluster
 ) -> tuple[dict[str, Any], list[Row]]:
-    """The summary, and a row for each recording."""
+    """Returns the summary, and a row for each recording."""
     check_store(model.features, store)
     own = transcribe(model, store, recordings[cluster.rank :: cluster.size])
     rows = sorted(itertools.chain(*cluster.allgather(own)), key=lambda row: row["recording"])

@@ -1,5 +1,6 @@
 """Trains the recogniser on whole utterances, with the CTC loss."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from hvdac.cluster.protocol import on_rank_zero, share
 from hvdac.data.buckets import Buckets
 from hvdac.data.sampler import keyed
+from hvdac.data.store import Store
 from hvdac.engine.task import Mean, Metrics, State
 from hvdac.tasks.context import Context
 from hvdac.tasks.ctc.config import CtcConfig
@@ -18,7 +20,9 @@ from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe
 from hvdac.tasks.ctc.inputs import Features, Utterances, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser, padded, stride
 from hvdac.tasks.ctc.text import BLANK, normalised, read_vocabulary
-from hvdac.torchkit.device import Stopwatch, choose_device, choose_dtype, pinned
+from hvdac.tasks.hooks import ChecksStores
+from hvdac.torchkit.allreduce import Allreduces
+from hvdac.torchkit.device import choose_dtype, pinned, seed_torch, set_up_device
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
@@ -26,33 +30,32 @@ from hvdac.util.settings import plain
 _SAMPLES = 3  # decodes shown at each validation
 
 
-class Part(NamedTuple):
-    """A micro-batch."""
+class MicroBatch(NamedTuple):
+    """Utterances that are padded to one length."""
 
     inputs: Tensor  # [utterances, frames, columns]
-    shown: Tensor  # alike; 0 at padding and masks
+    shown: Tensor  # the same shape; 0 at padding and masks
     frames: Tensor  # [utterances]
     labels: Tensor  # the transcripts, end to end
     lengths: Tensor  # [utterances]: their characters
 
 
 class Batch(NamedTuple):
-    parts: list[Part]  # none, if the batch has fewer utterances than there are ranks
+    parts: list[MicroBatch]  # none, if the batch has fewer utterances than there are ranks
     characters: int  # of the global batch
     frames: np.ndarray  # of each utterance in the global batch
 
 
-class CtcTask:
+class CtcTask(ChecksStores):
+    """Trains a small recogniser on log-mel frames or on a codec's codes."""
+
     Config = CtcConfig
     score = "cer"
 
     def __init__(self, config: CtcConfig, context: Context) -> None:
         self.config, self.context, cluster = config, context, context.cluster
+        self.check_stores(config, context.train, [context.valid] if context.valid else [])
         features = Features.of(context.train[0])
-        for store in context.train:
-            features.check(store)
-        if context.valid:
-            check_store(features, context.valid)
         file = config.vocabulary
         given = on_rank_zero(cluster, lambda: read_vocabulary(Path(file))) if file else None
         self._utterances = Utterances(
@@ -61,16 +64,26 @@ class CtcTask:
         self._buckets = Buckets(self._utterances.frames, context.batch_size, context.seed)
         self.steps_per_epoch = self._buckets.steps_per_epoch
 
-        self.device = choose_device(cluster, context.compute, tuned=False)
+        self.device = set_up_device(cluster, context.compute, fixed_shapes=False)
         self._bf16 = choose_dtype(cluster, context.compute, self.device) == torch.bfloat16
-        torch.manual_seed(int(keyed(context.seed, "weights").integers(2**63)))
+        seed_torch(keyed(context.seed, "weights"), self.device)
         self.model = model = Recogniser(config.model, features, self._utterances.vocabulary)
         if features.kind == "mel":
             model.mean[:], model.deviation[:] = map(torch.from_numpy, mel_statistics(context.train))
+        self._allreduces = Allreduces(cluster, self.device)
+        parameters = model.to(self.device).named_parameters()
         self._optimizer = Optimizer(
-            "model", model.to(self.device), config.optimizer, config.clip, cluster, config.average
+            "model", parameters, config.optimizer, config.clip, self._allreduces, config.average
         )
         self._labels = {character: i for i, character in enumerate(model.vocabulary, 1)}
+
+    @staticmethod
+    def check_stores(config: CtcConfig, train: Sequence[Store], scored: Sequence[Store]) -> None:
+        features = Features.of(train[0])
+        for store in train:
+            features.check(store)
+        for store in scored:
+            check_store(features, store)
 
     def __str__(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters()) / 1e6
@@ -92,16 +105,20 @@ class CtcTask:
             labels = [self._labels[character] for row in rows for character in texts[row]]
             lengths = [len(texts[row]) for row in rows]
             arrays = padded(inputs), padded(shown), list(map(len, inputs)), labels, lengths
-            parts.append(Part(*(pinned(np.asarray(array), self.device) for array in arrays)))
+            parts.append(MicroBatch(*(pinned(np.asarray(array), self.device) for array in arrays)))
         return Batch(parts, sum(map(len, texts)), self._utterances.frames[chosen])
 
     def _shown(self, shape: tuple[int, ...], step: int, row: int) -> np.ndarray:
         random, masks = keyed(self.context.seed, "masks", step, row), self.config.masks
-        is_mel = self.model.features.kind == "mel"
-        shown = np.ones(shape, bool) if is_mel else random.random(shape) >= masks.codes
-        for view, most in 2 * ((shown, masks.time), (shown.T, masks.bands * is_mel)):
-            width = random.integers(int(most * len(view)), endpoint=True)
-            view[random.integers(len(view) - width, endpoint=True) :][:width] = False
+        if self.model.features.kind == "mel":
+            shown, band_share = np.ones(shape, bool), masks.bands
+        else:
+            shown, band_share = random.random(shape) >= masks.codes, 0
+        for _ in range(2):  # two spans of time, and two of bands
+            for view, largest_share in ((shown, masks.time), (shown.T, band_share)):
+                width = random.integers(int(largest_share * len(view)), endpoint=True)
+                start = random.integers(len(view) - width, endpoint=True)
+                view[start : start + width] = False
         return shown
 
     def describe(self, step: int) -> list[str]:
@@ -109,7 +126,8 @@ class CtcTask:
         return [store.recording(number).id for store, number in places]
 
     def train_batch(self, step: int, batch: Batch) -> Metrics:
-        total, waiting = torch.zeros((), device=self.device), Stopwatch(self.device)
+        total = torch.zeros((), device=self.device)
+        self._optimizer.set_step(step)
         self._optimizer.zero_grad()
         for part in batch.parts:
             inputs, shown, frames, labels = (t.to(self.device, non_blocking=True) for t in part[:4])
@@ -120,7 +138,7 @@ class CtcTask:
             loss = F.ctc_loss(scores, labels, outputs, part.lengths, BLANK, "sum")
             (loss / batch.characters).backward()
             total += loss.detach()
-        norm = self._optimizer.step(step, waiting)
+        norm = self._optimizer.step()
         features = self.model.features
         return {
             "loss": Mean(total, sum(len(part.labels) for part in batch.parts)),
@@ -129,14 +147,14 @@ class CtcTask:
             "padding": Mean(1 - batch.frames.mean() / batch.frames.max()),
             "audio_seconds": Mean(batch.frames.sum() * features.hop / features.sample_rate),
             "skipped": Mean(~norm.isfinite()),
-            "time/communication": Mean(waiting),
+            "time/communication": Mean(self._allreduces.time_waited()),
         }
 
     def evaluate(self) -> Metrics:
         cluster, store = self.context.cluster, self.context.valid
         if store is None:
             return {}
-        with self._optimizer.averaged():
+        with self._optimizer.ema_weights():
             rows = transcribe(self.model, store, range(cluster.rank, len(store), cluster.size))
         shown = [i * len(store) // _SAMPLES for i in range(_SAMPLES)]
         samples = {

@@ -1,1 +1,1 @@
-"""The `dac` package's layers, computed faster on the same parameters."""
+"""Fast implementations of convolutions and pointwise functions. They know no model."""

@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from hvdac.util import host
+
 T = TypeVar("T")
 
 
@@ -27,13 +29,15 @@ class Kernel(Generic[T]):
 
     @torch.no_grad()
     def compile(self, *examples: Tensor) -> None:
-        """The examples' sizes decide how the kernel is threaded, and so the order of its sums."""
+        """Compiles and checks it. The examples' sizes fix its threading, and so its rounding."""
         options: dict[str, Any] = {
             "compile_threads": 1,  # no forking once MPI has started
             "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
         }
         # Looking for a CUDA toolkit, torch warns on a machine that has one and no GPU.
-        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+        logger = logging.getLogger("torch.utils.cpp_extension")
+        host.undo_later(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
         if not examples[0].is_cuda:
             from torch._inductor.cpu_vec_isa import pick_vec_isa
 

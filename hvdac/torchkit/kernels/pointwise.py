@@ -13,7 +13,7 @@ _TAYLOR = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # of s
 
 
 def _sine_and_cosine(angle: Tensor) -> tuple[Tensor, Tensor]:
-    """Up to a sign that they share, which Snake and its slope do not see."""
+    """Returns both up to a shared sign, which cancels in Snake and in its derivative."""
     if angle.is_cuda or not torch.compiler.is_compiling():
         return angle.sin(), angle.cos()
     # Fused, Taylor's series is as exact as fp32, and several times faster than the library.
@@ -54,8 +54,22 @@ def _distance_backward(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
     return ((a.float() - b.float()).sign_() * scale).to(a.dtype)
 
 
-class Snake(torch.autograd.Function):
-    """x + sin(alpha x)^2 / alpha over the last axis. Keeps x alone, where autograd keeps three."""
+def snake(x: Tensor, alpha: Tensor, fused: bool) -> Tensor:
+    """Returns x + sin(alpha x)^2 / alpha, for x [..., channels] and alpha [channels]."""
+    result: Tensor = _Snake.apply(x, alpha, fused)
+    return result
+
+
+def l1_distance(a: Tensor, b: Tensor, fused: bool) -> Tensor:
+    """Returns the mean absolute difference in fp32, with a gradient for `a` alone."""
+    if not a.is_contiguous():  # so the channels are probably innermost
+        a, b = a.movedim(1, -1), b.movedim(1, -1)
+    result: Tensor = _Distance.apply(a, b, fused)
+    return result
+
+
+class _Snake(torch.autograd.Function):
+    """Saves only x for the backward pass, where autograd would save three tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, alpha: Tensor, fused: bool) -> Tensor:
@@ -80,9 +94,7 @@ def _as_rows(alpha: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     return *rows, alpha, (alpha + 1e-9).reciprocal()
 
 
-class Distance(torch.autograd.Function):
-    """The mean absolute difference, in fp32, with a gradient for the first argument alone."""
-
+class _Distance(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, fused: bool) -> Tensor:
         ctx.save_for_backward(a, b)
@@ -97,7 +109,7 @@ class Distance(torch.autograd.Function):
 
 
 def compile_kernels(device: torch.device, dtype: torch.dtype, quiet: bool = False) -> bool:
-    """Returns whether they could be compiled."""
+    """Compiles this module's kernels, and returns whether that worked."""
     random = torch.Generator().manual_seed(0)
     x, y = (torch.randn(4096, 96, generator=random).to(device, dtype) for _ in range(2))
     alpha, scale = torch.ones(96, device=device), torch.ones((), device=device)

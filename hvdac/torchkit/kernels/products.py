@@ -1,4 +1,4 @@
-"""The parts of a convolution as matrix products, with the shapes of `convolution`."""
+"""Convolutions and their gradients as matrix products. `convolution` gives the shapes."""
 
 from typing import NamedTuple
 
@@ -12,14 +12,25 @@ _PATCH_VALUES = 1 << 19  # gathered for one product: few enough to stay in the c
 
 
 class Geometry(NamedTuple):
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
+    """A 2-D convolution's arguments. Each pair is (height, width)."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
     transposed: bool = False
+
+    def is_vertical(self, weight: Tensor) -> bool:
+        """Tells whether the convolution acts along the height alone."""
+        return weight.shape[2] == 1 and self.padding[1] == 0
+
+    def turned(self) -> "Geometry":
+        """Returns a vertical convolution's geometry as a horizontal one's."""
+        stride, padding, dilation = self.stride[0], self.padding[0], self.dilation[0]
+        return Geometry((1, stride), (0, padding), (1, dilation), self.transposed)
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, for one matrix b or a stack as long as a's. It has no gradient."""
+    """Returns `a @ b` with no gradient, where b is one matrix or a stack as long as a's."""
     if a.dtype != torch.float32 or not mkl_is_slow():
         return a @ b
     if b.ndim == 3:
@@ -30,31 +41,35 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
-def gather(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    """A convolution of height 1."""
+def conv(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """Returns a convolution with a kernel of height 1."""
     patches = _patches(x, weight.shape[2], geometry).flatten(3).contiguous()
     return multiply(patches, weight.flatten(1).T)
 
 
-def scatter(y: Tensor, weight: Tensor, width: int, geometry: Geometry) -> Tensor:
-    """The transpose of `gather`, for an x of this width."""
-    (_, stride), (_, padding), (_, gap), _ = geometry
+def conv_transpose(y: Tensor, weight: Tensor, width: int, geometry: Geometry) -> Tensor:
+    """Returns the transpose of `conv`, for an x of this width."""
+    (_, stride), (_, padding), (_, dilation), _ = geometry
     parts = multiply(y, weight.flatten(1)).unflatten(3, weight.shape[2:])
     total = torch.zeros(*y.shape[:2], width + 2 * padding, weight.shape[3])
     for tap, part in enumerate(parts.unbind(3)):
-        total[:, :, tap * gap :: stride][:, :, : y.shape[2]].add_(part)
+        total[:, :, tap * dilation :: stride][:, :, : y.shape[2]].add_(part)
     return total[:, :, padding : padding + width].to(y.dtype).contiguous()
 
 
-def spectrum_gradient(grad: Tensor, weight: Tensor, shape: torch.Size, by: Geometry) -> Tensor:
-    """For an input of two channels, which would leave most of oneDNN's vector lanes empty."""
+def spectrum_gradient(
+    grad: Tensor, weight: Tensor, shape: torch.Size, geometry: Geometry
+) -> Tensor:
+    """Returns the gradient of a two-channel input, for which oneDNN leaves most lanes empty."""
     parts = weight.permute(3, 1, 2, 0).flatten(0, 2) @ grad.flatten(1, 2).mT
-    folded = F.fold(parts, shape[1:3], weight.shape[1:3], by.dilation, by.padding, by.stride)
+    folded = F.fold(
+        parts, shape[1:3], weight.shape[1:3], geometry.dilation, geometry.padding, geometry.stride
+    )
     return folded.permute(0, 2, 3, 1).contiguous()
 
 
 def weight_gradient(x: Tensor, grad: Tensor, shape: torch.Size, geometry: Geometry) -> Tensor:
-    """The output's gradient times the patches of x that the outputs saw.
+    """Returns the output's gradient times the patches of x that the outputs saw.
 
     Only the taps along the width are gathered from x. Those along the height, where the stride is
     always 1, are gathered from the gradient, which is less to copy and makes the product squarer.
@@ -68,20 +83,22 @@ def weight_gradient(x: Tensor, grad: Tensor, shape: torch.Size, geometry: Geomet
         left, right = part.reshape(-1, height * outputs).T, seen.reshape(-1, width * inputs)
         if x.dtype == total.dtype:
             total.addmm_(left, right, beta=min(i, 1))
+        elif i == 0:
+            total.copy_(left @ right)
         else:  # partial sums stay in fp32
-            (total.add_ if i else total.copy_)(left @ right)
+            total.add_(left @ right)
     by_tap = total.view(height, outputs, width, inputs)
     return (by_tap.flip(0) if height > 1 else by_tap).transpose(0, 1).contiguous().to(x.dtype)
 
 
 def _patches(x: Tensor, taps: int, geometry: Geometry) -> Tensor:
-    """What each output sees along the width: a view [batch, height, outputs, taps, channels]."""
-    (_, stride), (_, padding), (_, gap), _ = geometry
-    return _padded(x, 2, padding).unfold(2, gap * (taps - 1) + 1, stride)[..., ::gap].mT
+    """Returns what each output sees, as a view [batch, height, outputs, taps, channels]."""
+    (_, stride), (_, padding), (_, dilation), _ = geometry
+    return _padded(x, 2, padding).unfold(2, dilation * (taps - 1) + 1, stride)[..., ::dilation].mT
 
 
 def _padded(x: Tensor, axis: int, amount: int) -> Tensor:
-    """In one pass, where `F.pad` takes two."""
+    """Pads with zeros in one pass, where `F.pad` takes two."""
     zeros = x.new_zeros((*x.shape[:axis], amount, *x.shape[axis + 1 :]))
     return torch.cat([zeros, x, zeros], axis) if amount else x.contiguous()
 

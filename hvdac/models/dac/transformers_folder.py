@@ -1,4 +1,4 @@
-"""The folders of transformers' `DacModel`, whose layers have other names and no weight norm."""
+"""Reads and writes transformers' `DacModel`, whose layers have other names and no weight norm."""
 
 import json
 import math
@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.tasks.codec.config import Model
+from hvdac.models.dac.model import DacConfig
+from hvdac.models.dac.tensors import Saved, prefixes, renamed
 from hvdac.util.errors import UserError
 
 _KEYS = {
@@ -24,10 +25,7 @@ _KEYS = {
     "codebook_size": "codebook_size",
     "codebook_dim": "codebook_dim",
 }
-_NORMED = {  # as saved after `apply_weight_norm`
-    ".parametrizations.weight.original0": ".weight_g",
-    ".parametrizations.weight.original1": ".weight_v",
-}
+_LOUDNESS = "hvdac_loudness"
 
 
 def import_transformers() -> Any:
@@ -40,6 +38,7 @@ def import_transformers() -> Any:
 
 
 def fetch(name: str) -> Path:
+    """Downloads a model from the Hugging Face hub, unless it is in the hub's cache."""
     import_transformers()
     from huggingface_hub import snapshot_download
 
@@ -56,15 +55,17 @@ def fetch(name: str) -> Path:
         ) from error
 
 
-def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The arguments of `dac.DAC`, and its state_dict."""
+def read(folder: Path) -> Saved:
+    """Reads a `DacModel`, or Parler-TTS's layout, which has the package's own tensors."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        if config["model_type"] != "dac":
-            raise ValueError(f"its model_type is {config['model_type']}")
+        if config["model_type"] not in ("dac", "dac_on_the_hub"):
+            raise UserError(f"{folder} holds a {config['model_type']} model, and no DAC.")
+        saved = renamed(_read_tensors(folder))
         arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
+        if prefixes(saved):  # the config of that layout leaves most of the architecture out
+            return Saved({k: v for k, v in arguments.items() if k == "sample_rate"}, saved)
         arguments.setdefault("decoder_rates", arguments["encoder_rates"][::-1])
-        saved = _read_tensors(folder)
     except (
         OSError,
         ValueError,
@@ -81,16 +82,14 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     layers = {theirs: ours for ours, theirs in _layers(len(arguments["encoder_rates"])).items()}
     tensors: dict[str, Tensor] = {}
     for name, tensor in saved.items():
-        for long, short in _NORMED.items():
-            name = name.replace(long, short)
         layer, _, kind = name.rpartition(".")
-        name, tensor = f"{layers.get(layer, layer)}.{kind}", tensor.float()
+        name = f"{layers.get(layer, layer)}.{kind}"
         if kind == "weight" and tensor.ndim == 3:
             length = torch.norm_except_dim(tensor)
             tensors |= {f"{name}_g": length, f"{name}_v": tensor.where(length > 0, 1)}
         else:
             tensors[name] = tensor
-    return arguments, tensors
+    return Saved(arguments, tensors, config.get(_LOUDNESS))
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -103,14 +102,15 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
     raise ValueError("it has no model.safetensors")
 
 
-def write(model: Model, tensors: dict[str, Tensor], folder: Path) -> None:
+def write(model: DacConfig, tensors: dict[str, Tensor], loudness: float, folder: Path) -> None:
+    """Writes a folder for `DacModel.from_pretrained` and `AutoFeatureExtractor`."""
     if model.codebook_size.bit_count() != 1:
         raise UserError("transformers takes only codebook sizes of 2^n. Use --format dac.")
     if model.decoder_rates != model.encoder_rates[::-1]:
         raise UserError(
             "transformers takes only a decoder that mirrors the encoder. Use --format dac."
         )
-    layers, renamed = _layers(len(model.encoder_rates)), {}
+    layers, folded = _layers(len(model.encoder_rates)), {}
     for name, tensor in tensors.items():
         layer, _, kind = name.rpartition(".")
         if kind == "weight_v":
@@ -118,19 +118,19 @@ def write(model: Model, tensors: dict[str, Tensor], folder: Path) -> None:
             scale = tensors[f"{layer}.weight_g"] / torch.norm_except_dim(tensor)
             kind, tensor = "weight", tensor * scale
         if kind != "weight_g":
-            renamed[f"{layers.get(layer, layer)}.{kind}"] = tensor.contiguous()
+            folded[f"{layers.get(layer, layer)}.{kind}"] = tensor.contiguous()
     transformers, hop = import_transformers(), math.prod(model.encoder_rates)
     settings = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
     settings = {key: value for key, value in settings.items() if value is not None}
-    config = transformers.DacConfig(**settings, architectures=["DacModel"])
+    config = transformers.DacConfig(**settings, architectures=["DacModel"], **{_LOUDNESS: loudness})
     config.save_pretrained(folder)
     extractor = transformers.DacFeatureExtractor(sampling_rate=model.sample_rate, hop_length=hop)
     extractor.save_pretrained(folder)
-    (folder / "model.safetensors").write_bytes(safetensors.torch.save(renamed, {"format": "pt"}))
+    (folder / "model.safetensors").write_bytes(safetensors.torch.save(folded, {"format": "pt"}))
 
 
 def _layers(strides: int) -> dict[str, str]:
-    """transformers' name for each of the package's layers. The quantizer's are the same."""
+    """Returns transformers' name for each of the package's layers. The quantizer's are the same."""
     units = ["res_unit1", "res_unit2", "res_unit3"]
     names = {}
     for part, sequence, block in (

@@ -1,4 +1,4 @@
-"""How near a reconstruction is to its original. A score is NaN where its metric gives none."""
+"""Scores mono audio `fake` against `real`. A score is NaN where its metric gives none."""
 
 import functools
 import importlib.util
@@ -11,27 +11,26 @@ import numpy as np
 import soxr
 import torch
 
-from hvdac.tasks.codec import spectra
-from hvdac.tasks.codec.config import SHORTEST
+from hvdac.scores import spectral
 from hvdac.util.errors import UserError
 
 _EXTRAS = {"pesq": "pesq", "visqol": "'visqol-python[accel]'"}  # module: what pip installs
 
 
 def mel_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    if len(real) <= SHORTEST // 2 or not real.any():
+    if len(real) <= spectral.LONGEST_WINDOW // 2 or not real.any():
         return math.nan
-    return float(spectra.mel_distance(torch.tensor(fake)[None], torch.tensor(real)[None], rate))
+    return float(spectral.mel_distance(torch.tensor(fake)[None], torch.tensor(real)[None], rate))
 
 
 def stft_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    if len(real) <= SHORTEST // 2 or not real.any():
+    if len(real) <= spectral.LONGEST_WINDOW // 2 or not real.any():
         return math.nan
-    return float(spectra.stft_distance(torch.tensor(fake)[None], torch.tensor(real)[None]))
+    return float(spectral.stft_distance(torch.tensor(fake)[None], torch.tensor(real)[None]))
 
 
 def si_sdr(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    """In dB, and higher is better: the package's `SISDRLoss` is its negative."""
+    """Returns the scale-invariant SDR in dB, which is minus the package's `SISDRLoss`."""
     estimate, reference = (x - x.mean(dtype=np.float64) for x in (fake, real))
     if not reference.any():
         return math.nan
@@ -54,7 +53,7 @@ def stoi(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
 
 
 def pesq(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    """Wide-band (ITU-T P.862.2), at 16 kHz."""
+    """Returns wide-band PESQ (ITU-T P.862.2), at 16 kHz."""
     import pesq
 
     if not (real.any() and fake.any()):
@@ -66,7 +65,7 @@ def pesq(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
 
 
 def visqol(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
-    """In audio mode, at 48 kHz, as in the paper."""
+    """Returns ViSQOL in audio mode, at 48 kHz, as in the DAC paper."""
     if not (real.any() and fake.any()):
         return math.nan
     signals = (soxr.resample(x.astype(np.float64), rate, 48000) for x in (real, fake))
@@ -91,7 +90,9 @@ SCORES: dict[str, Callable[[np.ndarray, np.ndarray, int], float]] = {
 
 
 def choose_scores(asked: Sequence[str]) -> tuple[list[str], str | None]:
-    """Those asked for, or all that are installed; and a word on those that are not."""
+    """Returns the scores asked for, or else all that are installed and a notice of the others."""
+    if unknown := [name for name in asked if name not in SCORES]:
+        raise UserError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(SCORES)}.")
     names = [name for name in SCORES if name in asked or not asked]
     missing = [name for name in names if name in _EXTRAS and not importlib.util.find_spec(name)]
     cure = f"`pip install {' '.join(_EXTRAS[name] for name in missing)}`"

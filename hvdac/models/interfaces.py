@@ -1,0 +1,159 @@
+"""The three kinds of module that the adversarial step trains with: codec, discriminator, loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from hvdac.data.store import Store
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some training examples. Every tensor is on the device, with one row for each example."""
+
+    audio: Tensor
+    """The excerpts, as float32 [batch, channels, samples]."""
+    draws: dict[str, Tensor]
+    """The examples' random draws: see `Codec.forward`."""
+    stores: Sequence[Store]
+    """The run's training stores."""
+    store_numbers: Tensor
+    """[batch]: the place in `stores` of each excerpt's store."""
+    recordings: Tensor
+    """[batch]: the number of each excerpt's recording in its store."""
+    starts: Tensor
+    """[batch]: the sample of its recording at which each excerpt starts."""
+
+
+@dataclass(frozen=True)
+class CodecOutput:
+    """What a codec's `forward` returns."""
+
+    audio: Tensor
+    """The reconstruction, as [batch, channels, samples]."""
+    codes: Tensor
+    """Integers [batch, codebooks, frames]."""
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    """The codec's own losses, each [batch], by the names in its `loss_weights`."""
+    latents: Tensor | None = None
+    """Optional, for losses to use: the decoder's input, as [batch, dimensions, frames]."""
+    queries: Tensor | None = None
+    """Optional, for code revival: what each code stands for, [batch, frames, codebooks, dim]."""
+
+
+class Codec(nn.Module):
+    """The base class of a codec, which turns audio into codes and back.
+
+    A subclass has a `Config` dataclass of its settings, one of which is `sample_rate`. It sets
+    `hop_length` and `codebook_sizes`, and defines `forward`, `encode` and `decode`.
+    """
+
+    Config: ClassVar[Any]
+    """A dataclass of the keys of the config's `model` section."""
+    loss_weights: ClassVar[Mapping[str, float]] = {}
+    """The default weight of each loss that `forward` returns."""
+    scalable: ClassVar[bool] = False
+    """Whether `decode` also takes the first few codebooks alone, as a residual quantizer does."""
+
+    hop_length: int
+    """The samples in one frame."""
+    codebook_sizes: Sequence[int]
+    """The number of codes in each codebook, which is at most 65,536."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.sample_rate: int = config.sample_rate
+
+    def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
+        """Reconstructs audio [batch, channels, samples] of whole frames, for training.
+
+        `draws["codebooks"]` [batch] is how many codebooks quantizer dropout leaves each example.
+        `draws` also holds the arrays of `draw`, stacked over the examples.
+        """
+        raise NotImplementedError
+
+    def encode(self, audio: Tensor) -> Tensor:
+        """Turns audio [batch, channels, frames * hop] into codes [batch, codebooks, frames]."""
+        raise NotImplementedError
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """Turns codes [batch, codebooks, frames] into audio [batch, channels, frames * hop]."""
+        raise NotImplementedError
+
+    def draw(self, random: np.random.Generator, frames: int) -> Mapping[str, np.ndarray]:
+        """Returns the random arrays, such as noise, that `forward` needs for one example.
+
+        `random` depends only on the seed and the example's position in the run, so the example
+        gets the same values on any number of ranks. A background thread calls this method.
+        """
+        return {}
+
+    def receptive_field(self) -> int | None:
+        """Returns how many samples to each side `encode` or `decode` can see, or a larger number.
+
+        Long audio is then coded in overlapping chunks. With None, it is coded in one pass.
+        """
+        return None
+
+    def padded_length(self, samples: int) -> int:
+        """Returns the length to which audio is padded with zeros before it is reconstructed."""
+        return samples + -samples % self.hop_length
+
+    def codebooks(self) -> Sequence[Tensor]:
+        """Returns the learned codebooks, each [size, dim], if their dead codes can be revived."""
+        return ()
+
+
+class _Part(nn.Module):
+    @dataclass(frozen=True)
+    class _NoSettings:
+        pass
+
+    Config: ClassVar[Any] = _NoSettings
+
+    def __init__(self, config: Any, sample_rate: int) -> None:
+        super().__init__()
+        self.config, self.sample_rate = config, sample_rate
+
+
+class Discriminator(_Part):
+    """The base class of a discriminator, built as `Class(config, sample_rate)`.
+
+    A subclass defines `forward`, and may have a `Config` dataclass of its settings.
+    """
+
+    def forward(self, audio: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """Judges audio [batch, channels, samples].
+
+        Returns scores [batch, ...], which are trained towards 1 for real audio and 0 for a
+        reconstruction, and the feature maps that the feature-matching loss compares.
+        """
+        raise NotImplementedError
+
+    def preprocess(self, audio: Tensor) -> Tensor:
+        """Returns the audio that `forward` is given. This must use no parameter."""
+        return audio
+
+    def scales(self) -> Sequence[nn.Module]:
+        """Returns the modules that are called in place of this one, if it is made of several.
+
+        Each has a `forward` like this class's, and they share no parameter. They run forward and
+        backward in turn, so only one holds its activations at a time.
+        """
+        return [self]
+
+
+class Loss(_Part):
+    """The base class of a loss for the codec, built as `Class(config, sample_rate)`.
+
+    A subclass defines `forward`, and may have a `Config` dataclass of its settings. Any trainable
+    parameters that it has are trained and saved with the codec's.
+    """
+
+    def forward(self, output: CodecOutput, batch: Batch) -> Tensor:
+        """Returns one value for each example, as [batch]. It runs in fp32."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Scores of a reconstruction against its original. They know no model."""

@@ -1,0 +1,60 @@
+"""Makes the codec's batches, as a function of the step alone."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvdac.data.sampler import Excerpts, keyed
+from hvdac.models.interfaces import Batch, Codec
+from hvdac.tasks.context import Context
+from hvdac.torchkit.device import pinned
+
+Tensors = dict[str, Tensor]  # a batch as flat names: the fields of `Batch`, and "draws/NAME"
+
+
+class Batches:
+    """This rank's excerpts at each step, with their random draws."""
+
+    def __init__(
+        self, excerpts: Excerpts, codec: Codec, quantizer_dropout: float, context: Context
+    ) -> None:
+        self._excerpts, self._codec, self._context = excerpts, codec, context
+        self._dropout = quantizer_dropout if codec.scalable else 0
+        self.frames = codec.padded_length(excerpts.length) // codec.hop_length
+
+    def read(self, step: int, device: torch.device) -> Tensors:
+        """Returns the batch on the host, ready to be copied to `device`."""
+        examples = [self._example(position) for position in self._context.positions(step)]
+        stacked = {name: np.stack([one[name] for one in examples]) for name in examples[0]}
+        return {name: pinned(array, device) for name, array in stacked.items()}
+
+    def split(self, tensors: Tensors) -> list[Batch]:
+        """Returns the micro-batches, as views."""
+        examples = len(tensors["audio"])
+        size, batches = self._context.compute.micro_batch or examples, []
+        for start in range(0, examples, size):
+            own = {name: tensor[start : start + size] for name, tensor in tensors.items()}
+            draws = {k.removeprefix("draws/"): own.pop(k) for k in list(own) if "/" in k}
+            batches.append(Batch(**own, draws=draws, stores=self._context.train))
+        return batches
+
+    def codebooks_kept(self, position: int) -> int:
+        """Returns how many codebooks quantizer dropout leaves an example."""
+        random = keyed(self._context.seed, "dropout", position)
+        most = len(self._codec.codebook_sizes)
+        return int(random.integers(1, most + 1)) if random.random() < self._dropout else most
+
+    def _example(self, position: int) -> dict[str, np.ndarray]:
+        place = self._excerpts.draw(position)
+        example = {
+            "audio": self._excerpts.read(place)[None],
+            "store_numbers": np.array(list(self._context.train).index(place.store)),
+            "recordings": np.array(place.recording),
+            "starts": np.array(place.start),
+            "draws/codebooks": np.array(self.codebooks_kept(position)),
+        }
+        random = keyed(self._context.seed, "codec", position)
+        for name, values in self._codec.draw(random, self.frames).items():
+            array = np.asarray(values)
+            example[f"draws/{name}"] = array.astype(np.float32) if array.dtype == float else array
+        return example

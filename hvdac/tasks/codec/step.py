@@ -1,0 +1,174 @@
+"""One adversarial step: an update of the discriminators, and then one of the generator.
+
+Every loss is summed over this rank's examples and divided by the global batch size. So the
+gradients of ranks and of micro-batches add up to the gradient of the whole batch's mean.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
+from hvdac.tasks.codec import checks
+from hvdac.tasks.codec.codebooks import CodebookTracker
+from hvdac.torchkit.allreduce import Allreduces
+from hvdac.torchkit.buffers import SharedBuffers
+from hvdac.torchkit.device import autocast
+from hvdac.torchkit.kernels.pointwise import l1_distance
+from hvdac.torchkit.layers import Options, constant_weights
+from hvdac.torchkit.optimizer import Optimizer
+
+Log = dict[str, list[Tensor]]  # scalars by name, which are summed at the end of the step
+
+
+class Phase(NamedTuple):
+    """Which of the two models a step updates."""
+
+    generator: bool
+    discriminator: bool
+
+
+@dataclass
+class AdversarialStep:
+    """The generator is the codec, with any parameters that the losses have."""
+
+    codec: Codec
+    discriminators: Sequence[Discriminator]
+    losses: Mapping[str, Loss]
+    loss_weights: Mapping[str, float]
+    generator_optimizer: Optimizer
+    discriminator_optimizer: Optimizer
+    codebooks: CodebookTracker
+    buffers: SharedBuffers
+    allreduces: Allreduces
+    options: Options
+    batch_size: int  # over all ranks
+
+    def __call__(self, micro_batches: Sequence[Batch], phase: Phase) -> dict[str, Tensor]:
+        """Takes one step, and returns the scalars to log. It never reads from the device."""
+        log: Log = defaultdict(list)
+        self.buffers.remember()
+        last_output = None
+        if phase.discriminator:
+            last_output = self._update_discriminator(micro_batches, phase, log)
+        with torch.set_grad_enabled(phase.generator):
+            all_finite = self._update_generator(micro_batches, last_output, phase, log)
+        self.codebooks.finish(all_finite, may_revive=phase.generator)
+        self.buffers.finish(all_finite)
+        return {name: torch.stack(values).sum() for name, values in log.items()} | {
+            "skipped": ~all_finite
+        }
+
+    def _update_discriminator(
+        self, micro_batches: Sequence[Batch], phase: Phase, log: Log
+    ) -> CodecOutput:
+        """Returns the codec's output for the last micro-batch, whose graph is kept for reuse."""
+        self.discriminator_optimizer.zero_grad()
+        for batch in micro_batches:
+            is_last = batch is micro_batches[-1]
+            with torch.set_grad_enabled(is_last and phase.generator):
+                output = self._reconstruct(batch)
+            if is_last:
+                self.discriminator_optimizer.reduce_during_backward()
+            real_and_fake = torch.cat([batch.audio, output.audio.detach()])
+            for discriminator in self.discriminators:
+                audio = discriminator.preprocess(real_and_fake)
+                for scale in discriminator.scales():  # one at a time, to save memory
+                    on_real, on_fake = self._judge(scale, audio)[0].chunk(2)
+                    loss = self._share(batch) * ((1 - on_real).square() + on_fake.square()).mean()
+                    loss.backward()
+                    log["loss/discriminator"].append(loss.detach())
+        log["gradient_norm/discriminator"].append(self.discriminator_optimizer.step())
+        return output
+
+    def _update_generator(
+        self, micro_batches: Sequence[Batch], output: CodecOutput | None, phase: Phase, log: Log
+    ) -> Tensor:
+        """Only measures the losses, outside its phase. Returns whether all gradients are finite."""
+        if phase.generator:
+            self.generator_optimizer.zero_grad()
+        for batch in reversed(micro_batches):
+            if output is None or batch is not micro_batches[-1]:
+                output = self._reconstruct(batch)
+            loss = self._reconstruction_loss(output, batch, log)
+            roots, gradients = [loss], [torch.ones_like(loss)]
+            for discriminator in self.discriminators if phase.discriminator else ():
+                fake = discriminator.preprocess(output.audio)
+                roots.append(fake)
+                gradients.append(self._adversarial_gradient(discriminator, fake, batch, log))
+            if phase.generator:
+                if batch is micro_batches[0]:
+                    self.generator_optimizer.reduce_during_backward()
+                torch.autograd.backward(roots, gradients)  # one pass through the codec
+            self.codebooks.observe(output)
+
+        # These sums travel with the gradients, so that the ranks wait only once.
+        self.codebooks.start_allreduce(may_revive=phase.generator)
+        self.buffers.start_allreduce()
+        all_finite = torch.ones((), dtype=torch.bool, device=loss.device)
+        if phase.discriminator:
+            all_finite = log["gradient_norm/discriminator"][0].isfinite()
+        if not phase.generator:
+            self.allreduces.wait()
+            return all_finite
+        norm = self.generator_optimizer.step(allowed=all_finite)
+        log["gradient_norm/generator"].append(norm)
+        return all_finite & norm.isfinite()
+
+    def _reconstruct(self, batch: Batch) -> CodecOutput:
+        """Runs the codec on whole frames, and returns fp32 audio of the batch's own length."""
+        length = batch.audio.shape[2]
+        padded = nn.functional.pad(batch.audio, (0, self.codec.padded_length(length) - length))
+        with autocast(padded.device, self.options.dtype):
+            output = self.codec(padded, batch.draws)
+        checks.check_output(self.codec, padded, output)
+        return dataclasses.replace(output, audio=output.audio[:, :, :length].float())
+
+    def _reconstruction_loss(self, output: CodecOutput, batch: Batch, log: Log) -> Tensor:
+        """Returns the weighted sum of every loss that needs no discriminator."""
+        per_example = {name: loss(output, batch) for name, loss in self.losses.items()}
+        weighted = []
+        for name, values in (per_example | output.losses).items():
+            checks.check_loss(name, values, len(batch.audio))
+            loss = values.float().sum() / self.batch_size
+            log[f"loss/{name}"].append(loss.detach())
+            weighted.append(self.loss_weights[name] * loss)
+        return torch.stack(weighted).sum()
+
+    def _adversarial_gradient(
+        self, discriminator: Discriminator, fake: Tensor, batch: Batch, log: Log
+    ) -> Tensor:
+        """Returns the gradient of the adversarial and feature-matching losses for `fake`."""
+        real = discriminator.preprocess(batch.audio)
+        fake = fake.detach().requires_grad_(fake.requires_grad)
+        for scale in discriminator.scales():
+            with constant_weights(scale):
+                scores, fake_features = self._judge(scale, fake)
+                pairs = zip(fake_features, self._judge(scale, real)[1], strict=True)
+                distances = [l1_distance(a, b, self.options.fused) for a, b in pairs]
+                features = torch.stack(distances or [scores.new_zeros(())]).sum()
+                losses = {"adversarial": (1 - scores).square().mean(), "features": features}
+                losses = {name: self._share(batch) * loss for name, loss in losses.items()}
+                if fake.requires_grad:
+                    weighted = [self.loss_weights[name] * loss for name, loss in losses.items()]
+                    torch.stack(weighted).sum().backward()
+            for name, loss in losses.items():
+                log[f"loss/{name}"].append(loss.detach())
+            del fake_features, pairs  # before the next scale makes its own
+        return torch.zeros_like(fake) if fake.grad is None else fake.grad
+
+    def _judge(self, scale: nn.Module, audio: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        with autocast(audio.device, self.options.dtype):
+            judgement = scale(audio)
+        checks.check_judgement(scale, judgement, len(audio))
+        scores, features = judgement
+        return scores.float(), features
+
+    def _share(self, batch: Batch) -> float:
+        """Returns the part of the global batch that these examples are."""
+        return len(batch.audio) / self.batch_size

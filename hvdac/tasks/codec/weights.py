@@ -1,0 +1,150 @@
+"""Loads a codec's weights from wherever they are: strictly, and without running a file's code."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hvdac.data.sampler import Sampling
+from hvdac.engine import checkpoints
+from hvdac.models import parts
+from hvdac.models.dac import sources
+from hvdac.models.dac.model import DAC
+from hvdac.models.interfaces import Codec
+from hvdac.tasks.codec import checks
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
+
+
+class Weights(NamedTuple):
+    """A codec as plain values and tensors, which can be sent to other ranks."""
+
+    model: dict[str, Any]  # the `model` section of a config
+    generator: dict[str, Tensor]  # the codec's state_dict
+    loudness: float = Sampling.loudness  # in LUFS, of the audio that it was trained on
+    step: int | None = None
+    discriminator: dict[str, Tensor] | None = None  # only a trained one
+    discriminator_settings: dict[str, Any] | None = None  # None if its file does not say
+    discriminator_updates: int | None = 0  # likewise
+
+    def build(self) -> Codec:
+        """Returns the module, on the CPU and in eval mode."""
+        codec = build_codec(self.model, "The weights")
+        codec.load_state_dict(self.generator)
+        return codec.eval()
+
+    def build_dac(self) -> DAC:
+        """Returns the module, which an export needs to be a DAC."""
+        if not isinstance(codec := self.build(), DAC):
+            raise UserError(
+                f"{self.model['type']} is no DAC, so neither the `dac` package nor transformers "
+                "can hold it. Use the run with hvdac.load, or copy one of its checkpoint files."
+            )
+        return codec
+
+    def digest(self) -> str:
+        """Identifies the whole codec."""
+        return self._digest(self.generator)
+
+    def encoder_digest(self) -> str:
+        """Identifies all that decides the codes, which is everything but the `decoder`."""
+        return self._digest(
+            {k: v for k, v in self.generator.items() if not k.startswith("decoder.")}
+        )
+
+    def _digest(self, tensors: Mapping[str, Tensor]) -> str:
+        # A DAC's tensors show all of its architecture but the sample rate.
+        is_dac = self.model["type"] == "dac"
+        settings = {"sample_rate": self.model["sample_rate"]} if is_dac else {"": self.model}
+        return checkpoints.digest({k: v.numpy() for k, v in tensors.items()} | settings)
+
+
+def load_weights(
+    source: str | Path, checkpoint: str = "latest", sample_rate: int | None = None
+) -> Weights:
+    """Loads a run, a checkpoint, or any form of a DAC. `sample_rate` is for files without one."""
+    path = sources.locate(str(source))
+    if checkpoints.peek(path) or not sources.recognises(path):
+        file = checkpoints.choose(path, checkpoint)
+        weights = _from_checkpoint(file)
+        if file != path:
+            start = " It is the model that the run started from." if weights.step == 0 else ""
+            say(f"Using step {weights.step:,} of {source}.{start}")
+    else:
+        file, saved = path, sources.read(path, checkpoint, sample_rate)
+        weights = Weights(
+            model=_completed(saved.arguments, file),
+            generator=saved.tensors,
+            loudness=Sampling.loudness if saved.loudness is None else saved.loudness,
+            discriminator=saved.discriminator,
+            discriminator_updates=None if saved.discriminator else 0,
+        )
+    if problems := misfits(build_codec(weights.model, file), weights.generator):
+        name, problem = next(iter(problems.items()))
+        raise UserError(
+            f"{file}: the weights do not fit the model described: {name} {problem}. Save the model "
+            "again, or choose another. If its class has changed since, restore the class."
+        )
+    return weights
+
+
+def build_codec(section: Mapping[str, Any], origin: object) -> Codec:
+    """Builds a codec with random weights, and leaves torch's random state as it was."""
+    with torch.random.fork_rng(devices=[]):
+        codec: Codec = parts.codec_part(_completed(section, origin)).build()
+    checks.check_codec(codec)
+    return codec
+
+
+def misfits(module: nn.Module, tensors: Mapping[str, Any]) -> dict[str, str]:
+    """Returns what is wrong with each tensor that is missing, surplus or unfit for the module."""
+    wanted, problems = module.state_dict(), {}
+    for name in sorted(wanted.keys() | tensors.keys(), key=str):
+        if name not in tensors:
+            problems[name] = "is missing"
+        elif name not in wanted:
+            problems[name] = f"is no part of a {type(module).__name__}"
+        elif not isinstance(tensors[name], Tensor) or tensors[name].shape != wanted[name].shape:
+            problems[name] = f"is not of the shape {list(wanted[name].shape)}"
+        elif wanted[name].isfinite().all() and not tensors[name].isfinite().all():
+            problems[name] = "is not finite"
+    return problems
+
+
+def is_codec(state: Mapping[str, Any]) -> bool:
+    """Tells whether the codec task, or a subclass of it, saved this state."""
+    return {"model", "discriminator", "origin"} <= state.keys()
+
+
+def _completed(section: Mapping[str, Any], origin: object) -> dict[str, Any]:
+    try:
+        return parts.codec_part(section).section()
+    except ValueError as error:
+        raise UserError(f"{origin}: {error}.") from error
+
+
+def _from_checkpoint(path: Path) -> Weights:
+    saved = checkpoints.read(path)
+    state = saved.state
+    if not is_codec(state):
+        raise UserError(f"{path} is a checkpoint of another task than the codec. {sources.CHOICES}")
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        names = (name for name in state if name.startswith(prefix))
+        return {name.removeprefix(prefix): torch.from_numpy(state[name]) for name in names}
+
+    ema = under("generator_adamw/average/")
+    generator = {name: ema.get(name, tensor) for name, tensor in under("generator/").items()}
+    # Release 0.1.0 kept the loudness only among the run's settings.
+    loudness = state.get("loudness", saved.definition.get("data.loudness", Sampling.loudness))
+    weights = Weights(_completed(state["model"], path), generator, loudness, saved.step)
+    earlier = state["origin"]["discriminator_updates"] if state["origin"] else 0
+    if not (updates := earlier + int(state["discriminator_adamw/updates"])):
+        return weights
+    return weights._replace(
+        discriminator=under("discriminator/"),
+        discriminator_settings=state["discriminator"],
+        discriminator_updates=updates,
+    )

@@ -1,1 +1,0 @@
-"""A trained generator on disk: where one comes from, and what it is exported as."""

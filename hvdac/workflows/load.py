@@ -1,0 +1,82 @@
+"""Loads a trained codec, for a program or for another workflow."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from hvdac.cluster.protocol import Cluster, on_rank_zero
+from hvdac.config.loading import load_config, presets
+from hvdac.tasks.codec.trained import TrainedCodec
+from hvdac.tasks.codec.weights import Weights, load_weights
+from hvdac.torchkit.compute import Compute
+from hvdac.torchkit.device import set_up_device
+from hvdac.util import host, imports
+from hvdac.util.errors import UserError, explaining_paths
+from hvdac.util.settings import parse
+from hvdac.workflows.common import Device, PathLike
+
+
+def load(
+    model: PathLike,
+    *,
+    checkpoint: str | int = "latest",
+    device: str | torch.device = "auto",
+    trust: PathLike | None = None,
+) -> TrainedCodec:
+    """Loads a codec that can `encode` audio and `decode` tokens.
+
+    Args:
+        model: A run's folder or one of its checkpoint files; a `dac` weights file; a transformers
+            folder or hub name; a folder of Descript's trainer; or a released name, as "dac-44khz".
+        checkpoint: Of a run: "latest", "best", a step, or a milestone's name.
+        device: Any torch device. "auto" is a GPU if there is one.
+        trust: For a codec of your own class, unless its module is already imported: the run's
+            config, or the module's file or name. Importing it runs its code.
+    """
+    with explaining_paths(), host.restored():
+        import_trusted(trust)
+        weights = load_weights(os.fspath(model), str(checkpoint))
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        return TrainedCodec(weights.build().to(device), weights.loudness)
+
+
+def import_trusted(trust: PathLike | None) -> None:
+    """Imports the module that the user has named, or those that the user's config names."""
+    if trust is None:
+        return
+    name, path = os.fspath(trust), Path(trust)
+    try:
+        if path.suffix == ".py":
+            imports.import_module(path.stem, [path.parent])
+        elif path.is_file() or name in presets() or not name.replace(".", "_").isidentifier():
+            load_config(name)
+        else:
+            imports.import_module(name, [Path()])
+    except ValueError as error:
+        raise UserError(f"--trust {name}: {error}.") from error
+
+
+def share_weights(
+    cluster: Cluster, model: PathLike, checkpoint: str | int, trust: PathLike | None
+) -> Weights:
+    """Reads the weights on rank 0, since the other nodes may not see them, and broadcasts them."""
+    import_trusted(trust)
+
+    def read() -> Weights:
+        return load_weights(os.fspath(model), str(checkpoint))._replace(discriminator=None)
+
+    return on_rank_zero(cluster, read)
+
+
+def rank_device(cluster: Cluster, device: Device) -> torch.device:
+    """Sets this rank's device up for recordings of any length."""
+    compute = parse(Compute, {"device": device}, "The arguments")
+    return set_up_device(cluster, compute, fixed_shapes=False)
+
+
+def on_device(weights: Weights, cluster: Cluster, device: Device) -> TrainedCodec:
+    """Builds the codec on this rank's device."""
+    chosen = rank_device(cluster, device)
+    return TrainedCodec(weights.build().to(chosen), weights.loudness)

@@ -1,0 +1,44 @@
+"""Turns a call of `hvdac train` into a Slurm job."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdac.cluster import slurm
+from hvdac.cluster.protocol import OneProcess
+from hvdac.config.loading import Config
+from hvdac.data.store import read_header
+from hvdac.util.files import fingerprint
+from hvdac.workflows.train import Request, check_request
+
+_STORE_FLAGS = "--train", "--valid", "--test"
+
+
+def job_script(
+    job: slurm.Job, config: Config, request: Request, arguments: Sequence[str], stage: str | None
+) -> str:
+    """Returns the batch script that runs `hvdac train` with these `arguments`.
+
+    The request is checked first, so that a mistake shows now and not after a day in the queue.
+    """
+    check_request(config, request, OneProcess(), job.nodes * (job.gpus or job.ranks or 1))
+    copies = {}
+    for store in [*request.train, *request.scored()] if stage else ():
+        # A copy is named by its content, so that jobs share it and never meet a stale one.
+        copies[str(store)] = f"{stage}/hvdac-{fingerprint(read_header(store))[:16]}"
+    run, hvdac = Path(os.path.abspath(request.out)), [sys.executable, "-m", "hvdac"]
+    return slurm.script(job, run, hvdac, _with_copies(arguments, copies), copies)
+
+
+def _with_copies(arguments: Sequence[str], copies: dict[str, str]) -> list[str]:
+    """Returns the arguments, with each store's path replaced by that of its copy."""
+    result = []
+    for previous, word in zip(["", *arguments], arguments, strict=False):
+        flag, _, value = word.partition("=")
+        if previous in _STORE_FLAGS:
+            word = copies.get(str(Path(word)), word)
+        elif flag in _STORE_FLAGS and value:
+            word = f"{flag}={copies.get(str(Path(value)), value)}"
+        result.append(word)
+    return result
