@@ -14,7 +14,7 @@ extras = {
 setup(
     name="hvdac",
     version=re.findall(r'__version__ = "(.+)"', (here / "hvdac/__init__.py").read_text())[0],
-    description="Trains the Descript Audio Codec on clusters, with Horovod and HDF5 feature stores",
+    description="Trains neural audio codecs on clusters, with Horovod and HDF5 feature stores",
     long_description=(here / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
@@ -24,7 +24,7 @@ setup(
     entry_points={"console_scripts": ["hvdac = hvdac.__main__:main"]},
     install_requires=[
         "torch>=2.14,<2.15",  # Horovod is compiled against it: the range is what is tested
-        "descript-audio-codec==1.0.0",  # the fast path follows its modules' structure
+        "descript-audio-codec==1.0.0",  # checks exports, and is the benchmark's baseline
         "mpi4py>=4.1",
         "click>=8.2",
         "h5py>=3.12",
@@ -38,7 +38,7 @@ setup(
         "pystoi",
         "pyyaml",
         "rich",
-        "safetensors",
+        "safetensors>=0.8",  # which writes a file without copying its arrays
         "soundfile>=0.13",
         "soxr",
         "tabulate",

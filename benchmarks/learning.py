@@ -54,7 +54,7 @@ def train(args: argparse.Namespace, variant: str, seed: int) -> dict[str, float]
     step, deadline = 0, time.process_time() + SECONDS.get(variant, math.inf)
     while step < steps and time.process_time() < deadline:
         batch = task.batch(step)
-        stock(batch.audio) if stock else task.train_batch(step, batch)
+        stock(batch["audio"]) if stock else task.train_batch(step, batch)
         step += 1
     if stock:
         task.generator.load_state_dict(stock.generator.state_dict())

@@ -53,7 +53,7 @@ def kills(count: int, seed: int) -> bool:
             time.sleep(delay)
             job.rank(rank).kill()
             assert job.wait(60) != 0 and "damaged" not in job.output, job.output
-        mid_save += any(Path("broken/checkpoints").glob(".*.partial"))
+        mid_save += any(Path("broken/checkpoints").glob(".*"))
         at = saved("broken")[-1].step if saved("broken") else None
         print(f"Kill {number}: rank {rank}; the newest checkpoint is step {at}.", file=sys.stderr)
     steps = saved("broken")[-1].step + 10

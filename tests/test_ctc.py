@@ -118,7 +118,7 @@ def test_it_learns_to_read_what_it_has_not_heard(words, capsys):
     assert "another task" in cli(capsys, "export", "run", "--out", "w.pth", status=2).err
 
 
-def test_the_pace_counts_every_batch_since_the_last_line(words, capsys):
+def test_the_speed_counts_every_batch_since_the_last_line(words, capsys):
     cli(capsys, "train", "ctc", "--train", words, "--out", "run", *SMALL, "--epochs", 1)
     (line,) = logged("run")
     seconds = line["audio_per_second"] * line["time/step"] * line["step"]

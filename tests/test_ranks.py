@@ -124,7 +124,7 @@ def test_sigkill_during_a_save(train, capsys):
         def caught_writing():
             writer.suspend()
             time.sleep(0.01)
-            return any(Path("run/checkpoints").glob(".*.partial")) or writer.resume()
+            return any(Path("run/checkpoints").glob(".tmp*")) or writer.resume()
 
         wait_until(caught_writing)
         writer.kill()

@@ -1,1 +1,1 @@
-"""Ranks, and the means of starting them."""
+"""Communication between ranks, and the ways to start them."""

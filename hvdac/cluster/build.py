@@ -23,7 +23,7 @@ TOOLS = ("mpirun", "mpicxx", "c++", "make", "cmake")
 _PIP = (sys.executable, "-m", "pip")
 _BUILD_NEEDS = ("setuptools", "wheel", "cloudpickle", "psutil", "pyyaml", "packaging", "cffi")
 
-# (file, old text, new text)
+# Each patch is a file, the text to replace in it, and the new text.
 _PATCHES = (
     # torch's headers have left C++14.
     ("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
@@ -54,7 +54,7 @@ class Variant:
     cuda_arch: str | None = None
 
     def key(self) -> str:
-        """Differs between any two set-ups that cannot share a wheel."""
+        """Returns a name that differs between any two set-ups that cannot share a wheel."""
         parts = (
             sys.implementation.cache_tag,
             platform.machine(),
@@ -70,13 +70,13 @@ class Variant:
         return f"{'nccl' if self.nccl else 'cpu'}.h{digest}{arch}"
 
     def is_installed(self) -> bool:
-        """With no `cuda_arch`, a build for any will do."""
+        """Tells whether this build is installed. With no `cuda_arch`, any architecture will do."""
         found = installed_variant()
         return self.key() == (found if self.cuda_arch else found.partition(".sm")[0])
 
 
 def installed_variant() -> str:
-    """The key of the Horovod that is installed, or "" if this module did not build it."""
+    """Returns the key of the installed Horovod, or "" if this module did not build it."""
     try:
         return importlib.metadata.version("horovod").partition("+")[2]
     except importlib.metadata.PackageNotFoundError:

@@ -28,6 +28,8 @@ with joined(horovod=True) as cluster:
 
 
 class Finding(NamedTuple):
+    """The result of one check. It has a `cure` only if something is wrong."""
+
     part: str
     found: str
     cure: str | None
@@ -42,9 +44,10 @@ def examine() -> Iterator[Finding]:
     yield _try("dac", _DAC, "Install the torchaudio from the same index as your torch.")
     needed = f"Load your site's modules, or run: {APT_LINE}"
     missing = ", ".join(tool for tool in TOOLS if not shutil.which(tool))
-    yield Finding(
-        "tools", f"no {missing}" if missing else ", ".join(TOOLS), (missing and needed) or None
-    )
+    if missing:
+        yield Finding("tools", f"no {missing}", needed)
+    else:
+        yield Finding("tools", ", ".join(TOOLS), None)
     yield Finding(
         "MPI", mpi or "no mpirun: hvdac runs in one process only", None if mpi else needed
     )

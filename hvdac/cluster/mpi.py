@@ -1,4 +1,4 @@
-"""The cluster of a job under MPI: Horovod sums arrays, and mpi4py carries everything else."""
+"""The cluster of a job under MPI: Horovod does the allreduces, and mpi4py everything else."""
 
 import os
 import sys
@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class MpiCluster:
+    """A `Cluster` of MPI ranks, with a watchdog that ends the job if one of them fails."""
+
     def __init__(self, expected_size: int) -> None:
         # A waiting rank would otherwise spin on a core that a working one needs.
         os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
@@ -53,7 +55,8 @@ class MpiCluster:
         try:
             import horovod.torch as hvd
 
-            hvd.init()
+            if not hvd.is_initialized():  # it cannot start twice, so it runs until the process ends
+                hvd.init()
         except (ImportError, AttributeError, OSError) as error:
             raise UserError(
                 f"A launcher started this command, but Horovod does not work here ({error}). "
@@ -96,8 +99,6 @@ class MpiCluster:
     def close(self) -> None:
         self._world.barrier()
         self._watchdog.stop()
-        if self._horovod:
-            self._horovod.shutdown()
 
     def fail(self, message: str, status: int) -> NoReturn:
         sys.stdout.flush()

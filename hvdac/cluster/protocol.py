@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 class Cluster(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """The ranks of a job, as `joined` yields them. Every rank makes the same calls in order.
+
+    `rank` and `size` count over the whole job; `local_rank` and `local_size` over this node.
+    """
 
     rank: int
     size: int
@@ -22,10 +25,10 @@ class Cluster(Protocol):
         """
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value, of any size."""
+        """Returns rank 0's value, which may be of any size."""
 
     def allgather(self, value: T) -> list[T]:
-        """Every rank's small value, in the order of the ranks."""
+        """Returns every rank's value, in the order of the ranks. The values should be small."""
 
     def watch(self, seconds: float) -> AbstractContextManager[None]:
         """Ends the job if the block takes this rank longer than `seconds`."""
@@ -50,7 +53,7 @@ class OneProcess:
 
 
 def share(cluster: Cluster, count: int) -> range:
-    """This rank's part of `range(count)`. Parts differ in size by one at most, and may be empty."""
+    """Returns this rank's part of `range(count)`, which may be empty. Sizes differ by 0 or 1."""
     return range(count * cluster.rank // cluster.size, count * (cluster.rank + 1) // cluster.size)
 
 

@@ -59,11 +59,13 @@ scontrol requeue "$SLURM_JOB_ID"
 
 @dataclass(frozen=True)
 class Job:
+    """The resources to ask Slurm for."""
+
     name: str
     nodes: int = 1
-    gpus: int = 0  # a node
-    ranks: int | None = None  # a node
-    cpus: int | None = None  # a rank
+    gpus: int = 0  # on each node
+    ranks: int | None = None  # on each node
+    cpus: int | None = None  # cores for each rank
     memory: str | None = None
     seconds: float = 86400
     lead: float | None = None
@@ -75,9 +77,9 @@ class Job:
 def script(
     job: Job, run: Path, hvdac: Sequence[str], arguments: Sequence[str], copies: Mapping[str, str]
 ) -> str:
-    """`copies` maps each store that is to be staged to its place on a node."""
+    """Returns the batch script. `copies` maps each store to stage to its place on a node."""
     if job.gpus and job.ranks not in (None, job.gpus):
-        raise UserError("With --gpus there is one rank a GPU. Leave --ranks out.")
+        raise UserError("With --gpus there is one rank for each GPU. Leave --ranks out.")
     if job.memory and not re.fullmatch(r"\d+[KMGT]?B?", job.memory, re.I):
         raise UserError(f"--memory is {job.memory!r}. Write it as in 200G.")
     lead = job.lead or min(300, job.seconds / 4)
@@ -119,7 +121,7 @@ def script(
 
 
 def _quoted(text: str) -> str:
-    """For an #SBATCH line, which bash takes for a comment and sbatch splits by its own rules."""
+    """Quotes text for an #SBATCH line, which sbatch splits by rules of its own."""
     if not text.isprintable():
         raise UserError(f"{text!r} has a control character, which Slurm cannot take. Rename it.")
     if re.fullmatch(r"[\w@%+=:,./-]+", text):
@@ -128,7 +130,7 @@ def _quoted(text: str) -> str:
 
 
 def submit(text: str, run: Path) -> str:
-    """Returns the job's id."""
+    """Saves the script in the run's folder, submits it, and returns the job's id."""
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a login node, or use --dry-run.")
     earlier = job_status(run)
@@ -136,8 +138,8 @@ def submit(text: str, run: Path) -> str:
         raise UserError(
             f"{run} already has a job. See `hvdac status`, and stop or cancel it first."
         )
-    with atomic(run / SCRIPT) as aside:
-        aside.write_bytes(os.fsencode(text))
+    with atomic(run / SCRIPT) as temporary:
+        temporary.write_bytes(os.fsencode(text))
     for left in (_CRASHES, "stop"):
         (run / left).unlink(missing_ok=True)
     done = subprocess.run(["sbatch", "--parsable", run / SCRIPT], capture_output=True, text=True)
@@ -149,7 +151,7 @@ def submit(text: str, run: Path) -> str:
 
 
 def job_status(run: Path) -> dict[str, Any] | None:
-    """The run's latest job, if it was submitted."""
+    """Returns the id and state of the run's latest Slurm job, if it has had one."""
     if not (run / JOB).exists():
         return None
     number = str(int(json.loads((run / JOB).read_bytes())["id"]))

@@ -23,11 +23,12 @@ _EXPORTED_PREFIXES = ("HOROVOD_", "HVDAC_", "NCCL_", "TORCH", "UCX_")
 
 
 def search_path() -> str:
-    """PATH with this environment's commands first, as if it were activated."""
+    """Returns PATH with this environment's commands first, as if it were activated."""
     return f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
 def mpirun_flags(export: bool = True) -> list[str]:
+    """Returns the flags that this MPI needs. With `export`, they pass on the environment."""
     version = mpi_version()
     if version is None:
         raise UserError(f"There is no mpirun. Load your site's MPI module, or run: {APT_LINE}")
@@ -57,17 +58,18 @@ class Supervisor:
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
         self._env = os.environ | {"PATH": search_path()}
-        self._asked = self._insisted = False
+        self._stop_requested = self._kill_requested = False
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, self._on_signal)
 
     def run(self, restarts: int) -> int:
+        """Runs the job, again after each of up to `restarts` crashes, and returns its status."""
         for attempt in range(restarts + 1):
             status = self._run_once()
             if status in (0, INTERRUPTED, MISTAKE):
                 return status
-            if self._asked:  # the ranks were stopped before they could answer
+            if self._stop_requested:  # the ranks were stopped before they could answer
                 return INTERRUPTED
             if attempt < restarts:
                 say(f"The job failed (status {status}). Restart {attempt + 1} of {restarts}.")
@@ -75,8 +77,8 @@ class Supervisor:
         return status if status > 0 else CRASHED
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._insisted = self._asked and number == signal.SIGINT
-        self._asked = True
+        self._kill_requested = self._stop_requested and number == signal.SIGINT
+        self._stop_requested = True
 
     def _run_once(self) -> int:
         # In a session of its own, since mpirun answers INT and TERM by killing the ranks in 2 s.
@@ -92,12 +94,16 @@ class Supervisor:
         forwarded = -math.inf
         leader = psutil.Process(job.pid)
         with subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True):
-            while job.poll() is None and not self._insisted:
+            while job.poll() is None and not self._kill_requested:
                 with suppress(psutil.Error):
-                    family = [leader, *leader.children(recursive=True)]
-                    started = {one for one in started | set(family) if one.is_running()}
+                    processes = [leader, *leader.children(recursive=True)]
+                    started = {one for one in started | set(processes) if one.is_running()}
                     # Again now and then, since ranks on other nodes may not have started yet.
-                    if self._asked and time.monotonic() > forwarded + 20 and _ask_to_stop(family):
+                    if (
+                        self._stop_requested
+                        and time.monotonic() > forwarded + 20
+                        and _ask_to_stop(processes)
+                    ):
                         forwarded = time.monotonic()
                 time.sleep(0.25)
         for left in psutil.wait_procs(started - {leader}, timeout=3)[1]:
@@ -106,9 +112,9 @@ class Supervisor:
         return job.wait()
 
 
-def _ask_to_stop(family: Sequence[psutil.Process]) -> bool:
+def _ask_to_stop(processes: Sequence[psutil.Process]) -> bool:
     """Signals mpirun, which horovodrun would not, once it has ranks to pass the signal to."""
-    for process in family:
+    for process in processes:
         is_mpirun = process.name().startswith(("mpirun", "mpiexec", "orterun", "prte"))
         if is_mpirun and process.children():
             process.send_signal(signal.SIGUSR1)

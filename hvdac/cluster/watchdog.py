@@ -1,6 +1,6 @@
 """Ends a job whose rank has failed, died or frozen, with one message that names the rank.
 
-Each rank's thread sends a beat to the next rank, and listens for the one before. Beats do not
+Each rank's thread sends a heartbeat to the next rank, and listens for the one before. These do not
 depend on the main thread, so slow work is never taken for a dead rank. Time is counted in this
 thread's ticks, so neither is a job that was suspended whole.
 """
@@ -37,6 +37,7 @@ class Watchdog:
         self._thread.start()
 
     def allow(self, seconds: float | None) -> None:
+        """Sets the time that the present step may take, or lifts the limit."""
         self._spent, self._allowed = 0.0, seconds
 
     @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import re
-import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,29 +10,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
+import safetensors.numpy
 import xxhash
 
 from hvdac.engine.task import State
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.files import atomic, writing
+from hvdac.util.files import atomic, remove_partials, writing
 
 FORMAT = 1
 _NAME = re.compile(r"step-(\d+)(?:\.best-(-?\d+\.\d+))?(?:\.milestone-([\w-]+))?\.safetensors")
-_KINDS = {"f": "F", "i": "I", "u": "U"}
 _UNREADABLE = safetensors.SafetensorError, ValueError, KeyError, TypeError
 
 
 class Damaged(UserError):
-    pass
+    """A checkpoint's file is cut short or does not match its digest."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to resume after `step` updates."""
+
     step: int
     definition: dict[str, Any]  # what a resume may not change
     history: dict[str, Any]  # the engine's own state
-    state: State  # the task's
+    state: State  # the task's state
 
 
 class Saved(NamedTuple):
@@ -46,7 +47,7 @@ class Saved(NamedTuple):
 
 
 def digest(state: State, as_laid_out: bool = False) -> str:
-    """`as_laid_out` is quicker, and compares only states whose arrays match in layout."""
+    """Hashes a state. `as_laid_out` is quicker, but depends on the arrays' memory layout."""
     found = xxhash.xxh3_128()
     for name, value in sorted(state.items()):
         if isinstance(value, np.ndarray):
@@ -58,11 +59,14 @@ def digest(state: State, as_laid_out: bool = False) -> str:
 
 
 def check_state(state: State) -> None:
+    """Refuses a value that a checkpoint cannot hold."""
     for name, value in state.items():
         is_array = isinstance(value, np.ndarray)
+        if is_array and value.dtype.kind in "bfiu":
+            continue
         with suppress(TypeError):
-            if value.dtype.kind in ("b", *_KINDS) if is_array else json.dumps(value):
-                continue
+            json.dumps(value)
+            continue
         raise UserError(
             f"The task's state has {name} as {value.dtype if is_array else type(value).__name__}. "
             "Give an array of one of NumPy's own real types, or a value that JSON holds."
@@ -74,28 +78,29 @@ def _bytes(array: np.ndarray) -> memoryview:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    """By hand, since the library's writer does not tell a full disk from any other fault."""
-    arrays = {k: v for k, v in checkpoint.state.items() if isinstance(v, np.ndarray)}
-    values = {k: v for k, v in checkpoint.state.items() if k not in arrays}
+    """Writes the file atomically. It may replace arrays in the state by equal ones."""
+    state = checkpoint.state
+    for name, value in state.items():  # one at a time, so that the state is never held twice
+        if isinstance(value, np.ndarray):
+            state[name] = np.asarray(value, order="C")
+    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
+    values = {name: value for name, value in state.items() if name not in arrays}
     facts = json.dumps(vars(checkpoint) | {"state": values})
     metadata = {"format": str(FORMAT), "hvdac": facts, "digest": digest(arrays | {"": facts})}
-    header: dict[str, Any] = {"__metadata__": metadata}
-    arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))  # keeps them aligned
-    end = 0
-    for name, array in arrays.items():
-        kind = "BOOL" if array.dtype == bool else f"{_KINDS[array.dtype.kind]}{8 * array.itemsize}"
-        start, end = end, end + array.nbytes
-        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with atomic(path) as aside, aside.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for array in arrays.values():
-            file.write(_bytes(array))
+    with atomic(path) as temporary:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode  # the library would let only its owner read it
+        try:
+            safetensors.numpy.save_file(arrays, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            if number := re.search(r"os error (\d+)", str(error)):  # such as a full disk
+                raise OSError(int(number[1]), str(error)) from error
+            raise
+        temporary.chmod(usual_mode)
 
 
 def read(path: Path) -> Checkpoint:
-    """Checks the file against its digest."""
+    """Reads a checkpoint, and checks it against its digest."""
     path.open("rb").close()  # a file that we may not read is not a damaged one
     try:
         with safetensors.safe_open(path, "np") as file:
@@ -113,16 +118,17 @@ def read(path: Path) -> Checkpoint:
 
 
 def peek(path: Path) -> Checkpoint | None:
-    """A checkpoint without its arrays, unchecked; or a run's newest. None if there is none."""
+    """Reads a checkpoint, or a run's newest, unchecked and without its arrays, if there is one."""
     if path.is_dir():
-        return next(filter(None, (peek(one.path) for one in Checkpoints(path).list()[::-1])), None)
+        newest_first = (peek(saved.path) for saved in reversed(Checkpoints(path).list()))
+        return next(filter(None, newest_first), None)
     with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
         return Checkpoint(**json.loads(file.metadata()["hvdac"]))
     return None
 
 
 def choose(path: Path, which: str) -> Path:
-    """The checkpoint that `which` names in a run's folder; or a file, as it is."""
+    """Returns the checkpoint that `which` names in a run's folder, or `path` if it is a file."""
     if path.is_dir():
         return Checkpoints(path).find(which).path
     if which != "latest":
@@ -131,6 +137,8 @@ def choose(path: Path, which: str) -> Path:
 
 
 class Checkpoints:
+    """The checkpoint files of one run."""
+
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
 
@@ -142,11 +150,17 @@ class Checkpoints:
             if name
         )
 
+    def remove_leftovers(self) -> None:
+        """Removes the temporary files of a save that was killed, with those of safetensors."""
+        remove_partials(self.folder)
+        for left in self.folder.glob(".tmp??????"):
+            left.unlink()
+
     def best(self) -> Saved | None:
         return next((one for one in reversed(self.list()) if one.best is not None), None)
 
     def find(self, which: str) -> Saved:
-        """`which` is latest, best, a step or a milestone's name."""
+        """Returns the checkpoint named by latest, best, a step or a milestone's name."""
         saved = self.list()
         if not saved:
             raise UserError(f"{self.folder.parent} holds no checkpoint. Check the run's path.")
@@ -160,15 +174,15 @@ class Checkpoints:
         raise UserError(f"{self.folder} has no checkpoint {which!r}. Choose from: {names}.{hint}")
 
     def newest_good(self) -> Checkpoint | None:
-        """Sets damaged ones aside. None means that the run has never saved."""
+        """Renames the damaged ones that it meets. Returns None if the run has never saved."""
         for saved in reversed(self.list()):
             try:
                 return read(saved.path)
             except Damaged as error:
-                aside = saved.path.with_name(saved.path.name + ".damaged")
-                with writing(aside):
-                    saved.path.replace(aside)
-                say(f"{error} It is set aside as {aside.name}.")
+                renamed = saved.path.with_name(saved.path.name + ".damaged")
+                with writing(renamed):
+                    saved.path.replace(renamed)
+                say(f"{error} It is renamed to {renamed.name}.")
         if any(self.folder.glob("*.damaged")):
             raise UserError(
                 f"Every checkpoint in {self.folder} is damaged. Restore one from a backup, or "
@@ -179,15 +193,15 @@ class Checkpoints:
     def save(
         self, checkpoint: Checkpoint, best: float | None, milestones: Mapping[str, int], keep: int
     ) -> None:
-        """Prunes only once the new file is safely on disk."""
+        """Writes a checkpoint, and removes old ones only once it is safely on disk."""
         name = next((name for name, step in milestones.items() if step == checkpoint.step), None)
         new = self._path(checkpoint.step, best, name)
         write(new, checkpoint)
-        saved, champion = self.list(), self.best()
+        saved, best_so_far = self.list(), self.best()
         recent = sorted({one.step for one in saved})[-keep:]
         with writing(self.folder):
             for one in saved:
-                if one.path == new or one == champion:
+                if one.path == new or one == best_so_far:
                     continue
                 if one.step == checkpoint.step or not (one.step in recent or one.milestone):
                     one.path.unlink()

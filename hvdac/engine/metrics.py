@@ -17,7 +17,7 @@ COMMUNICATION = "time/communication"
 
 
 def gather(cluster: Cluster, metrics: Metrics) -> tuple[dict[str, float], dict[str, Audio | str]]:
-    """Every rank's metrics, as numbers and as samples to show. This is where devices are read."""
+    """Returns the ranks' averaged numbers and their samples. This is where devices are read."""
     own = {
         name: Mean(float(value.total), value.count) if isinstance(value, Mean) else value
         for name, value in metrics.items()
@@ -36,8 +36,8 @@ def gather(cluster: Cluster, metrics: Metrics) -> tuple[dict[str, float], dict[s
     return {name: total / count for name, (total, count) in sums.items() if count}, samples
 
 
-class Pace:
-    """Splits the time of the steps since the last log line."""
+class StepTimer:
+    """Splits the time of the steps since the last log line into data, compute and waiting."""
 
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(("data", "compute", "communication"), 0.0)
@@ -72,12 +72,12 @@ class Pace:
 
 
 def peak_gib() -> float:
-    """This process's own peak: `getrusage` also counts the process that started it."""
+    """Returns this process's peak memory. `getrusage` would count its parent's too."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
 def summary(numbers: Mapping[str, float]) -> str:
-    """The middle of a log line."""
+    """Returns the loss, speed and memory, as a log line shows them."""
     parts = [f"loss {numbers['loss']:.4g}"] if "loss" in numbers else []
     split = ", ".join(
         f"{name} {numbers[f'time/{name}']:.3f}" for name in ("data", "compute", "communication")
@@ -110,7 +110,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line, with the offset of its end."""
+    """Yields each whole line, with the offset of its end."""
     end = 0
     with path.open("rb") as file:
         for line in file:

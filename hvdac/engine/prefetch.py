@@ -11,7 +11,7 @@ _AHEAD = 3
 
 
 def prefetched(make: Callable[[int], T], start: int) -> Generator[T, None, None]:
-    """Yields make(start), make(start + 1), ..."""
+    """Yields make(start), make(start + 1) and so on, each made a few steps ahead."""
     pool = ThreadPoolExecutor(1, "prefetch")
     try:
         ahead = deque(pool.submit(make, step) for step in range(start, start + _AHEAD))

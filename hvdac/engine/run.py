@@ -27,6 +27,8 @@ EVENTS = "tensorboard"
 
 
 class RunWriter:
+    """Writes a run's logs, progress and checkpoints, while it holds the folder's lock."""
+
     def __init__(self, folder: Path, schedule: Schedule) -> None:
         self._folder, self._schedule = folder, schedule
         self.checkpoints = Checkpoints(folder)
@@ -35,7 +37,7 @@ class RunWriter:
         self._pending: Future[None] | None = None
 
     def open(self, definition: Mapping[str, Any]) -> Checkpoint | None:
-        """Takes the folder, and returns the checkpoint to go on from, if there is one."""
+        """Locks the folder, and returns the checkpoint to resume from, if there is one."""
         self._held.enter_context(locked(self._folder))
         with writing(self._folder):
             (self._folder / STOP).unlink(missing_ok=True)
@@ -50,15 +52,16 @@ class RunWriter:
         return checkpoint
 
     def begin(self, step: int, steps: int, resumed: bool, state: State) -> None:
+        """Checks the disk space, and cuts the logs back to `step`."""
         from hvdac.engine.tensorboard import Events  # slow to import, and `status` needs none
 
         with writing(self._folder):
             remove_partials(self._folder)
-            remove_partials(self.checkpoints.folder)
+            self.checkpoints.remove_leftovers()
             if step < steps:
                 self._check_space(state)
             metrics.rewind(self._folder / METRICS, step)
-            self._events = Events(self._folder / EVENTS, step + resumed)
+            self._events = Events(self._folder / EVENTS, step + 1 if resumed else step)
         self.bar = self._held.enter_context(Progress("step", steps, step, quiet_seconds=60))
         self.report("running")
 
@@ -67,6 +70,7 @@ class RunWriter:
         self._held.close()
 
     def note(self, text: str) -> None:
+        """Prints a line, and adds it to the run's log."""
         say(text)
         with writing(self._folder / LOG), (self._folder / LOG).open("a", errors="replace") as log:
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
@@ -84,7 +88,7 @@ class RunWriter:
                         self.note(f"  {name}: {text}")
 
     def report(self, state: str) -> None:
-        """Leaves word for `hvdac status`."""
+        """Writes the progress that `hvdac status` shows."""
         facts = {"state": state, "step": self.bar.done, "steps": self.bar.total}
         write_json(self._folder / PROGRESS, facts | {"eta_seconds": self.bar.seconds_left()})
 
@@ -92,7 +96,7 @@ class RunWriter:
         return (self._folder / STOP).exists()
 
     def save(self, checkpoint: Checkpoint, best: float | None) -> None:
-        """Returns once the arrays are copied; a thread writes them."""
+        """Returns once the arrays are copied. A background thread then writes them."""
         self.wait()
         copied = copy.deepcopy(checkpoint.state)  # keeps each array's layout: a plain memory copy
         history = dict(checkpoint.history)
@@ -100,7 +104,7 @@ class RunWriter:
         self._pending = self._writer.submit(self._write, held, best)
 
     def wait(self, block: bool = True) -> None:
-        """Raises the error of a save that has failed."""
+        """Waits for the save in progress, and raises its error if it has failed."""
         if self._pending and (block or self._pending.done()):
             pending, self._pending = self._pending, None
             pending.result()
@@ -113,13 +117,13 @@ class RunWriter:
         self.checkpoints.save(checkpoint, best, self._schedule.milestones, self._schedule.keep)
 
     def _check_same_run(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        # By the saved keys: a run may gain --valid, and a later release may add settings.
+        # Only the saved keys count: a run may gain --valid, and a later release may add settings.
         if changed := {key: value for key, value in saved.items() if given.get(key) != value}:
             raise different_run(self._folder, changed, given)
 
     def _check_space(self, state: State) -> None:
         size = sum(value.nbytes for value in state.values() if isinstance(value, np.ndarray))
-        # The last few, the best, and the one being written.
+        # A run holds its last few, its best, its milestones, and the one being written.
         wanted = self._schedule.keep + 2 + len(self._schedule.milestones)
         needed = size * max(wanted - len(self.checkpoints.list()), 1)
         if (free := shutil.disk_usage(self._folder).free) < needed:
@@ -153,6 +157,7 @@ def run_writer(folder: Path, schedule: Schedule, rank: int) -> Iterator[RunWrite
 
 
 def read_status(folder: Path) -> dict[str, Any]:
+    """Returns a run's state, step, checkpoints and latest metrics."""
     checkpoints = Checkpoints(folder)
     saved, best = checkpoints.list(), checkpoints.best()
     progress = {"state": "stopped", "step": 0, "steps": None}
@@ -160,7 +165,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         progress = json.loads((folder / PROGRESS).read_bytes())
     if not is_locked(folder):
         progress["eta_seconds"] = None
-        progress["step"] = saved[-1].step if saved else 0  # where the same command goes on from
+        progress["step"] = saved[-1].step if saved else 0  # where a resume would start
         if progress["state"] == "running":
             progress["state"] = "failed"
     elif progress["state"] != "running":

@@ -8,6 +8,12 @@ from hvdac.util.settings import Count, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    """When a run logs, validates, saves and ends. Give either `steps` or `epochs`.
+
+    The `..._every` settings are in steps, and `keep` is the number of recent checkpoints to keep.
+    All of them may change when a run resumes. A value that is not allowed raises `ValueError`.
+    """
+
     steps: Count | None = None
     epochs: Count | None = None
     log_every: Count = 50
@@ -15,16 +21,16 @@ class Schedule:
     save_every: Count | None = None
     save_minutes: Positive = 10
     keep: Count = 3
-    milestones: dict[str, Count] = field(default_factory=dict)  # name: step
-    patience: Count | None = None  # validations without a new best
-    max_skips: Count = 20  # updates skipped in a row
-    step_timeout: Positive = 300  # seconds
-    max_time: Positive | None = None  # seconds
+    milestones: dict[str, Count] = field(default_factory=dict)  # steps to save and keep, by name
+    patience: Count | None = None  # stop early after so many validations with no new best
+    max_skips: Count = 20  # give up after so many updates in a row are skipped
+    step_timeout: Positive = 300  # seconds before a rank counts as frozen in a step
+    max_time: Positive | None = None  # seconds after which this launch saves and stops
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either steps or epochs")
-        for name, value in vars(self).items():  # a config's are checked before, but not a program's
+        for name, value in vars(self).items():  # pydantic checks only those from a config
             if isinstance(value, int | float) and not value > 0:
                 raise ValueError(f"{name} must be above 0")
         for name in self.milestones:
@@ -32,5 +38,5 @@ class Schedule:
                 raise ValueError(f"name the milestone {name!r} with letters, digits, - and _ only")
 
     def length(self, steps_per_epoch: int) -> int:
-        """Of the whole run, in steps."""
+        """Returns the length of the whole run, in steps."""
         return self.steps or (self.epochs or 0) * steps_per_epoch

@@ -9,7 +9,7 @@ Batch = TypeVar("Batch")
 
 
 class Mean(NamedTuple):
-    """A total and a count, so that uneven shares average correctly.
+    """A metric as a total and a count, so that it averages correctly over uneven ranks.
 
     The total may be a scalar on a device: it is read only when it is logged.
     """
@@ -19,7 +19,9 @@ class Mean(NamedTuple):
 
 
 class Audio(NamedTuple):
-    samples: np.ndarray  # mono, float
+    """A metric to listen to, in TensorBoard and in the report."""
+
+    samples: np.ndarray  # mono floats, as [samples]
     sample_rate: int
 
 
@@ -28,23 +30,23 @@ State = dict[str, Any]  # NumPy arrays, and values that JSON holds
 
 
 class Task(Protocol[Batch]):
-    """Models, optimizers and the whole update. Every rank has one, and calls it alike.
+    """What `Trainer` trains: an object that owns the models, the optimizers and the whole update.
 
-    If its score cannot move in the first steps, an attribute `learns_from` may say how many, and
-    patience then leaves them out.
+    Every rank has one, and makes the same calls on it. If its score cannot change in the first
+    steps, an attribute `learns_from` may say how many, and early stopping then leaves them out.
     """
 
     score: str  # the metric of `evaluate` that ranks checkpoints; lower is better
     steps_per_epoch: int
 
     def batch(self, step: int) -> Batch:
-        """This rank's share of a step's examples, which the step alone decides.
+        """Returns this rank's share of a step's examples, which must depend on the step alone.
 
         A thread calls it a few steps ahead, so it must not touch the model or the cluster.
         """
 
     def train_batch(self, step: int, batch: Batch) -> Metrics:
-        """One update, after `step` earlier ones.
+        """Makes one update, after `step` earlier ones, and returns its metrics.
 
         Any metric is logged. These also mean something to the engine: `skipped` is above 0, on
         every rank, if the update was left out; `time/communication` is the seconds spent waiting
@@ -54,9 +56,13 @@ class Task(Protocol[Batch]):
         """
 
     def evaluate(self) -> Metrics:
-        """This rank's share of validation, which may be empty."""
+        """Validates on this rank's share of the data, which may be empty, and returns metrics."""
 
     def state(self) -> State:
-        """All that a resumed run needs, the same on every rank. The engine copies the arrays."""
+        """Returns all that a resume needs, as NumPy arrays and JSON values by name.
 
-    def restore(self, state: State) -> None: ...
+        It must be the same on every rank. The engine copies the arrays.
+        """
+
+    def restore(self, state: State) -> None:
+        """Takes back what `state` returned. Every rank gets rank 0's before the first step."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdac.cluster.protocol import Cluster, OneProcess
 from hvdac.engine.checkpoints import Checkpoint, check_state, digest
-from hvdac.engine.metrics import Pace, gather
+from hvdac.engine.metrics import StepTimer, gather
 from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
@@ -22,8 +22,10 @@ from hvdac.util.errors import UserError
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a call to train has ended."""
+
     step: int
-    finished: bool  # False if the run was asked to stop, and the same call would go on
+    finished: bool  # False if the run was asked to stop, and the same call would resume it
 
 
 @dataclass
@@ -38,10 +40,10 @@ class _History:
 
 
 class Trainer:
-    """Trains `task` in `folder`, going on from the newest checkpoint there.
+    """The training loop. It trains `task` in `folder`, and resumes from any checkpoint there.
 
-    `definition` holds the plain values that make the run what it is: a resume with others is
-    refused. `clock` gives the seconds that `save_minutes` and `max_time` count.
+    `definition` holds JSON values that identify the run, such as its settings: a resume with other
+    values is refused. `clock` returns the seconds that `save_minutes` and `max_time` count.
     """
 
     def __init__(
@@ -62,12 +64,15 @@ class Trainer:
         self._steps = schedule.length(task.steps_per_epoch)
         self._milestones = set(schedule.milestones.values())
         self._history = _History(task.score, getattr(task, "learns_from", 0))
-        self._pace = Pace()
+        self._timer = StepTimer()
         self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
         self._slowest: float | None = None  # of the steps so far, in seconds
 
     def run(self) -> Outcome:
-        """USR1, TERM and Ctrl-C make it save and return."""
+        """Trains to the end, and returns the `step` reached and whether the run is `finished`.
+
+        USR1, TERM and Ctrl-C make it save and return early.
+        """
         opened = run_writer(self._folder, self._schedule, self._cluster.rank)
         with signals.caught(), opened as self._writer:
             step = self._start()
@@ -80,11 +85,11 @@ class Trainer:
         while not (stop or self._is_finished(step)):
             began = time.monotonic()
             with self._cluster.watch(self._time_limit()):
-                with self._pace.timing("data"):
+                with self._timer.timing("data"):
                     batch = next(batches)
-                with self._pace.timing("compute"):
+                with self._timer.timing("compute"):
                     metrics = self._task.train_batch(step, batch)
-                with self._pace.timing("communication"):
+                with self._timer.timing("communication"):
                     stop, overdue = self._agree()
             step += 1
             self._count(step, metrics, time.monotonic() - began)
@@ -94,7 +99,7 @@ class Trainer:
             scheduled = epoch or step % schedule.valid_every == 0
             best = None
             if last or scheduled or step % schedule.log_every == 0:
-                best = self._log(step, metrics, validate=last or scheduled, counts=scheduled)
+                best = self._log(step, metrics, validate=last or scheduled, is_scheduled=scheduled)
             if stop or best is not None or self._is_finished(step):
                 self._save(step, best)
             elif overdue or epoch or self._is_save_step(step):
@@ -115,15 +120,16 @@ class Trainer:
         if writer:
             writer.begin(checkpoint.step, self._steps, resumed, checkpoint.state)
             verb = f"Resuming from step {checkpoint.step}" if resumed else "Starting"
-            writer.note(f"{verb} on {cluster.size} rank{'s' * (cluster.size > 1)}.")
+            ranks = "1 rank" if cluster.size == 1 else f"{cluster.size} ranks"
+            writer.note(f"{verb} on {ranks}.")
         if not resumed:  # the model as it starts is the best until it is beaten
-            self._save(0, self._log(0, {}, validate=True, counts=False))
+            self._save(0, self._log(0, {}, validate=True, is_scheduled=False))
             if writer:
                 writer.wait()
         return checkpoint.step
 
     def _agree(self) -> tuple[str | None, bool]:
-        """Whether any rank has a reason to stop, and whether rank 0's clock calls for a save."""
+        """Returns any rank's reason to stop, and whether rank 0's clock calls for a save."""
         stop, overdue = signals.received(), False
         if writer := self._writer:
             writer.wait(block=False)
@@ -149,7 +155,7 @@ class Trainer:
 
     def _count(self, step: int, metrics: Metrics, seconds: float) -> None:
         self._slowest = max(self._slowest or 0, seconds)
-        self._pace.count(metrics)
+        self._timer.count(metrics)
         skipped = metrics.get("skipped")
         self._unchecked.append((step, skipped.total if isinstance(skipped, Mean) else 0))
         if self._writer:
@@ -157,15 +163,17 @@ class Trainer:
 
     def _check_skips(self) -> None:
         """Runs before every log line and save, and not at each step, which would stall a GPU."""
-        with self._pace.timing("compute"):
+        with self._timer.timing("compute"):
             flags = [(step, bool(skipped)) for step, skipped in self._unchecked]
         self._unchecked.clear()
         for step, skipped in flags:
             self._history.skips = self._history.skips + 1 if skipped else 0
             if skipped and self._writer:
                 names: list[str] = getattr(self._task, "describe", lambda _: [])(step - 1)
-                had = "".join([" It had:" * bool(names), *(f"\n  {name}" for name in names)])
-                self._writer.note(f"Step {step} was skipped: a gradient is not finite.{had}")
+                text = f"Step {step} was skipped: a gradient is not finite."
+                if names:
+                    text += " Its examples were:" + "".join(f"\n  {name}" for name in names)
+                self._writer.note(text)
             if self._history.skips >= self._schedule.max_skips:
                 if self._writer:
                     self._writer.wait()
@@ -176,11 +184,11 @@ class Trainer:
                     "a lower learning rate needs a new run, which --init can start from this one."
                 )
 
-    def _log(self, step: int, metrics: Metrics, validate: bool, counts: bool) -> float | None:
-        """Returns the validation score, if it is a new best."""
+    def _log(self, step: int, metrics: Metrics, validate: bool, is_scheduled: bool) -> float | None:
+        """Logs the step, and validates if asked to. Returns the score if it is a new best."""
         self._check_skips()
-        numbers, shown = gather(self._cluster, {**metrics, **self._pace.metrics()} if step else {})
-        self._pace = Pace()
+        numbers, shown = gather(self._cluster, {**metrics, **self._timer.metrics()} if step else {})
+        self._timer = StepTimer()
         if seconds := numbers.pop("audio_seconds", None):
             numbers["audio_per_second"] = seconds / numbers["time/step"]
         scores, samples = gather(self._cluster, self._task.evaluate()) if validate else ({}, {})
@@ -190,25 +198,26 @@ class Trainer:
                 f"The task's score is {self._task.score!r}, but its `evaluate` gives only "
                 f"{', '.join(scores)}. Name one of those."
             )
-        record = math.inf if history.best_score is None else history.best_score
-        is_best = score is not None and score < record
+        best_before = math.inf if history.best_score is None else history.best_score
+        is_best = score is not None and score < best_before
         if is_best:
             history.best_score, history.stale = score, 0
-        elif score is not None and counts and step > history.learns_from:
+        elif score is not None and is_scheduled and step > history.learns_from:
             history.stale += 1
         if writer := self._writer:
             writer.log(
                 step, numbers | {f"valid/{k}": v for k, v in scores.items()}, shown | samples
             )
             if score is not None:
-                writer.note(f"Step {step}: {self._task.score} {score:.4f}{' (best)' * is_best}")
+                mark = " (best)" if is_best else ""
+                writer.note(f"Step {step}: {self._task.score} {score:.4f}{mark}")
             writer.report("running")
         return score if is_best else None
 
     def _save(self, step: int, best: float | None, unless_skipping: bool = False) -> None:
         self._check_skips()
         if unless_skipping and self._history.skips and step not in self._milestones:
-            return  # saves during a streak would push out the last good checkpoint
+            return  # saves during a run of skipped updates would push out the last good checkpoint
         check_state(state := self._task.state())
         if self._cluster.size > 1:
             digests = self._cluster.allgather(digest(state, as_laid_out=True))

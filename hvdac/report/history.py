@@ -19,7 +19,7 @@ class Curve(NamedTuple):
     values: np.ndarray
 
     def at(self, step: int) -> float:
-        """The value last logged by then."""
+        """Returns the value that was last logged at or before a step."""
         return float(self.values[max(int(self.steps.searchsorted(step, "right")) - 1, 0)])
 
 
@@ -54,7 +54,7 @@ def read_history(run: Path, best_step: int) -> History:
 
 
 def verdict(score: Curve | None, first_step: int = 0) -> tuple[str, str, str]:
-    """A mood (good, flat or bad), a headline, and its grounds. Learning began at `first_step`."""
+    """Judges the progress since `first_step`. Returns good, flat or bad, a headline and why."""
     if score is None:
         return "flat", "No validation", "Give a store to --valid, to see whether the run improves."
     first_step = max(first_step, int(score.steps[0]))  # a run may gain --valid late

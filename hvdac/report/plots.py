@@ -17,7 +17,7 @@ from hvdac.data.spectra import LogMel
 from hvdac.report.history import Curve
 
 BLUE, GREY, ORANGE = "#2563eb", "#94a3b8", "#ea580c"
-_POINTS = 300  # of a curve, at most
+_POINTS = 300  # the most that are drawn of one curve
 _RANGE = 16  # of a spectrogram, in natural logs of power: about 70 dB
 _STYLE: dict = {
     "axes.edgecolor": "#cbd5e1",
@@ -52,7 +52,7 @@ def _chart(svg: io.BytesIO, size: tuple[float, float], x_label: str) -> Iterator
 
 
 def curve(line: Curve, best: int | None = None, large: bool = False, percent: bool = False) -> str:
-    """A long one is drawn as the means of its stretches, within their range."""
+    """Plots a curve. A long one is drawn as local means, within a band of the extremes."""
     steps, values = (np.array_split(part, min(len(part), _POINTS)) for part in line)
     x = [part.mean() for part in steps]
     with _chart(svg := io.BytesIO(), (5, 2.9) if large else (3.3, 2), "step") as axes:
@@ -102,7 +102,7 @@ def codebooks(used: Sequence[float], entropy: Sequence[float]) -> str:
 
 
 def spectrograms(wavs: Sequence[bytes]) -> list[str]:
-    """Log-mel, all on the scale of the first."""
+    """Draws log-mel spectrograms, all on the colour scale of the first."""
     sounds = (soundfile.read(io.BytesIO(wav), dtype="float32") for wav in wavs)
     frames = [LogMel(rate, 96)(samples, last=True).T for samples, rate in sounds]
     top, pictures = frames[0].max(), []

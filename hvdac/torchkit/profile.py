@@ -39,7 +39,7 @@ class Profiled:
             say(f"There is no trace: --profile needs more than {_TRACED.start} steps.")
         elif not self._written:
             self._profiler.stop()
-            with atomic(self._path) as aside:
-                self._profiler.export_chrome_trace(str(aside))
+            with atomic(self._path) as temporary:
+                self._profiler.export_chrome_trace(str(temporary))
             self._written = True
             say(f"Wrote {self._path}; open it in Perfetto or chrome://tracing.")

@@ -10,14 +10,14 @@ _received: list[int] = []
 
 
 def catch() -> None:
-    """Call it before importing anything slow: a scheduler may signal in the first second."""
+    """Installs the handlers. Call it before slow imports, since a signal may come at once."""
     for number in _SIGNALS:
         signal.signal(number, _note)
 
 
 @contextmanager
 def caught() -> Iterator[None]:
-    """For a program that has not called `catch`; it gets its own handlers back."""
+    """Installs the handlers within the block, unless `catch` has already done so."""
     before = {number: signal.getsignal(number) for number in _SIGNALS}
     if _note in before.values() or threading.current_thread() is not threading.main_thread():
         yield
@@ -32,6 +32,7 @@ def caught() -> Iterator[None]:
 
 
 def received() -> str | None:
+    """Returns the name of the first signal that has come, if one has."""
     return signal.Signals(_received[0]).name if _received else None
 
 

@@ -11,7 +11,7 @@ class Model:
     width: Count = 128
     layers: Count = 6
     context: Whole = 0  # frames on each side that are joined to each input frame
-    frame_rate: Positive = 50  # outputs a second, as nearly as a whole stride gives it
+    frame_rate: Positive = 50  # outputs in a second, as nearly as a whole stride gives it
 
 
 @dataclass(frozen=True)
@@ -29,5 +29,5 @@ class CtcConfig:
     masks: Masks = Masks()
     vocabulary: str | None = None  # a file with a character a line
     optimizer: AdamW = AdamW(learning_rate=2e-3, decay=0.9995, betas=(0.9, 0.98), warmup=100)
-    clip: Positive = 5
-    average: Decay | None = 0.99
+    clip: Positive = 5  # the norm to which the gradient is clipped
+    average: Decay | None = 0.99  # the EMA decay

@@ -16,7 +16,7 @@ _LEAST_DEVIATION = 0.01  # a band above an upsampled corpus's content has none
 
 @dataclass(frozen=True)
 class Features:
-    """The frames that a model was made for."""
+    """Describes the input frames that a recogniser takes."""
 
     kind: Literal["mel", "codes"]
     sample_rate: int
@@ -24,7 +24,7 @@ class Features:
     columns: int  # bands, or codebooks
     codebook_size: int | None = None
     encoder: str | None = None  # the digest of what made the codes
-    loudness: float | None = None  # that their audio was set to
+    loudness: float | None = None  # in LUFS, to which the codes' audio was set
 
     @classmethod
     def of(cls, store: Store) -> "Features":
@@ -52,11 +52,12 @@ class Features:
     def __str__(self) -> str:
         if self.kind == "mel":
             return f"log-mel frames of {self.columns} bands at {self.sample_rate} Hz"
-        return f"codes of the encoder {self.encoder}" + " with --keep-level" * (not self.loudness)
+        levelling = "with --keep-level" if self.loudness is None else f"at {self.loudness:g} LUFS"
+        return f"codes of the encoder {self.encoder} {levelling}"
 
 
 def mel_statistics(stores: Sequence[Store]) -> tuple[np.ndarray, np.ndarray]:
-    """Each band's mean and deviation over all the stores' frames."""
+    """Returns each band's mean and standard deviation over all the stores' frames."""
     frames = [store.column("mel_length").sum() for store in stores]
     means, deviations = (np.array([s.header["mel"][k] for s in stores]) for k in ("mean", "std"))
     mean = np.average(means, 0, frames)

@@ -14,11 +14,12 @@ _KERNEL, _DILATIONS = 5, (1, 2, 4)
 
 
 def stride(model: Model, features: Features) -> int:
+    """Returns the number of input frames for each output."""
     return max(round(features.sample_rate / features.hop / model.frame_rate), 1)
 
 
 def padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Arrays [frames, columns] as one [batch, frames, columns], with zeros after each."""
+    """Stacks arrays [frames, columns] into [batch, frames, columns], with zeros after each."""
     longest = max(map(len, arrays))
     return np.stack([np.pad(array, ((0, longest - len(array)), (0, 0))) for array in arrays])
 
@@ -39,10 +40,10 @@ class Recogniser(nn.Module):
             self.register_buffer("deviation", torch.ones(features.columns))
         taps = self.stride + 2 * model.context
         self.first = nn.Conv1d(width if size else features.columns, width, taps, self.stride)
-        gaps = (_DILATIONS[i % len(_DILATIONS)] for i in range(model.layers))
+        dilations = (_DILATIONS[i % len(_DILATIONS)] for i in range(model.layers))
         self.layers = nn.ModuleList(
-            nn.Conv1d(width, width, _KERNEL, padding=gap * (_KERNEL // 2), dilation=gap)
-            for gap in gaps
+            nn.Conv1d(width, width, _KERNEL, padding=dilation * (_KERNEL // 2), dilation=dilation)
+            for dilation in dilations
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(model.layers + 1))
         self.last = nn.Linear(width, len(vocabulary) + 1)
@@ -50,16 +51,16 @@ class Recogniser(nn.Module):
     def outputs(self, frames: Tensor) -> Tensor:
         return (frames + self.stride - 1) // self.stride
 
-    def forward(self, inputs: Tensor, shown: Tensor, frames: Tensor) -> Tensor:
-        """Log-probabilities [batch, outputs, labels], for `frames` [batch] of each example.
+    def forward(self, inputs: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
+        """Returns log-probabilities [batch, outputs, labels]. `frames` [batch] are the lengths.
 
-        `inputs` and `shown`, which is 0 at padding and masks, are [batch, frames, columns].
+        `inputs` and `mask`, which is 0 at padding and masks, are [batch, frames, columns].
         """
         if size := self.features.codebook_size:
             rows = inputs + size * torch.arange(inputs.shape[2], device=inputs.device)
-            x = (self.embedding(rows) * shown[..., None]).sum(2)
+            x = (self.embedding(rows) * mask[..., None]).sum(2)
         else:
-            x = (inputs - self.mean) / self.deviation * shown
+            x = (inputs - self.mean) / self.deviation * mask
         ends = self._context, self._context + -x.shape[1] % self.stride
         x = self.first(F.pad(x.mT, ends)).mT
         real = torch.arange(x.shape[1], device=x.device) < self.outputs(frames)[:, None]

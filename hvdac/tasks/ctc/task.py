@@ -34,7 +34,7 @@ class MicroBatch(NamedTuple):
     """Utterances that are padded to one length."""
 
     inputs: Tensor  # [utterances, frames, columns]
-    shown: Tensor  # the same shape; 0 at padding and masks
+    mask: Tensor  # the same shape; 0 at padding and masks
     frames: Tensor  # [utterances]
     labels: Tensor  # the transcripts, end to end
     lengths: Tensor  # [utterances]: their characters
@@ -101,25 +101,25 @@ class CtcTask(ChecksStores):
         size = self.context.compute.micro_batch or len(chosen)
         for rows in (own[start : start + size] for start in range(0, len(own), size)):
             inputs = [self.model.features.read(*places[row]) for row in rows]
-            shown = [self._shown(x.shape, step, row) for x, row in zip(inputs, rows, strict=True)]
+            masks = [self._mask(x.shape, step, row) for x, row in zip(inputs, rows, strict=True)]
             labels = [self._labels[character] for row in rows for character in texts[row]]
             lengths = [len(texts[row]) for row in rows]
-            arrays = padded(inputs), padded(shown), list(map(len, inputs)), labels, lengths
+            arrays = padded(inputs), padded(masks), list(map(len, inputs)), labels, lengths
             parts.append(MicroBatch(*(pinned(np.asarray(array), self.device) for array in arrays)))
         return Batch(parts, sum(map(len, texts)), self._utterances.frames[chosen])
 
-    def _shown(self, shape: tuple[int, ...], step: int, row: int) -> np.ndarray:
+    def _mask(self, shape: tuple[int, ...], step: int, row: int) -> np.ndarray:
         random, masks = keyed(self.context.seed, "masks", step, row), self.config.masks
         if self.model.features.kind == "mel":
-            shown, band_share = np.ones(shape, bool), masks.bands
+            mask, band_share = np.ones(shape, bool), masks.bands
         else:
-            shown, band_share = random.random(shape) >= masks.codes, 0
+            mask, band_share = random.random(shape) >= masks.codes, 0
         for _ in range(2):  # two spans of time, and two of bands
-            for view, largest_share in ((shown, masks.time), (shown.T, band_share)):
+            for view, largest_share in ((mask, masks.time), (mask.T, band_share)):
                 width = random.integers(int(largest_share * len(view)), endpoint=True)
                 start = random.integers(len(view) - width, endpoint=True)
                 view[start : start + width] = False
-        return shown
+        return mask
 
     def describe(self, step: int) -> list[str]:
         places = (self._utterances[index] for index in self._buckets[step])
@@ -130,9 +130,9 @@ class CtcTask(ChecksStores):
         self._optimizer.set_step(step)
         self._optimizer.zero_grad()
         for part in batch.parts:
-            inputs, shown, frames, labels = (t.to(self.device, non_blocking=True) for t in part[:4])
+            inputs, mask, frames, labels = (t.to(self.device, non_blocking=True) for t in part[:4])
             with torch.autocast(self.device.type, torch.bfloat16, self._bf16):
-                scores = self.model(inputs, shown, frames).transpose(0, 1)
+                scores = self.model(inputs, mask, frames).transpose(0, 1)
             # The lengths stay on the host, where the loss reads them.
             outputs = self.model.outputs(part.frames)
             loss = F.ctc_loss(scores, labels, outputs, part.lengths, BLANK, "sum")

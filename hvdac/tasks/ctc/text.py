@@ -14,17 +14,17 @@ BLANK = 0  # a character's label is its place in the vocabulary, plus one
 
 
 def normalised(text: str) -> str:
-    """In lower case, with single spaces. Punctuation is kept."""
+    """Returns the text in lower case, with single spaces. Punctuation is kept."""
     return " ".join(unicodedata.normalize("NFC", text.lower()).split())
 
 
 def frames_needed(text: str) -> int:
-    """A blank has to part a doubled character."""
+    """Returns the fewest outputs that spell the text: a doubled character needs a blank."""
     return len(text) + sum(a == b for a, b in itertools.pairwise(text))
 
 
 def read_vocabulary(path: Path) -> str:
-    """The space is always in it."""
+    """Reads a file with one character on each line. The space is always included."""
     characters = {" "}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if len(character := normalised(line)) > 1:
@@ -37,13 +37,13 @@ def read_vocabulary(path: Path) -> str:
 
 
 def decode(labels: Iterable[int], vocabulary: str) -> str:
-    """Of each frame's likeliest label."""
+    """Turns each frame's likeliest label into text, by greedy CTC decoding."""
     runs = (label for label, _ in itertools.groupby(labels) if label != BLANK)
     return normalised("".join(vocabulary[label - 1] for label in runs))
 
 
 def count_errors(reference: str, heard: str) -> dict[str, tuple[int, int]]:
-    """For `cer` and `wer`: the edits, and the length of the reference."""
+    """Returns the number of edits and the reference's length, for `cer` and for `wer`."""
     aligned: dict[str, jiwer.CharacterOutput | jiwer.WordOutput] = {
         "cer": jiwer.process_characters(reference, heard),
         "wer": jiwer.process_words(reference, heard),

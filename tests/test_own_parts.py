@@ -1,0 +1,225 @@
+"""Codecs, discriminators and losses that a config names."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    MICRO,
+    ROOT,
+    cli,
+    final_digest,
+    final_state,
+    logged,
+    losses,
+    make_store,
+    make_task,
+    mpirun,
+    run,
+    saved,
+    sets,
+    voice,
+)
+
+import hvdac
+from hvdac.scores.signals import SCORES
+
+FSQ = ROOT / "examples/fsq_codec.yaml"
+SMALL_FSQ = sets(model__width=8, phases__reconstruction=1, phases__discriminator=1, compile=False)
+SMALL_FSQ += [*sets(device="cpu", precision="fp32", data__valid_seconds=0.5), "--log-every", 1]
+
+
+def test_the_example_codec_gets_everything_that_dac_gets(store, capsys):
+    assert len((ROOT / "examples/fsq_codec.py").read_text().splitlines()) < 100
+    train = ["train", FSQ, "--train", store, "--valid", store, *SMALL_FSQ, "--batch-size", 5]
+    run(*mpirun(2), "hvdac", *train, "--out", "run", "--steps", 2)
+    assert "from step 2 on 3" in run(*mpirun(3), "hvdac", *train, "--out", "run", "--steps", 4)
+    cli(capsys, *train, "--out", "alone", "--steps", 4)
+    np.testing.assert_allclose(losses("run"), losses("alone"), rtol=5e-3)
+    assert {"loss/envelope", "loss/features"} < logged("run")[-1].keys()
+
+    cli(capsys, *train, "--out", "tuned", "--steps", 2, "--init", "run", "--freeze", "encoder")
+    before, after = final_state("run"), final_state("tuned")
+    for part, is_same in (("encoder", True), ("decoder", False)):
+        key = f"generator/{part}.0.weight"
+        assert np.array_equal(before[key], after[key]) == is_same
+
+    cli(capsys, "features", "tokenize", "run", store, "--out", "codes", "--trust", FSQ)
+    cli(capsys, "decode", "tuned", "codes", "--out", "decoded", "--trust", FSQ)
+    cli(capsys, "reconstruct", "tuned", "decoded", "--out", "again", "--trust", FSQ)
+    assert len(list(Path("again").iterdir())) == 7
+    scores = hvdac.evaluate("tuned", store, metrics=["mel_distance"], trust=FSQ)
+    assert scores["bitrate"] == pytest.approx(125 * 5 * np.log2(7)) and scores["mel_distance"] > 0
+    assert np.array_equal(
+        hvdac.load("run").encode(hvdac.Store(store).audio(3), 16000).codes,
+        hvdac.Store("codes").codes(3),
+    )
+    assert "is no DAC" in cli(capsys, "export", "run", "--out", "w.pth", status=2).err
+    assert "kbit/s" in (cli(capsys, "report", "run") and Path("run/report.html").read_text())
+
+
+def test_a_checkpoint_never_causes_an_import(store, capsys, monkeypatch):
+    Path("code").mkdir()
+    source = (ROOT / "examples/fsq_codec.py").read_text()
+    Path("code/private_codec.py").write_text(source + "open('imported', 'w').close()\n")
+    Path("code/mine.yaml").write_text(FSQ.read_text().replace("fsq_codec", "private_codec"))
+    cli(
+        capsys,
+        "train",
+        "code/mine.yaml",
+        "--train",
+        store,
+        "--out",
+        "run",
+        *SMALL_FSQ,
+        "--steps",
+        1,
+    )
+
+    def forget():
+        Path("imported").unlink()
+        del sys.modules["private_codec"]
+
+    forget()
+    evaluate = "evaluate", "run", store, "--metric", "si_sdr", "--limit", 1
+    for trusted in ("code/mine.yaml", "code/private_codec.py"):
+        cli(capsys, *evaluate, "--trust", trusted)
+        forget()
+    monkeypatch.syspath_prepend("code")  # so that only hvdac's own rule is in the way
+    for command in (evaluate, ("train", MICRO, "--train", store, "--init", "run", "--out", "next")):
+        said = cli(capsys, *command, status=2).err
+        assert "private_codec:FsqCodec" in said and "--trust" in said
+    cli(capsys, "report", "run")
+    assert not Path("imported").exists()
+    cli(capsys, *evaluate, "--trust", "private_codec")
+    forget()
+
+
+def test_a_preset_hands_another_codec_only_the_keys_that_it_has(store, capsys):
+    shutil.copy(ROOT / "examples/fsq_codec.py", "nearby_codec.py")
+    command = "config", "tiny", *sets(model__type="nearby_codec:FsqCodec")
+    printed = cli(capsys, *command).out
+    assert "levels: 7" in printed and "encoder_dim" not in printed and "commitment" not in printed
+    assert "model.width?" in cli(capsys, *command, *sets(model__widht=4), status=2).err
+    said = cli(capsys, "train", *command[1:], "--train", store, "--out", "run", status=2).err
+    assert "codebooks.revive_after to null" in said
+
+
+def test_the_extra_losses_are_what_they_say_and_have_their_weights(store):
+    task = make_task(store, "loss.stft=2", "loss.waveform=3", "quantizer_dropout=0")
+    batch = task.batch(0)
+    real = batch["audio"].numpy()[:, 0]
+    padded = torch.nn.functional.pad(batch["audio"], (0, 20))
+    fake = task.generator(padded, {}).audio.detach().numpy()[:, 0, : real.shape[1]]
+    found = {k: float(v.total) for k, v in task.train_batch(0, batch).items()}
+    distances = [SCORES["stft_distance"](*pair, 16000) for pair in zip(fake, real, strict=True)]
+    assert found["loss/stft"] == pytest.approx(np.mean(distances), rel=1e-4)
+    assert found["loss/waveform"] == pytest.approx(np.abs(fake - real).mean(), rel=1e-4)
+    plain = make_task(store, "quantizer_dropout=0")
+    without = {k: float(v.total) for k, v in plain.train_batch(0, batch).items()}
+    extra = 2 * found["loss/stft"] + 3 * found["loss/waveform"]
+    assert found["loss"] == pytest.approx(without["loss"] + extra, rel=1e-4)
+    assert found["gradient_norm/generator"] != without["gradient_norm/generator"]
+
+
+def test_a_loss_knows_where_each_excerpt_came_from(store, corpus):
+    other = make_store("other", corpus / "high")
+    located = {"where": {"type": "own_parts:Located", "weight": 0}}
+    stores = {"train": [other, store], "out": "run", "data": {"shift_phase": False}}
+    hvdac.train(MICRO, **stores, loss=located, steps=3, micro_batch=3)
+    assert [line["loss/where"] for line in logged("run")] == pytest.approx([0] * 3, abs=1e-5)
+
+
+EVERYTHING = sets(
+    model__type="own_parts:Noisy",
+    discriminator__stft="{fft_sizes: [128, 64], channels: 4}",
+    discriminator__plain__type="own_parts:Plain",
+    loss__teacher="{type: 'own_parts:Distilled', weight: 1}",
+    average=0.9,
+    keep=9,
+)
+
+
+def test_ranks_and_micro_batches_do_not_change_what_a_users_parts_learn(store, capsys):
+    train = ["train", MICRO, "--train", store, "--valid", store, *EVERYTHING, "--steps", 3]
+    cli(capsys, *train, "--out", "one")
+    run(*mpirun(3), "hvdac", *train, "--out", "three", "--micro-batch", 1)
+    for key, value in logged("one")[-1].items():
+        if key.startswith(("loss", "gradient_norm", "valid/mel")):
+            assert logged("three")[-1][key] == pytest.approx(value, rel=5e-3), key
+    start, end = final_state("one", "0"), final_state("one")
+    for key in ("losses/named_teacher.head.weight", "discriminator/named_plain.first.weight"):
+        assert not np.array_equal(start[key], end[key])
+    assert not any("teacher.teacher" in key for key in end)
+    cli(capsys, *train, "--out", "bf16", "--precision", "bf16")
+    assert losses("bf16") != losses("one")
+    np.testing.assert_allclose(losses("bf16"), losses("one"), rtol=0.1)
+
+
+def test_buffers_and_dropout_resume_exactly_on_several_ranks(store):
+    train = ["hvdac", "train", MICRO, "--train", store, "--save-every", 1, "--steps", 3]
+    train += sets(model__type="own_parts:Stateful", average=0.5, keep=9)
+    run(*mpirun(2), *train, "--out", "whole")
+    shutil.copytree("whole", "broken")
+    for later in saved("broken")[2:]:
+        later.path.unlink()
+    assert "from step 1" in run(*mpirun(2), *train, "--out", "broken")
+    assert final_digest("broken") == final_digest("whole")
+    encoder, state = hvdac.load("whole", trust="own_parts").module.encoder, final_state("whole")
+    assert encoder[1].num_batches_tracked == 3
+    ema = state["generator_adamw/average/encoder.3.weight"]
+    np.testing.assert_array_equal(encoder[4].weight.detach(), ema)
+
+
+def test_a_dac_with_a_changed_layer_starts_from_the_weights_that_fit(store, weights, capsys):
+    train = ["train", MICRO, "--train", store, "--out", "run", "--init", weights, "--steps", 1]
+    train += sets(model__type="own_parts:Changed", phases__discriminator=0)
+    assert "--partial-init" in cli(capsys, *train, status=2).err
+    said = cli(capsys, *train, "--partial-init").err
+    assert "random values: decoder.model.3.0." in said and "left out: decoder.model.3." in said
+    codec = hvdac.load("run")
+    assert codec.module.receptive_field() is None
+    assert codec.decode(codec.encode(voice(0.3), 16000)).shape == (4800,)
+    assert "other layers than a DAC" in cli(capsys, "export", "run", "--out", "w", status=2).err
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["loss.waveform=1", "discriminator.plain.type=own_parts:Plain", "model.type=own_parts:Short"],
+)
+def test_a_resume_cannot_gain_a_part(store, capsys, change):
+    train = "train", MICRO, "--train", store, "--out", "run", "--steps", 1
+    cli(capsys, *train)
+    assert "holds a different run" in cli(capsys, *train, "--set", change, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("loss.own={type: 'own_parts:Scalar', weight: 1}", r"loss own.*shape \[4\], and not \[\]"),
+        ("model.type=own_parts:Short", r"Short.decode must have the shape"),
+        ("model.type=own_parts:Undeclared", r"power.*loss_weights"),
+        ("discriminator.own.type=own_parts:ScoresOnly", r"ScoresOnly.forward must return scores"),
+        ("freeze=[encode]", "the parts of DAC are: encoder, quantizer, decoder"),
+        ("freeze=[encoder, quantizer, decoder]", "nothing to learn"),
+    ],
+)
+def test_a_slip_in_a_users_module_is_named(store, change, message):
+    with pytest.raises(hvdac.UserError, match=message):
+        task = make_task(store, change)
+        task.evaluate()
+        task.train_batch(0, task.batch(0))
+
+
+def test_the_manuals_loss_trains_as_it_is_written(store, capsys):
+    page = (ROOT / "docs/extending.md").read_text()
+    module, config = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "yaml"))
+    assert len((module + config).splitlines()) < 20
+    Path("my_loss.py").write_text(module)
+    Path("mine.yaml").write_text(config.replace("base: tiny", f"base: {MICRO}"))
+    cli(capsys, "train", "mine.yaml", "--train", store, "--out", "run", "--steps", 1)
+    assert json.loads(cli(capsys, "status", "run", "--json").out)["metrics"]["loss/emphasis"] > 0
