@@ -6,7 +6,9 @@ from setuptools import find_packages, setup
 here = Path(__file__).parent
 extras = {
     "jax": ["jax"],  # for examples/
+    "parquet": ["pyarrow>=17"],
     "pesq": ["pesq"],
+    "s3": ["s3fs"],  # which brings fsspec
     "transformers": ["transformers>=5"],
     "visqol": ["visqol-python[accel]>=3.8"],
 }
@@ -51,8 +53,10 @@ setup(
         **extras,
         "test": [
             *(package for extra in extras.values() for package in extra),
+            "datasets",  # this, lhotse and webdataset write corpora for the tests to read
             "hypothesis",
             "import-linter",
+            "lhotse",
             "mypy",
             "pytest",
             "pytest-xdist",
@@ -60,6 +64,7 @@ setup(
             "types-psutil",
             "types-PyYAML",
             "types-tabulate",
+            "webdataset",
         ],
     },
 )

@@ -7,8 +7,9 @@ import numpy as np
 import soundfile
 
 from hvdac import Store, UserError
-from hvdac.data.corpus import is_held_out, list_corpus
+from hvdac.data.corpus import list_corpus
 from hvdac.data.recipe import Group, Recipe
+from hvdac.data.selection import split_point
 
 RATE = 16000
 
@@ -29,7 +30,7 @@ def fraction(folder: Path) -> None:
     """Prints the smallest validation fraction that holds some files out, or 0 if none does."""
     entries = list_corpus(Recipe(RATE, {"audio": Group(["."])}), folder)
     entries = [entry for entry in entries if entry.claimed and entry.size > 0]
-    counts = {f: sum(is_held_out(entry, f) for entry in entries) for f in (0.03, 0.1, 0.3)}
+    counts = {f: sum(split_point(entry) < f for entry in entries) for f in (0.03, 0.1, 0.3)}
     print(next((f for f, count in counts.items() if 3 <= count <= len(entries) / 2), 0))
 
 

@@ -211,6 +211,11 @@ def test_every_public_file_that_a_decoder_reads_has_the_right_length(shared):
     assert checked == 58
 
 
+def test_no_public_file_crashes_an_extraction(shared):
+    store = Store(make_store("store", shared / "formats"))
+    assert len(store) >= 58 and all(notes("store", "skipped").values())
+
+
 def test_all_the_real_audio_goes_in(shared, capsys):
     folders = [shared / "audio" / name for name in ("digits", "music", "sounds", "speech", "valid")]
     cli(capsys, "features", "extract", *folders, "--sample-rate", 16000, "--out", "s", "--strict")

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, cli, logged, spell
 
 from hvdac import Store
-from hvdac.data import store
+from hvdac.data import folder
 from hvdac.engine import checkpoints
 
 VERSIONS = sorted((ROOT / "tests/formats").glob("v*"))
@@ -23,7 +23,7 @@ def version(request):
 
 
 def test_the_current_formats_have_a_fixture():
-    assert f"v{max(store.FORMAT, checkpoints.FORMAT)}" in [path.name for path in VERSIONS]
+    assert f"v{max(folder.FORMAT, checkpoints.FORMAT)}" in [path.name for path in VERSIONS]
 
 
 def test_stores_open_whole(version, capsys):
@@ -36,6 +36,15 @@ def test_stores_open_whole(version, capsys):
     np.testing.assert_allclose(Store("store").audio(1), spell("cad b", 1), atol=2**-15)
     assert Store("store").mel(1)[5].tolist() == expected["mel"]
     assert Store("codes").codes(1)[100].tolist() == expected["codes"]
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:], ids=lambda path: path.name, indirect=True)
+def test_channels_columns_and_earlier_contents_from_format_2_on(version):
+    store, left = Store("store"), spell("da", 2)
+    np.testing.assert_allclose(store.audio(2, mono=False), [left, left[::-1]], atol=2**-15)
+    for name in ("store", "codes"):
+        assert list(Store(name).column("speaker")) == ["000", "001", "002", "003"]
+    assert len(Store("store", digest=store.header["earlier"][0]["digest"])) == 3
 
 
 @pytest.mark.parametrize("task", ["codec", "ctc"])

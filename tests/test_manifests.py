@@ -109,13 +109,13 @@ def test_kaldi():
         ("wav.scp", "a audio/été.wav\nb touch sprung |\n", "wav.scp, line 2: .* shell pipe"),
         ("wav.scp", "a x.wav\na y.wav\n", "line 2: the id 'a' is on line 1"),
         ("m.jsonl", json_lines() + '{"audio_filepath": ', "line 3: .* not a JSON object"),
-        ("m.jsonl", '{"wav": "a.wav"}', "line 1: no audio_filepath"),
+        ("m.jsonl", '{"clip": "a.wav"}', "line 1: no audio_filepath"),
         ("m.jsonl", json_lines(offset=-1), "line 1: offset is -1"),
         ("m.json", '[{"audio_filepath": "a.wav"}]', "one JSON list"),
         ("m.csv", "path,text\na.wav,one, two\n", "line 2: 3 cells under 2"),
         ("m.csv", 'path,text\na.wav,x\nb.wav,"open\nc.wav,y\n', "line 3: unbalanced"),
         ("m.csv", 'path,duration\na.wav,"1,234"\n', "line 2: duration is '1,234'"),
-        ("m.csv", "file,text\naudio/été.wav,x\n", "line 1: .* `path` column"),
+        ("m.csv", "clip,text\naudio/été.wav,x\n", "line 1: .* `path` column"),
         ("m.csv", table().encode("cp1252"), "line 3: .* Save the file as UTF-8"),
         ("m.csv", "path\n", "lists no recordings"),
     ],
@@ -156,6 +156,6 @@ def test_any_table_reads_back(rows, delimiter, encoding, ending):
 def test_no_text_crashes_the_reader(name, pieces):
     Path(name).write_text("".join(pieces))
     try:
-        assert all(row.path and row.line > 0 for row in read_manifest(Path(name)))
+        assert all(row.line > 0 for row in read_manifest(Path(name)))
     except UserError as error:
         assert name in str(error)

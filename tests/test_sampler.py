@@ -12,7 +12,8 @@ from support import make_store, voice, write
 
 from hvdac import Store, UserError
 from hvdac.data.loudness import Weighting, level, loudness
-from hvdac.data.sampler import Clips, Excerpts, Mix, Sampling
+from hvdac.data.mix import Mix
+from hvdac.data.sampler import Clips, Excerpts, Sampling
 from hvdac.data.spectra import shift_phase
 from hvdac.engine.prefetch import prefetched
 

@@ -28,7 +28,7 @@ from support import (
 
 from hvdac import Store, UserError
 from hvdac.data import corpus as listing
-from hvdac.data import store as reader
+from hvdac.data import reader
 from hvdac.data.recipe import Recipe, groups_of
 from hvdac.util.settings import parse, read_yaml
 
@@ -204,7 +204,7 @@ def test_info(store, capsys):
     assert found["groups"]["high"]["seconds"] == pytest.approx(3)
     assert -25 < found["groups"]["low"]["loudness"]["median"] < -15
     copy = shutil.copytree(store, Path("later"))
-    (copy / "store.json").write_text('{"format": 2}')
+    (copy / "store.json").write_text('{"format": 3}')
     assert "Upgrade hvdac" in cli(capsys, "features", "info", copy, status=2).err
 
 

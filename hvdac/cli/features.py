@@ -7,9 +7,6 @@ from typing import Any
 import click
 
 from hvdac.cli.options import COUNT, PATH, as_json
-from hvdac.cluster.launcher import joined
-from hvdac.util.console import Progress, say
-from hvdac.util.errors import UserError
 
 
 @click.group()
@@ -17,29 +14,63 @@ def features() -> None:
     """Make, inspect, check and copy feature stores."""
 
 
+def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict:
+    if wrong := [text for text in given if "=" not in text]:
+        raise click.BadParameter(f"{wrong[0]!r} is not ROLE=NAME, as in text=caption.")
+    return dict(text.split("=", 1) for text in given)
+
+
 @features.command()
 @click.argument("sources", nargs=-1, type=PATH)
 @click.option("--out", required=True, type=PATH, help="The store's folder.")
-@click.option("--sample-rate", type=int, help="In Hz: the rate of the model to train.")
-@click.option("--recipe", type=PATH, help="A YAML file of groups and settings, for SOURCES.")
-@click.option("--root", type=PATH, help="Where a recipe's sources are.  [default: beside it]")
+@click.option("--sample-rate", type=int, help="The rate of the model to train, in Hz.")
+@click.option("--recipe", type=PATH, help="A YAML file of groups and settings, instead of SOURCES.")
+@click.option(
+    "--root",
+    type=PATH,
+    help="The folder that a recipe's sources, or a manifest's paths, are relative to.",
+)
 @click.option(
     "--channels",
-    type=click.Choice(["mix", "split"]),
-    help="Average a file's channels, or keep each as a recording.  [default: mix]",
+    type=click.Choice(["mix", "split", "keep"]),
+    help="Average a file's channels, make a recording of each, or store them together.  "
+    "[default: mix]",
 )
-@click.option("--mel", type=COUNT, help="Add log-mel frames of this many bands.")
+@click.option("--mel", type=COUNT, help="Also store log-mel frames, with this many bands.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="ROLE=NAME",
+    callback=_roles,
+    help="Name the column that holds the path, text, start or end.",
+)
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="CONDITION",
+    help='Take only the recordings that meet it, as in "duration >= 3 and language = en".',
+)
+@click.option("--max-hours", type=float, help="Take at most this many hours from each group.")
 @click.option("--valid-fraction", type=float, help="Put this share of the files in OUT-valid.")
+@click.option(
+    "--split-by",
+    metavar="COLUMN",
+    help="Keep each value of this column, such as a speaker, on one side of that split.",
+)
 @click.option("--limit", type=COUNT, help="Take only this many recordings, for a trial.")
-@click.option("--strict", is_flag=True, help="Fail on a file that would be skipped.")
+@click.option("--strict", is_flag=True, help="Fail where audio would be skipped or left out.")
+@click.option("--append", is_flag=True, help="Add new or changed files to a finished store.")
 @click.option("--overwrite", is_flag=True, help="Replace a store of other sources or settings.")
-@click.option("--workers", type=COUNT, help="Processes, without mpirun.  [default: cores + 1]")
+@click.option(
+    "--workers", type=COUNT, help="The number of processes, without mpirun.  [default: cores + 1]"
+)
 def extract(sources: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Decode and resample SOURCES into a store.
 
-    Each source is one group: a folder, an audio file, or a manifest (JSON Lines, CSV, TSV, a list
-    of paths, or Kaldi's wav.scp). Under mpirun the work spreads over the ranks. If it is killed,
-    the same command carries on.
+    Each source becomes one group. It is a folder, an audio file, an archive (tar, zip or Parquet),
+    or a manifest (JSON Lines, CSV, TSV, a list of paths, Lhotse's cuts or Kaldi's wav.scp). Under
+    mpirun the work spreads over the ranks. If it is killed, the same command carries on.
     """
     from hvdac.workflows.extract import extract
 
@@ -62,35 +93,20 @@ def info(store: Path, as_json: bool) -> None:
 @click.argument("store", type=PATH)
 def verify(store: Path) -> None:
     """Check every file of a store against its checksum."""
-    from hvdac.data.store import damaged, file_problem, read_header
+    from hvdac.workflows.stores import verify
 
-    files = read_header(store)["files"]
-    problems = []
-    with Progress("files", len(files)) as bar:
-        for name, expected in files.items():
-            problems.append(file_problem(store, name, expected, True))
-            bar.update(len(problems))
-    if any(problems):
-        raise damaged(store, "; ".join(filter(None, problems)))
-    say(f"{store} is intact: {len(files)} files checked.")
+    verify(store)
 
 
 @features.command()
-@click.argument("store", type=PATH)
-@click.argument("destination", type=PATH)
-def stage(store: Path, destination: Path) -> None:
-    """Copy STORE, so that DESTINATION is the same store; under mpirun, once on each node.
+@click.argument("store")
+@click.argument("destination")
+def stage(store: str, destination: str) -> None:
+    """Make DESTINATION a copy of STORE. Either may be a URL, such as s3://bucket/corpus.
 
-    Files that are already there and intact are left alone.
+    Files that are already there and intact are left alone. Under mpirun, it copies once on each
+    node.
     """
-    from hvdac.data.stage import stage as copy
-    from hvdac.data.store import read_header
+    from hvdac.workflows.stores import stage
 
-    with joined(horovod=False) as cluster:
-        if store.resolve() == destination.resolve():
-            raise UserError(f"{destination} is the store itself. Give another folder.")
-        if cluster.local_rank == 0:
-            total = len(read_header(store)["files"])
-            with Progress("files", total) as bar:
-                copied = copy(store, destination, bar.update)
-            say(f"{destination}: copied {copied} files; {total - copied} were already there.")
+    stage(store, destination)

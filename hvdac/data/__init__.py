@@ -1,1 +1,1 @@
-"""Corpora, feature stores and sampling, in NumPy alone."""
+"""Reads corpora, writes and reads stores, and samples training excerpts, without torch."""

@@ -1,8 +1,10 @@
-"""The life of a store's folder: begun, carried on after a kill, and finished."""
+"""Builds a store in its folder: begins it, carries on after an interruption, and finishes it."""
 
+import itertools
 import json
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,52 +13,41 @@ import h5py
 import numpy as np
 import xxhash
 
-from hvdac.data.recipe import printable
-from hvdac.data.spectra import LogMel
-from hvdac.data.store import (
+from hvdac.data.chunks import locate_chunk_map
+from hvdac.data.folder import (
     FORMAT,
     HEADER,
     INDEX,
     UNFINISHED,
-    Store,
     damaged,
     file_problem,
     read_header,
     shard_name,
 )
-from hvdac.data.writer import Column, new_hdf5
+from hvdac.data.index import COLUMNS, NOTES, IndexWriter, notes_of
+from hvdac.data.spectra import LogMel
+from hvdac.data.store import Store
+from hvdac.data.writer import mel_sums_of, new_hdf5
 from hvdac.util.errors import UserError
-from hvdac.util.files import checksum, remove_partials, write_json, writing
+from hvdac.util.files import atomic, checksum, remove_partials, write_json, writing
 
-_TEXT = h5py.string_dtype()
-COLUMNS = {
-    "id": _TEXT,
-    "path": _TEXT,
-    "text": _TEXT,
-    "group": np.int32,
-    "shard": np.int32,
-    "start": np.int64,
-    "length": np.int64,
-    "loudness": np.float32,
-    "offset": np.float64,
-    "channel": np.int16,
-    "source_rate": np.int32,
-    "source_channels": np.int16,
-}
-_FEATURE_COLUMNS: dict[str, dict[str, Any]] = {
-    "mel": {"mel_start": np.int64, "mel_length": np.int64},
-    "codes": {"codes_start": np.int64, "codes_length": np.int64, "gain": np.float32},
-}
+__all__ = ["COLUMNS", "Job", "StoreBuild", "check_strict"]
+
+LEFT_OUT = "left out: "  # begins a warning that a part of a file's audio is not in the store
+BATCH = 4096  # rows of the index that are in memory at once
 _CHANGES = {
     "sources": "files were added, removed or changed",
     "codes": "the model or the levelling differs",
 }
-_NOTES = ("skipped", "warnings")
+_EMPTY_RECEIPT = {"skipped": [], "warnings": [], "not_audio": 0, "filtered": 0, "mel_sums": 0}
 
 
 @dataclass(frozen=True)
 class Job:
-    """One shard's work. It counts as done once its receipt is written."""
+    """The work of writing one shard. It counts as done once its receipt is written.
+
+    A receipt's first line is a JSON summary, and each further line is a row of the index.
+    """
 
     store: Path
     number: int
@@ -70,140 +61,230 @@ class Job:
         return self.store / UNFINISHED / f"{self.number:05}.json"
 
     def key(self) -> str:
-        """A digest of all that decides the shard's content."""
+        """Returns a digest of everything that decides the shard's contents."""
         raise NotImplementedError
 
-    def write_receipt(self, rows: list[dict[str, Any]], **more: Any) -> None:
-        file = {"bytes": self.path.stat().st_size, "checksum": checksum(self.path)}
-        empty = {"skipped": [], "warnings": [], "not_audio": 0, "mel_sums": 0}
-        write_json(self.receipt, {"key": self.key(), "file": file, "rows": rows} | empty | more)
+    def write_receipt(self, rows: Iterable[dict[str, Any]], **more: Any) -> None:
+        """Records the finished shard's checksum and rows, and `more` in the summary."""
+        summary = {"key": self.key(), "file": _file_facts(self.path)} | _EMPTY_RECEIPT | more
+        with atomic(self.receipt) as temporary, temporary.open("w") as file:
+            file.writelines(json.dumps(line) + "\n" for line in itertools.chain([summary], rows))
+
+    def summary(self) -> dict[str, Any]:
+        with self.receipt.open() as file:
+            return dict(json.loads(file.readline()))
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        with self.receipt.open() as file:
+            yield from map(json.loads, itertools.islice(file, 1, None))
 
 
 class StoreBuild:
-    """One process uses it, holding the folder's lock; any process may do its jobs.
+    """A store in the making. One process uses it, holding the folder's lock; any may do its jobs.
 
     `request` has the header's settings, and `sources`, a fingerprint of what the store is made of.
+    `room` limits the samples that each group may get.
     """
 
-    def __init__(self, store: Path, request: dict[str, Any], jobs: Sequence[Any]) -> None:
-        self.store, self._request, self.jobs = store, request, jobs
-        self._keys = [job.key() for job in jobs]
-        self._plan = store / UNFINISHED / "request.json"
+    def __init__(
+        self,
+        store: Path,
+        request: dict[str, Any],
+        jobs: Sequence[Any],
+        room: Mapping[str, int] | None = None,
+    ) -> None:
+        self.store, self.request, self.jobs = store, request, jobs
+        self.known_sources: set[str] = set()  # those that are known to have usable audio
+        self._room = room
+        self._request_file = store / UNFINISHED / "request.json"
 
     def is_finished(self, overwrite: bool) -> bool:
-        """Whether the folder holds this very store. Unless `overwrite`, refuses any other."""
+        """Tells whether the folder holds this very store. Refuses any other, unless `overwrite`."""
         try:
             if (self.store / HEADER).exists():
                 header = read_header(self.store)
                 self._compare(header.get("request", {}), "a store")
-                for name, expected in header["files"].items():
-                    if problem := file_problem(self.store, name, expected, overwrite):
-                        raise damaged(self.store, problem)
+                self._check_files(header, overwrite)
                 shutil.rmtree(self.store / UNFINISHED, ignore_errors=True)
-                with Store(self.store) as store:  # a skipped file may have been mended unseen
-                    return not (overwrite and len(store.column("skipped/path")))
-            if self._plan.exists():
-                self._compare(json.loads(self._plan.read_bytes()), "an unfinished store")
+                with Store(self.store) as store:  # a skipped file may have been mended since
+                    return not (overwrite and notes_of(store, "skipped"))
+            if self._request_file.exists():
+                earlier = json.loads(self._request_file.read_bytes())
+                if earlier.pop("format", 1) == FORMAT:  # receipts of format 1 are of no use
+                    self._compare(earlier, "an unfinished store")
         except UserError:
             if not overwrite:
                 raise
         return False
 
     def begin(self, retry_skipped: bool = False) -> list[Any]:
-        """Makes the folder an unfinished store, and returns the jobs that are still to do."""
+        """Clears the folder of all but finished shards, and returns the jobs that remain."""
         with writing(self.store):
-            write_json(self._plan, self._request)
-            (self.store / HEADER).unlink(missing_ok=True)
+            write_json(self._request_file, self.request | {"format": FORMAT})
+            kept = self._make_way()
             remove_partials(self.store)
-            todo = [job for job in self.jobs if not self._is_done(job, retry_skipped)]
-            for job in todo:
-                job.receipt.unlink(missing_ok=True)
-            kept = {job.path for job in self.jobs} - {job.path for job in todo}
-            for stale in set(self.store.glob("shard-*.h5")) - kept:
-                stale.unlink()
+            todo = []
+            for job in self.jobs:
+                if self._is_done(job, retry_skipped):
+                    kept.add(job.path.name)
+                else:
+                    job.receipt.unlink(missing_ok=True)
+                    todo.append(job)
+            self._remove_files_but(kept)
         return todo
 
     def finish(self, strict: bool = False) -> None:
-        """Joins the receipts into the index."""
-        with new_hdf5(self.store / INDEX) as file:
-            header = self._write_index(file, strict)
-        index = self.store / INDEX
-        header["files"][INDEX] = {"bytes": index.stat().st_size, "checksum": checksum(index)}
+        """Joins the receipts into the index, and writes the header, which makes it a store."""
+        header = self._first_header()
+        with new_hdf5(self.store / header["index"]) as file:
+            index = IndexWriter(file, mel=bool(header["mel"]), codes=bool(header["codes"]))
+            self._fill(index, header, strict)
+            index.flush()
+        header["files"][header["index"]] = _file_facts(self.store / header["index"])
         write_json(self.store / HEADER, header)
-        shutil.rmtree(self.store / UNFINISHED)
+        self._clean_up(header)
 
-    def _compare(self, earlier: dict[str, Any], what: str) -> None:
-        changes = [
-            _CHANGES.get(key, f"{key} was {earlier.get(key)} and is now {value}")
-            for key, value in self._request.items()
-            if earlier.get(key) != value
-        ]
-        if changes:
-            raise UserError(
-                f"{self.store} holds {what} of other sources or settings: {'; '.join(changes)}. "
-                "Choose another --out, or add --overwrite."
-            )
+    def _make_way(self) -> set[str]:
+        """Makes the folder an unfinished store, and returns the names of the files to keep."""
+        (self.store / HEADER).unlink(missing_ok=True)
+        return set()
 
-    def _is_done(self, job: Job, retry_skipped: bool) -> bool:
-        if not job.receipt.exists():
-            return False
-        receipt = json.loads(job.receipt.read_bytes())
-        if retry_skipped and receipt["skipped"]:
-            return False
-        whole = not file_problem(self.store, shard_name(job.number), receipt["file"], False)
-        return bool(whole and receipt["key"] == self._keys[job.number])
+    def _first_header(self) -> dict[str, Any]:
+        """Returns the header that `_fill` completes."""
+        settings = {key: self.request[key] for key in ("sample_rate", "channels", "codes", "mel")}
+        empty = {"groups": {}, "not_audio": 0, "filtered": 0, "earlier": [], "files": {}}
+        return {"format": FORMAT, **settings, "index": INDEX, **empty, "request": self.request}
 
-    def _write_index(self, file: h5py.File, strict: bool) -> dict[str, Any]:
-        request, kinds = self._request, dict(COLUMNS)
-        for feature, more in _FEATURE_COLUMNS.items():
-            kinds |= more if request[feature] else {}
-        kinds |= {f"{note}/{part}": _TEXT for note in _NOTES for part in ("path", "reason")}
-        columns = {name: Column(file, name, kind, 1024) for name, kind in kinds.items()}
-        groups: dict[str, int] = {}
-        files, digest = {}, xxhash.xxh3_128(str(request["sample_rate"]).encode())
-        mel_sums, mel_count, not_audio = np.zeros((2, request["mel"] or 0)), 0, 0
+    def _add_earlier(self, index: IndexWriter, digest: xxhash.xxh3_128) -> np.ndarray:
+        """Adds the rows that precede the jobs' own, and returns their `mel_sums`."""
+        digest.update(str(self.request["sample_rate"]).encode())
+        return np.zeros((2, self.request["mel"] or 0))
+
+    def _fill(self, index: IndexWriter, header: dict[str, Any], strict: bool) -> None:
+        digest = xxhash.xxh3_128()
+        mel_sums = self._add_earlier(index, digest)
         for job in self.jobs:
-            receipt = json.loads(job.receipt.read_bytes())
-            if strict and receipt["skipped"]:
-                raise strict_error(*receipt["skipped"][0])
-            files[shard_name(job.number)] = receipt["file"]
-            not_audio += receipt["not_audio"]
-            mel_sums += receipt["mel_sums"]
-            for row in receipt["rows"]:
-                mel_count += row.get("mel_length", 0)
-                row.update(shard=job.number, group=groups.setdefault(row["group"], len(groups)))
-                # Neither paths nor shards: a store made again from a moved corpus is the same.
-                content = row["group"], row["length"], row["digest"], row["text"]
-                digest.update(json.dumps(content).encode())
-            for name, column in columns.items():
-                note, _, part = name.partition("/")
-                if part:
-                    values = [pair[part == "reason"] for pair in receipt[note]]
-                else:
-                    values = [row[name] for row in receipt["rows"]]
-                column.append([printable(v) for v in values] if kinds[name] is _TEXT else values)
-        for column in columns.values():
-            column.flush()
-        if not groups:
-            raise UserError(f"No file for {self.store} is usable. Change --valid-fraction.")
-        return {
-            "format": FORMAT,
-            **{key: request[key] for key in ("sample_rate", "channels", "codes")},
-            "groups": {name: request["groups"][name] for name in groups},
-            "mel": request["mel"] and _mel_header(request, mel_sums, mel_count),
-            "not_audio": not_audio,
+            summary = job.summary()
+            if strict:
+                check_strict(summary["skipped"], summary["warnings"])
+            for kind in NOTES:
+                index.add_notes(kind, summary[kind])
+            header["not_audio"] += summary["not_audio"]
+            header["filtered"] += summary["filtered"]
+        numbers = {name: number for number, name in enumerate(header["groups"])}
+        for job, rows in self.kept_rows():
+            summary, mel_end = job.summary(), 0
+            while batch := list(itertools.islice(rows, BATCH)):
+                for row in batch:
+                    row["group"] = numbers.setdefault(row["group"], len(numbers))
+                    row["shard"] = job.number
+                    digest.update(_content(row))
+                index.add({name: [row[name] for row in batch] for name in index.kinds})
+                mel_end = batch[-1].get("mel_start", 0) + batch[-1].get("mel_length", 0)
+            header["files"][job.path.name] = summary["file"]
+            mel_sums += summary["mel_sums"]
+            if mel_end and self._room:  # the shard's last recordings may have found no room
+                with h5py.File(job.path, "r", locking=False) as file:
+                    for start in range(mel_end, len(file["mel"]), BATCH):
+                        mel_sums -= mel_sums_of(file["mel"][start : start + BATCH])
+        if not numbers:
+            raise UserError(self._why_empty())
+        weights = header["groups"] | self.request["groups"]
+        header |= {
+            "groups": {name: weights[name] for name in numbers},
+            "spans": index.spans,
+            "columns": list(index.metadata_names),
             "digest": digest.hexdigest(),
-            "request": self._request,
-            "files": files,
+            "mel": self.request["mel"] and _mel_header(self.request, mel_sums, index.mel_frames),
         }
 
+    def kept_rows(self) -> Iterator[tuple[Job, Iterator[dict[str, Any]]]]:
+        """Yields each job that gives the store a recording, with those of its rows that fit."""
+        used: Counter[str] = Counter()
 
-def strict_error(path: str, reason: str) -> UserError:
-    return UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
+        def fits(row: dict[str, Any]) -> bool:
+            if self._room is None:
+                return True
+            room, before = self._room[row["group"]], used[row["group"]]
+            used[row["group"]] += row["length"]
+            return bool(before + row["length"] <= room or before == 0 < room)
+
+        for job in self.jobs:
+            rows = filter(fits, job.rows())
+            if first := next(rows, None):
+                yield job, itertools.chain([first], rows)
+
+    def _why_empty(self) -> str:
+        cures = []
+        if self.request.get("where"):
+            cures.append("loosen --where")
+        if self.request.get("valid_fraction"):
+            cures.append("change --valid-fraction")
+        cure = ", or ".join(cures or ["check the sources"]).capitalize()
+        return f"No recording is left for {self.store}. {cure}, and add --overwrite."
+
+    def _compare(self, earlier: dict[str, Any], what: str, ignored: Iterable[str] = ()) -> None:
+        changes = [
+            _CHANGES.get(key, f"{key} was {earlier.get(key)} and is now {self.request.get(key)}")
+            for key in self.request | earlier
+            if earlier.get(key) != self.request.get(key) and key not in ignored
+        ]
+        if changes:
+            cure = "Choose another --out, or add --overwrite to replace it."
+            if what == "a store" and not self.request["codes"] and not ignored:
+                cure += " --append adds new or changed sources to it."
+            raise UserError(
+                f"{self.store} holds {what} of other sources or settings: {'; '.join(changes)}. "
+                + cure
+            )
+
+    def _check_files(self, header: dict[str, Any], thorough: bool) -> None:
+        for name, expected in header["files"].items():
+            if problem := file_problem(self.store, name, expected, thorough):
+                raise damaged(self.store, problem)
+
+    def _is_done(self, job: Job, retry_skipped: bool) -> bool:
+        try:
+            summary = job.summary()
+        except (FileNotFoundError, ValueError):
+            return False
+        if summary.get("provisional") or (retry_skipped and summary["skipped"]):
+            return False
+        is_whole = not file_problem(self.store, job.path.name, summary["file"], False)
+        return bool(is_whole and summary["key"] == job.key())
+
+    def _remove_files_but(self, kept: Iterable[str]) -> None:
+        found = {
+            path.name for kind in ("shard", "index") for path in self.store.glob(f"{kind}-*.h5")
+        }
+        for name in found.difference(kept):
+            (self.store / name).unlink()
+
+    def _clean_up(self, header: dict[str, Any]) -> None:
+        self._remove_files_but(header["files"])  # a shard that gave no recording is not listed
+        shutil.rmtree(self.store / UNFINISHED)
 
 
-def _mel_header(request: dict[str, Any], sums: np.ndarray, count: int) -> dict[str, Any]:
-    mean, squares = sums / count
+def check_strict(skipped: Iterable[Sequence[str]], warnings: Iterable[Sequence[str]]) -> None:
+    """Raises the error of --strict for the first (path, reason) that tells of audio left out."""
+    partial = (note for note in warnings if note[1].startswith(LEFT_OUT))
+    for path, reason in itertools.chain(skipped, partial):
+        raise UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
+
+
+def _content(row: dict[str, Any]) -> bytes:
+    """Leaves out paths and shards, so that a store made again from a moved corpus is the same."""
+    content = [row["group"], row["length"], row["digest"], row["text"]]
+    return json.dumps(content).encode()
+
+
+def _file_facts(path: Path) -> dict[str, Any]:
+    size = path.stat().st_size
+    return {"bytes": size, "checksum": checksum(path), "chunk_map": locate_chunk_map(path)}
+
+
+def _mel_header(request: dict[str, Any], sums: np.ndarray, frames: int) -> dict[str, Any]:
+    mean, squares = sums / frames
     shape = LogMel(request["sample_rate"], request["mel"])
     return {
         "bands": request["mel"],

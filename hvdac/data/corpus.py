@@ -1,117 +1,310 @@
-"""Lists a recipe's recordings, without decoding any."""
+"""Lists a recipe's files, segments and archives, without decoding any."""
 
-import hashlib
 import itertools
+import json
 import os
+import re
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
-from hvdac.data.manifests import Listed, read_manifest
+from hvdac.data import lhotse
+from hvdac.data.archives import Damaged
+from hvdac.data.columns import Columns, Listed
+from hvdac.data.entries import AUDIO, CLUTTER, MANIFESTS, Entry, is_archive, suffix_of
+from hvdac.data.manifests import is_fairseq, read_manifest
+from hvdac.data.members import Members, is_table
 from hvdac.data.recipe import Recipe
-from hvdac.util.errors import UserError
+from hvdac.data.selection import Selection, selection_of
+from hvdac.util.errors import PassingFault, UserError
+from hvdac.util.files import raise_if_passing
 
 MAX_RECORDINGS = 10_000_000
-
-# A name only says what to expect: a file that claims to be audio and is not gets reported, a
-# document or picture is passed over unopened, and anything else is tried.
-_AUDIO = frozenset(
-    ".aac .ac3 .aif .aifc .aiff .alac .amr .ape .au .caf .dff .dsf .flac .g722 .gsm .m4a .m4b .mka "
-    ".mp2 .mp3 .mpc .oga .ogg .opus .pcm .raw .rf64 .sph .tta .w64 .wav .wave .wma .wv".split()
-)
-_MANIFESTS = frozenset(".csv .gz .json .jsonl .list .lst .scp .tsv .txt".split())
-_CLUTTER = _MANIFESTS | frozenset(
-    ".7z .asd .bmp .bz2 .cue .db .gif .h5 .htm .html .ini .jpeg .jpg .lab .log .m3u .m3u8 .md .mid "
-    ".npy .pdf .pls .png .pt .pth .py .rar .safetensors .sh .tar .textgrid .tgz .webp .xml .xz "
-    ".yaml .yml .zip".split()
-)
+_PEEKED = 32  # recordings of an archive, to see which columns it has
+_MISSING_FIRST = 1000  # if a manifest's first files are all missing, a limit looks no further
+_CUTS = re.compile(r"(.*[._-])?cuts([._-].*)?\.jsonl(\.gz)?")
 
 
-class Entry(NamedTuple):
-    """A recording to extract: a whole file, or a segment of one if `offset` is set."""
+def list_corpus(
+    recipe: Recipe,
+    root: Path,
+    report: Callable[[str], None] = lambda text: None,
+    as_format_1: bool = False,
+) -> list[Entry]:
+    """Returns every entry, in an order that the sources alone fix. Sources are relative to `root`.
 
-    id: str
-    path: str
-    name: str  # the file's path from its source, which stays the same when the corpus moves
-    group: str
-    source: str
-    size: int  # with `modified`, tells that a file has changed; -1 if it is missing
-    modified: int
-    claimed: bool = True  # whether a manifest or its extension says that it is audio
-    text: str = ""
-    offset: float | None = None
-    duration: float | None = None
-
-
-def list_corpus(recipe: Recipe, root: Path) -> list[Entry]:
-    """Every recording, in an order that the sources alone fix. Sources are relative to `root`."""
+    `report` is told how each source was read. `as_format_1` lists only what release 0.1.0 did.
+    """
     listings = []
     room = MAX_RECORDINGS
     for name, group in recipe.groups.items():
         for source in group.sources:
             path = Path(os.path.abspath(root / os.path.expanduser(source)))
-            listings.append(_list_source(path, name, recipe.limit or room + 1))
+            columns = Columns(recipe.columns, as_format_1)
+            reader = _Source(path, name, root, columns, selection_of(recipe), report)
+            listings.append(reader.entries(recipe.limit, room + 1))
             room -= len(listings[-1])
             if room < 0:
                 raise UserError(
-                    f"With {path}, the corpus passes a store's limit of {MAX_RECORDINGS:,} "
-                    "recordings. Extract it as several stores, and give each to --train."
+                    f"With {path}, the corpus passes the limit of {MAX_RECORDINGS:,} listed files "
+                    "and segments. Extract it as several stores, and give each to --train."
                 )
-    if recipe.limit:  # in turns, so that a trial has some of every source
-        turns = sorted((turn, i) for i, found in enumerate(listings) for turn in range(len(found)))
-        taken = [i for _, i in turns[: recipe.limit]]
-        listings = [found[: taken.count(i)] for i, found in enumerate(listings)]
-    return list(itertools.chain.from_iterable(listings))
+    if not recipe.limit:
+        return list(itertools.chain.from_iterable(listings))
+    # The sources take turns, so that a trial has some of each.
+    turns = sorted((turn, i) for i, found in enumerate(listings) for turn in range(len(found)))
+    taken = [i for _, i in turns[: recipe.limit]]
+    entries = (entry for i, found in enumerate(listings) for entry in found[: taken.count(i)])
+    kept: list[Entry] = []
+    for entry, same in itertools.groupby(entries):
+        count = len(list(same))
+        kept += [entry._replace(take=count)] if entry.is_archive else [entry] * count
+    return kept
 
 
-def is_held_out(entry: Entry, fraction: float) -> bool:
-    """By the file's name: its segments stay together, and new files move no old one."""
-    digest = hashlib.sha256(os.fsencode(unicodedata.normalize("NFC", entry.name))).digest()
-    return int.from_bytes(digest[:8], "big") < fraction * 2**64
+class _Source:
+    """Lists one source: a folder, a manifest, an archive or an audio file."""
 
+    def __init__(
+        self,
+        path: Path,
+        group: str,
+        root: Path,
+        columns: Columns,
+        selection: Selection,
+        report: Callable[[str], None],
+    ) -> None:
+        self._path = path / "wav.scp" if (path / "wav.scp").is_file() else path  # a Kaldi folder
+        self._source, self._group, self._is_folder = str(self._path), group, self._path.is_dir()
+        self._columns, self._selection, self._report = columns, selection, report
+        self._other_roots = [] if columns.as_format_1 else [os.path.abspath(root), os.getcwd()]
+        self._seen_columns: dict[str, None] = {}
 
-def _list_source(source: Path, group: str, most: int) -> list[Entry]:
-    if (source / "wav.scp").is_file():  # a Kaldi folder
-        source /= "wav.scp"
-    if source.is_dir():
-        entries = list(itertools.islice(_from_folder(source, group), most))
-        if not entries:
-            raise UserError(f"{source} holds no audio files. Check the path.")
+    def entries(self, limit: int | None, most: int) -> list[Entry]:
+        path = self._path
+        if self._is_folder:
+            found = self._from_folder()
+        elif not path.is_file():
+            raise UserError(
+                f"{path} does not exist. Give a folder, an audio file, an archive or a manifest."
+            )
+        elif is_archive(path.name):
+            found = iter([self._archive(self._source, path.name)])
+        elif _is_manifest(path):
+            found = self._from_manifest(path, limit)
+        else:
+            found = iter([self._file(self._source, path.name)._replace(claimed=True)])
+        found = self._noting_columns(found)
+        entries = list(itertools.islice(self._limited(found) if limit else found, limit or most))
+        self._check_columns(next((entry for entry in entries if entry.is_archive), None))
+        if any(entry.offset for entry in entries):  # put them in the order that decodes once
+            files = {path: i for i, path in enumerate(dict.fromkeys(e.path for e in entries))}
+            entries.sort(key=lambda entry: (files[entry.path], entry.offset or 0))
         return entries
-    if not source.is_file():
-        raise UserError(f"{source} does not exist. Give a folder, an audio file or a manifest.")
-    if not _is_manifest(source):
-        return [Entry(source.name, str(source), source.name, group, str(source), *_stat(source))]
-    rows = list(itertools.islice(read_manifest(source), most))
-    if not rows:
-        raise UserError(f"{source} lists no recordings. Add some, or leave it out.")
-    entries = [_from_row(row, source, group) for row in rows]
-    if all(entry.size < 0 for entry in entries):
-        raise UserError(
-            f"{source}, line {rows[0].line}: {entries[0].path} does not exist, nor does any other "
-            "file listed. Paths are relative to the manifest, and a table needs a `path` column."
+
+    def _limited(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Yields what counts towards a limit: an archive comes once for each of its recordings."""
+        for entry in entries:
+            inside = self._members(entry) if entry.is_archive else [entry]
+            yield from (entry for one in inside if self._selection.passes(one))
+
+    def _members(self, archive: Entry) -> Iterator[Entry]:
+        try:
+            with closing(iter(Members(archive, self._columns))) as members:
+                yield from self._noting_columns(member.entry for member in members)
+        except Damaged:  # the extraction will report it
+            yield archive
+
+    def _noting_columns(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        missing = self._selection.columns()
+        for entry in entries:
+            if missing:
+                self._seen_columns |= dict.fromkeys(json.loads(entry.metadata))
+                missing -= self._seen_columns.keys()
+            yield entry
+
+    def _check_columns(self, archive: Entry | None) -> None:
+        """Says which columns are used, and refuses a flag that names one that is not there."""
+        if archive:
+            is_demanding = self._selection.columns() or self._columns.chosen
+            for _ in itertools.islice(self._members(archive), _PEEKED if is_demanding else 1):
+                pass
+        if used := self._columns.report():
+            self._report(f"{self._path}: {used}.")
+        others = self._columns.used["other"] | self._seen_columns
+        missing = self._selection.columns() - others.keys()
+        if used:  # a folder of plain files has no columns to choose from
+            chosen = self._columns.chosen.items()
+            missing |= {name for role, name in chosen if name and not self._columns.used[role]}
+        if missing:
+            cure = "Correct the name, or extract this source apart and add the rest with --append."
+            raise UserError(
+                f"{self._path} has no column `{min(missing)}`. Its other columns are: "
+                f"{', '.join(others) or 'none'}. {cure}"
+            )
+
+    def _file(self, path: str, name: str) -> Entry:
+        facts = self._group, self._source, *_size_and_time(path)
+        return Entry(name, path, name, *facts, claimed=suffix_of(name) in AUDIO)
+
+    def _archive(self, path: str, name: str) -> Entry:
+        entry = self._file(path, name)._replace(claimed=True, is_archive=True)
+        if cuts := lhotse.shar_cuts(path):  # so that a change to them is noticed too
+            entry = entry._replace(metadata=json.dumps({"cuts": _size_and_time(cuts)}))
+        return entry
+
+    def _from_manifest(self, manifest: Path, limit: int | None) -> Iterator[Entry]:
+        rows = read_manifest(manifest, self._columns)
+        held = []  # until one file is known to exist
+        for row in itertools.islice(rows, max(limit, _MISSING_FIRST) if limit else None):
+            held.append(self._from_row(row, manifest))
+            if held[-1].size >= 0:
+                break
+            if len(held) == 1:
+                first_line = row.line
+        else:
+            if not held:
+                raise UserError(f"{manifest} lists no recordings. Add some, or leave it out.")
+            raise UserError(
+                f"{manifest}, line {first_line}: {held[0].path} does not exist, nor does any other "
+                "file listed. Paths are relative to the manifest, to --root or to the working "
+                "directory, and a table needs a `path` column, or --column path=NAME."
+            )
+        yield from held
+        yield from (self._from_row(row, manifest) for row in rows)
+
+    def _from_row(self, row: Listed, manifest: Path) -> Entry:
+        folder = str(manifest.parent)
+        for path in _spellings(row.path, folder, self._other_roots):
+            size, modified = _size_and_time(path)
+            if size >= 0:
+                break
+        else:
+            path = os.path.join(folder, row.path) if row.path else str(manifest)
+        base = self._source if self._is_folder else folder
+        name = os.path.normpath(path.removeprefix(os.path.join(base, "")))
+        return Entry(
+            id=row.id or (name if row.offset is None else f"{name}@{row.offset:.3f}"),
+            path=path,
+            name=name,
+            group=self._group,
+            source=self._source,
+            size=size,
+            modified=modified,
+            text=row.text,
+            offset=row.offset,
+            duration=row.duration,
+            metadata=json.dumps(row.metadata, ensure_ascii=False) if row.metadata else "{}",
+            channel=row.channel,
+            is_nemo=row.is_nemo,
+            problem=None if row.path else f"line {row.line} has no path",
         )
-    if any(entry.offset for entry in entries):  # in the order that decodes each file once
-        files = {path: i for i, path in enumerate(dict.fromkeys(e.path for e in entries))}
-        entries.sort(key=lambda entry: (files[entry.path], entry.offset or 0))
-    return entries
+
+    def _from_folder(self) -> Iterator[Entry]:
+        """Yields the folder's audio files, labelled by the manifests that are found among them.
+
+        A folder without audio files gives what its archives hold, or else what its manifests list.
+        """
+        files, archives, manifests = [], [], []
+        for path in _walk(self._path):
+            name = os.path.basename(path)
+            if is_archive(name) and not self._columns.as_format_1:
+                is_shar = lhotse.shar_cuts(path)
+                if not is_shar or name.startswith("recording."):
+                    archives.append(path)
+            elif suffix_of(name) not in CLUTTER:
+                files.append(path)
+            elif not self._columns.as_format_1 and _is_known_manifest(path):
+                manifests.append(path)
+        has_audio = any(suffix_of(path) in AUDIO for path in files)
+        if archives and not has_audio:
+            yield from (self._archive(path, self._name(path)) for path in archives)
+            files, manifests = [path for path in files if suffix_of(path)], []
+        elif archives:
+            self._report(
+                f"{self._path} has audio files, so its {len(archives):,} archives are not read. "
+                f"To read one, such as {self._name(archives[0])}, give it as a source."
+            )
+        listed = self._found_in(manifests)
+        if not (files or archives or listed):
+            raise UserError(f"{self._path} holds no audio files. Check the path.")
+        unlisted = 0
+        for path in files:
+            rows = listed.pop(os.path.realpath(path), None) if listed else None
+            unlisted += rows is None and suffix_of(path) in AUDIO
+            name = self._name(path)
+            if rows:
+                yield from (row._replace(path=path, name=name) for row in rows)
+            else:
+                yield self._file(path, name)
+        if not has_audio:
+            yield from itertools.chain.from_iterable(listed.values())
+        elif manifests and (unlisted or listed):
+            self._report(
+                f"{self._path}: {unlisted:,} audio files are in none of its manifests, and are "
+                f"taken whole. {len(listed):,} files that they list lie outside it, and are not."
+            )
+
+    def _name(self, path: str) -> str:
+        return path[len(self._source) :].lstrip("/")
+
+    def _found_in(self, manifests: list[str]) -> dict[str, list[Entry]]:
+        """Returns the manifests' entries, by the real path of their file."""
+        listed: defaultdict[str, dict[object, Entry]] = defaultdict(dict)
+        read = missing = 0
+        for manifest in map(Path, manifests):
+            try:
+                rows = read_manifest(manifest, self._columns)
+                entries = [self._from_row(row, manifest) for row in rows]
+            except PassingFault:
+                raise
+            except UserError as error:  # nobody named it, so it must not stand in the way
+                self._report(f"Warning: {manifest} is not used. {error}")
+                continue
+            read += 1
+            for entry in entries:
+                if entry.size < 0:
+                    missing += 1
+                else:  # several manifests may list the same segment
+                    segment = (
+                        entry.offset,
+                        entry.offset is not None and entry.duration,
+                        entry.channel,
+                    )
+                    listed[os.path.realpath(entry.path)].setdefault(segment, entry)
+        if read:
+            others = f" and {len(manifests) - 1:,} more" if manifests[1:] else ""
+            lacking = f" {missing:,} listed files do not exist." if missing else ""
+            self._report(f"{self._path}: found {self._name(manifests[0])}{others}.{lacking}")
+        return {path: list(entries.values()) for path, entries in listed.items()}
 
 
 def _is_manifest(file: Path) -> bool:
-    if file.suffix.lower() in _AUDIO | _MANIFESTS:
-        return file.suffix.lower() in _MANIFESTS
+    if file.suffix.lower() in AUDIO | MANIFESTS:
+        return file.suffix.lower() in MANIFESTS
     with file.open("rb") as handle:
         head = handle.read(4096)
     return b"\0" not in head or head.startswith((b"\xff\xfe", b"\xfe\xff", b"\x1f\x8b"))
 
 
-def _from_folder(source: Path, group: str) -> Iterator[Entry]:
+def _is_known_manifest(path: str) -> bool:
+    """Tells whether a file in a folder is Hugging Face's, LJSpeech's, Lhotse's, and so on."""
+    name = os.path.basename(path)
+    if is_table(name) or _CUTS.fullmatch(name):
+        return True
+    return name.endswith(".tsv") and is_fairseq(Path(path))
+
+
+def _walk(source: Path) -> Iterator[str]:
+    """Yields the files under a folder, following links, and passing over hidden ones."""
+
     def refuse(error: OSError) -> None:
+        raise_if_passing(error.filename, error)
         raise UserError(f"Cannot list {error.filename}: {error.strerror}. Mend it, or move it out.")
 
-    origin = str(source)
     seen = {os.path.realpath(source)}
     for folder, children, files in os.walk(source, onerror=refuse, followlinks=True):
         kept = []
@@ -124,40 +317,25 @@ def _from_folder(source: Path, group: str) -> Iterator[Entry]:
                 seen.add(real)
                 kept.append(child)
         children[:] = kept
-        for file in sorted(files):
-            suffix = os.path.splitext(file)[1].lower()
-            if not file.startswith(".") and suffix not in _CLUTTER:
-                path = os.path.join(folder, file)
-                name = path[len(origin) :].lstrip("/")
-                yield Entry(name, path, name, group, origin, *_stat(path), suffix in _AUDIO)
+        yield from (os.path.join(folder, file) for file in sorted(files) if file[0] != ".")
 
 
-def _from_row(row: Listed, manifest: Path, group: str) -> Entry:
-    folder = str(manifest.parent)
-    for path in _spellings(row.path, folder):
-        size, modified = _stat(path)
-        if size >= 0:
-            break
-    else:
-        path = os.path.join(folder, row.path)
-    name = os.path.normpath(path.removeprefix(os.path.join(folder, "")))
-    key = row.id or (name if row.offset is None else f"{name}@{row.offset:.3f}")
-    segment = row.text, row.offset, row.duration
-    return Entry(key, path, name, group, str(manifest), size, modified, True, *segment)
-
-
-def _spellings(listed: str, folder: str) -> Iterator[str]:
-    """Where a listed file may be: Windows has its own slashes, and macOS its own accents."""
+def _spellings(listed: str, folder: str, other_roots: list[str]) -> Iterator[str]:
+    """Yields where a listed file may be. Windows has its own slashes, and macOS its own accents."""
     yield os.path.join(folder, listed)
     yield os.path.join(folder, "clips", listed)  # Common Voice
-    listed = os.path.expanduser(listed.replace("\\", "/"))
-    yield os.path.join(folder, unicodedata.normalize("NFC", listed))
-    yield os.path.join(folder, unicodedata.normalize("NFD", listed))
+    tidy = os.path.expanduser(listed.replace("\\", "/"))
+    for root in (folder, os.path.join(folder, "wavs"), *other_roots):  # wavs/ is LJSpeech's
+        yield from (
+            os.path.join(root, unicodedata.normalize(form, tidy)) for form in ("NFC", "NFD")
+        )
 
 
-def _stat(path: str | Path) -> tuple[int, int]:
+def _size_and_time(path: str) -> tuple[int, int]:
+    """Returns a file's size and modification time, or (-1, 0) if there is no such file."""
     try:
         found = os.stat(path)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        raise_if_passing(Path(path), error)
         return -1, 0
     return (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else (-1, 0)

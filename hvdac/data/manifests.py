@@ -1,110 +1,135 @@
-"""Reads other people's lists of recordings: JSON Lines, tables, plain lists and Kaldi folders."""
+"""Streams lists of recordings: JSON Lines, tables, plain lists, and LJSpeech's and fairseq's."""
 
 import csv
-import io
+import itertools
 import json
-import math
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from hvdac.util.errors import UserError
-from hvdac.util.files import read_text
+from hvdac.data import kaldi, lhotse
+from hvdac.data.columns import Columns, Listed, column_name
+from hvdac.data.entries import AUDIO, suffix_of
+from hvdac.util.errors import PassingFault, UserError
+from hvdac.util.files import read_lines
 
-_PATH_KEYS = ("audio_filepath", "path")
-_TEXT_KEYS = ("text", "sentence", "transcript")
-_KEYS = (*_PATH_KEYS, *_TEXT_KEYS, "offset", "duration")
 _TITLE_LINES = 20  # how far down a table's header may stand
 
-
-class Listed(NamedTuple):
-    """One line of a manifest. With an offset it is a segment; without, a whole file."""
-
-    path: str
-    line: int
-    text: str = ""
-    offset: float | None = None
-    duration: float | None = None
-    id: str | None = None
+Lines = Iterator[tuple[int, str]]  # each line's number, and its text without the newline
 
 
-def read_manifest(manifest: Path) -> Iterator[Listed]:
+def read_manifest(
+    manifest: Path, columns: Columns | None = None, data: bytes | None = None
+) -> Iterator[Listed]:
+    """Tells a manifest's kind by its first lines, and yields its rows as they are read.
+
+    With `data`, those bytes are the manifest, which lies in an archive.
+    """
+    columns = columns or Columns()
     if ".scp" in manifest.name.lower():
-        return _kaldi(manifest)
-    text = read_text(manifest)
-    lines = _numbered(text)
-    if re.match(r'\s*\[\s*[{"]', text):
+        return kaldi.read(manifest)
+    lines = numbered_lines(manifest, data)
+    if manifest.name.endswith(".trans.txt"):
+        return _librispeech(lines)
+    lines, ahead = itertools.tee(lines)
+    top = list(itertools.islice(_filled(ahead), _TITLE_LINES))
+    if re.match(r'\[\s*[{"]', "".join(line for _, line in top[:2])):
         raise UserError(f"{manifest} is one JSON list. Write JSON Lines: one object a line.")
-    if any(re.match(r'\{\s*["\']', line) for _, line in lines[:_TITLE_LINES]):
-        return _json_lines(manifest, lines)
-    for number, line in lines[:_TITLE_LINES]:
-        for delimiter in "\t;,|":
-            names = [_key(cell) for cell in _cells(line, delimiter)]
-            if any(name in _PATH_KEYS for name in names):
-                return _table(manifest, text, number, names, delimiter)
-    return (Listed(_unquoted(line), number) for number, line in lines if line[0] != "#")
+    if any(re.match(r'\{\s*["\']', line) for _, line in top):
+        return _json_lines(manifest, lines, columns)
+    for (number, line), delimiter in itertools.product(top, "\t;,|"):
+        names = [column_name(cell) for cell in _cells(line, delimiter)]
+        if _is_header(names, columns):
+            return _table(manifest, itertools.islice(lines, number - 1, None), delimiter, columns)
+    rows = [line for _, line in top if not line.startswith("#")]
+    if rows and not columns.as_format_1:
+        if sum("|" in line for line in rows) > len(rows) / 2:
+            return _ljspeech(manifest, lines, columns)
+        if _begins_as_fairseq(rows):
+            return _fairseq(manifest, lines, with_words=data is None)
+    return (Listed(kaldi.unquoted(line), n) for n, line in _filled(lines) if line[0] != "#")
 
 
-def _numbered(text: str) -> list[tuple[int, str]]:
-    # Not splitlines(), which also breaks at characters that transcripts may hold.
-    stripped = enumerate((line.strip() for line in text.split("\n")), 1)
-    return [(number, line) for number, line in stripped if line]
+def numbered_lines(path: Path, data: bytes | None = None) -> Lines:
+    return enumerate((line.removesuffix("\n") for line in read_lines(path, data)), 1)
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
+def _filled(lines: Lines) -> Lines:
+    """Strips each line, and leaves out the blank ones."""
+    return ((number, text) for number, line in lines if (text := line.strip()))
 
 
-def _unquoted(text: str) -> str:
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-    return text[1:-1] if quoted else text
+def _is_header(names: list[str], columns: Columns) -> bool:
+    """A word such as "audio" may also be in a title or a transcript, so it needs company."""
+    found = [name for name in columns.names["path"] if name in names]
+    if not found or found[0] not in ("audio", "wav", "file"):
+        return bool(found)
+    is_a_row = any(suffix_of(name) in AUDIO or name.startswith("#") for name in names)
+    return not is_a_row and sum(map(bool, names)) > 1
 
 
-def _json_lines(manifest: Path, lines: list[tuple[int, str]]) -> Iterator[Listed]:
-    for number, line in lines:
+def json_objects(path: Path, lines: Lines) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in _filled(lines):
         if line.startswith(("#", "//")):
             continue
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
             raise UserError(
-                f"{manifest}, line {number}: {line[:60]!r} is not a JSON object. Write one whole "
+                f"{path}, line {number}: {line[:60]!r} is not a JSON object. Write one whole "
                 "object a line, or remove the line."
             )
-        yield _listed({_key(key): value for key, value in row.items()}, manifest, number)
+        yield number, row
 
 
-def _table(
-    manifest: Path, text: str, header: int, names: list[str], delimiter: str
-) -> Iterator[Listed]:
-    if twice := [key for key in _KEYS if names.count(key) > 1]:
-        raise UserError(f"{manifest}, line {header}: two columns are called {twice[0]}. Drop one.")
-    body = text.split("\n")[header:]
-    rows: Iterator[tuple[int, list[str]]]
+def _json_lines(manifest: Path, lines: Lines, columns: Columns) -> Iterator[Listed]:
+    for number, row in json_objects(manifest, lines):
+        where = f"{manifest}, line {number}"
+        if lhotse.is_cut(row):
+            yield lhotse.listed(row, where, number, columns)
+        else:
+            yield columns.listed({column_name(k): v for k, v in row.items()}, where, number)
+
+
+def _table(manifest: Path, lines: Lines, delimiter: str, columns: Columns) -> Iterator[Listed]:
+    """`lines` begin with the header."""
+    header_number, header = next(lines)
+    names = [column_name(cell) for cell in _cells(header.rstrip(" "), delimiter)]
+    with_roles = {"duration", *itertools.chain(*columns.names.values())}
+    if twice := [name for name in names if name in with_roles and names.count(name) > 1]:
+        raise UserError(
+            f"{manifest}, line {header_number}: two columns are called {twice[0]}. Drop one."
+        )
+    rows: Iterable[tuple[int, list[str]]]
     if delimiter != "\t":
-        rows = _quoted_rows(manifest, body, header, delimiter)
-    elif "client_id" in names and '"' not in text.split("\n", header)[header - 1]:
-        rows = enumerate((line.split("\t") for line in body), header + 1)  # Common Voice: unquoted
+        rows = _quoted_rows(manifest, lines, header_number, delimiter)
+    elif "client_id" in names and '"' not in header:  # Common Voice, which never quotes
+        rows = ((number, line.split("\t")) for number, line in lines)
     else:
-        rows = enumerate((_cells(line, "\t") for line in body), header + 1)
+        rows = ((number, _cells(line, "\t")) for number, line in lines)
     for number, cells in rows:
-        if not "".join(cells).strip() or [_key(cell) for cell in cells] == names:
+        where = f"{manifest}, line {number}"
+        if not "".join(cells).strip():
             continue
+        if column_name(cells[0]) == names[0] and list(map(column_name, cells)) == names:
+            continue  # the header again, in files that were joined
         if cells[0].startswith("#") and len(cells) < len(names):
             continue
         if "".join(cells[len(names) :]).strip():
             raise UserError(
-                f"{manifest}, line {number}: {len(cells)} cells under {len(names)} headings. "
-                f"Put double quotes around a cell that holds {delimiter!r}."
+                f"{where}: {len(cells)} cells under {len(names)} headings. Put double quotes "
+                f"around a cell that holds {delimiter!r}."
             )
-        yield _listed(dict(zip(names, cells, strict=False)), manifest, number, delimiter == ";")
+        row = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
+        yield columns.listed(row, where, number, comma=delimiter == ";")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """One line's cells, where a quote that opens no well-formed cell is plain text."""
+    """Splits one line. A quote that opens no well-formed cell is plain text."""
     try:
         return next(csv.reader([line], delimiter=delimiter, strict=True), [])
     except csv.Error:
@@ -112,15 +137,16 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _quoted_rows(
-    manifest: Path, body: list[str], header: int, delimiter: str
+    manifest: Path, lines: Lines, header_number: int, delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
-    lines = io.StringIO("\n".join(line.rstrip(" \t") for line in body))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = header + 1
+    """Splits lines in which a quoted cell may hold line breaks."""
+    texts = (line.rstrip(" \t") + "\n" for _, line in lines)
+    reader = csv.reader(texts, delimiter=delimiter, strict=True, skipinitialspace=True)
+    number = header_number + 1
     try:
         for cells in reader:
             yield number, cells
-            number = header + reader.line_num + 1
+            number = header_number + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f'{manifest}, line {number}: unbalanced quotes ({error}). Write "" for a quote '
@@ -128,75 +154,65 @@ def _quoted_rows(
         ) from error
 
 
-def _listed(row: Mapping[str, Any], manifest: Path, line: int, comma: bool = False) -> Listed:
-    where = f"{manifest}, line {line}"
-    path = next((row[key] for key in _PATH_KEYS if row.get(key)), None)
-    if not isinstance(path, str) or not path.strip():
-        raise UserError(f"{where}: no audio_filepath or path. Add it, or remove the line.")
-    text = next((row[key] for key in _TEXT_KEYS if row.get(key) is not None), "")
-    offset = _seconds(row.get("offset"), f"{where}: offset", comma)
-    duration = _seconds(row.get("duration"), f"{where}: duration", comma)
-    return Listed(path.strip(), line, str(text).strip(), offset, duration)
-
-
-def _seconds(value: object, where: str, decimal_comma: bool = False) -> float | None:
-    text = "" if value is None else str(value).strip()
-    if not text:
-        return None
-    # 1,234 may be a thousand, unless semicolons between the cells show a decimal comma.
-    if decimal_comma or not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        text = text.replace(",", ".")
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < 1e9:
-        raise UserError(f"{where} is {value!r}. Write it in seconds, as in 1.25.")
-    return seconds
-
-
-def _kaldi(scp: Path) -> Iterator[Listed]:
-    files = _keyed(scp)
-    for number, path in files.values():
-        if path.endswith("|") or path.startswith("|"):
-            raise UserError(
-                f"{scp}, line {number}: this entry is a shell pipe, and hvdac never runs commands "
-                "from a file. List the audio file itself: it is decoded and resampled anyway."
-            )
-        if not path:
-            raise UserError(f"{scp}, line {number}: write a recording's id, then its path.")
-    transcripts, segments = scp.with_name("text"), scp.with_name("segments")
-    texts = _keyed(transcripts) if transcripts.is_file() else {}
-    if not segments.is_file():
-        for key, (number, path) in files.items():
-            yield Listed(_unquoted(path), number, texts.get(key, (0, ""))[1], id=key)
-        return
-    for key, (number, rest) in _keyed(segments).items():
-        where, cells = f"{segments}, line {number}", rest.split()
-        if len(cells) != 3:
-            raise UserError(f"{where}: write a segment's id, its recording's id, start and end.")
-        if cells[0] not in files:
-            raise UserError(f"{where}: {scp} has no recording {cells[0]!r}. Add it there.")
-        start = _seconds(cells[1], f"{where}: the start") or 0.0
-        to_the_end = re.fullmatch(r"-1(\.0*)?", cells[2])
-        end = None if to_the_end else _seconds(cells[2], f"{where}: the end")
-        if end is not None and end <= start:
-            raise UserError(f"{where}: the segment ends before it starts. Mend its times.")
-        line, path = files[cells[0]]
-        duration = None if end is None else end - start
-        yield Listed(_unquoted(path), line, texts.get(key, (0, ""))[1], start, duration, key)
-
-
-def _keyed(path: Path) -> dict[str, tuple[int, str]]:
-    """A Kaldi table: each id's line number and the rest of its line."""
-    table: dict[str, tuple[int, str]] = {}
-    for number, line in _numbered(read_text(path)):
-        key, *rest = line.split(maxsplit=1)
-        if key.startswith("#"):
+def _ljspeech(manifest: Path, lines: Lines, columns: Columns) -> Iterator[Listed]:
+    """Reads ID|TEXT or ID|RAW TEXT|TEXT, which has no header and never quotes."""
+    for number, line in _filled(lines):
+        if line.startswith("#"):
             continue
-        if key in table:
+        key, *texts = (cell.strip() for cell in line.split("|"))
+        if not 1 <= len(texts) <= 2:
             raise UserError(
-                f"{path}, line {number}: the id {key!r} is on line {table[key][0]} too. Keep one."
+                f"{manifest}, line {number}: write ID|TEXT or ID|RAW TEXT|TEXT, as LJSpeech does, "
+                "or give the table a header with a `path` column."
             )
-        table[key] = number, "".join(rest)
-    return table
+        row = {"text": texts[-1] or texts[0]} | ({"raw_text": texts[0]} if texts[1:] else {})
+        text, metadata = columns.labels(row)
+        path = key if suffix_of(key) in AUDIO else f"{key}.wav"
+        yield Listed(path, number, text, metadata=metadata)
+
+
+def _librispeech(lines: Lines) -> Iterator[Listed]:
+    """Reads SPEAKER-CHAPTER-NUMBER TEXT."""
+    for number, line in _filled(lines):
+        key, *text = line.split(maxsplit=1)
+        if not key.startswith("#"):
+            metadata = dict(zip(("speaker", "chapter"), key.split("-")[:-1], strict=False))
+            yield Listed(f"{key}.flac", number, "".join(text), metadata=metadata)
+
+
+def is_fairseq(path: Path) -> bool:
+    """Tells whether a file begins as fairseq's lists do."""
+    try:
+        top = itertools.islice(_filled(numbered_lines(path)), 2)
+        return _begins_as_fairseq([line for _, line in top])
+    except PassingFault:
+        raise
+    except UserError:
+        return False
+
+
+def _begins_as_fairseq(rows: list[str]) -> bool:
+    return len(rows) > 1 and "\t" not in rows[0] and bool(re.fullmatch(r".+\t\s*\d+", rows[1]))
+
+
+def _fairseq(manifest: Path, lines: Lines, with_words: bool) -> Iterator[Listed]:
+    """Reads a root folder, and then PATH<tab>SAMPLES. Transcripts are in NAME.wrd, line by line."""
+    rows = ((number, line) for number, line in _filled(lines) if line[0] != "#")
+    root, words = kaldi.unquoted(next(rows)[1]), manifest.with_suffix(".wrd")
+    texts = read_lines(words) if with_words and words.is_file() else None
+    mismatch = UserError(
+        f"{words} and {manifest} differ in length. Give each file one line of text."
+    )
+    for number, line in rows:
+        path, *count = _cells(line, "\t")
+        if len(count) != 1 or not count[0].strip().isdigit():
+            raise UserError(
+                f"{manifest}, line {number}: write a path, a tab and a number of samples, as "
+                "fairseq does, or give the table a header with a `path` column."
+            )
+        text = next(texts, None) if texts else ""
+        if text is None:
+            raise mismatch
+        yield Listed(os.path.join(root, path.strip()), number, text.strip())
+    if texts and any(line.strip() for line in texts):
+        raise mismatch

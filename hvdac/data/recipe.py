@@ -1,9 +1,10 @@
-"""What goes into a store: groups of sources, and the features to compute."""
+"""A recipe says what goes into a store: groups of sources, and how to extract them."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,22 +16,30 @@ from hvdac.util.settings import Count, Decay, Positive, SampleRate
 
 @dataclass(frozen=True)
 class Group:
+    """Sources that take their turns in training together. `weight` is the share of turns."""
+
     sources: Annotated[list[str], Field(min_length=1)]
     weight: Positive = 1
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The keys of a recipe file. `hvdac.extract` documents the settings."""
+
     sample_rate: SampleRate
     groups: Annotated[dict[str, Group], Field(min_length=1)]
-    channels: Literal["mix", "split"] = "mix"
+    channels: Literal["mix", "split", "keep"] = "mix"
     mel: Annotated[int, Field(ge=1, le=128)] | None = None
     valid_fraction: Decay = 0
     limit: Count | None = None
+    columns: dict[Literal["path", "text", "start", "end"], str] = field(default_factory=dict)
+    where: str | None = None
+    max_hours: Positive | None = None
+    split_by: str | None = None
 
 
 def groups_of(sources: Sequence[Path]) -> dict[str, Any]:
-    """One group a source, named after it, and after its parents too where names collide."""
+    """Makes a group of each source, named after it, and after its parents where names collide."""
     paths = [Path(os.path.abspath(source)) for source in sources]
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise UserError(f"{twice[0]} is given twice. Give it once; a recipe can raise its weight.")
@@ -49,9 +58,9 @@ def groups_of(sources: Sequence[Path]) -> dict[str, Any]:
 
 
 def _stem(name: str) -> str:
-    return Path(name.removesuffix(".gz")).stem
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", name)).stem
 
 
 def printable(text: str) -> str:
-    """HDF5 strings hold neither NUL nor the bytes of a file name that is not UTF-8."""
+    """Escapes what an HDF5 string cannot hold: NUL, and bytes of a name that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

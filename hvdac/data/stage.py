@@ -1,62 +1,134 @@
-"""Copies a store, and checks one."""
+"""Copies a store, between folders or to and from object storage, and checks one."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from hvdac.data.store import (
+from hvdac.data.folder import (
     HEADER,
     UNFINISHED,
     check_destination,
     damaged,
     file_problem,
+    parse_header,
     read_header,
+    versions,
 )
+from hvdac.data.remote import Remote
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, checksum, locked, remove_partials, writing
 
-_CHECKED_AT_START = 1 << 30  # bytes a rank; beyond that, each read checks its own chunk
+_CHECKED_AT_START = 1 << 30  # bytes for each rank; beyond that, each read checks its own chunks
 
 
-def stage(store: Path, destination: Path, report: Callable[[int], None]) -> int:
-    """Copies the files that `destination` lacks or has damaged, and returns how many."""
-    header = read_header(store)
+def header_bytes(store: Path | Remote) -> bytes:
+    """Returns the store's `store.json`. It is read once, since an append may replace it."""
+    if isinstance(store, Path):
+        read_header(store)  # explains why there is none
+        return (store / HEADER).read_bytes()
+    if data := store.read(HEADER):
+        return data
+    raise UserError(
+        f"{store.url} holds no finished store. Check the URL, or copy one there with `hvdac "
+        "features stage`."
+    )
+
+
+def copy_to_folder(store: Path | Remote, data: bytes, destination: Path) -> Iterator[bool]:
+    """Copies what `destination` lacks or has damaged, and yields for each file whether it did.
+
+    `data` is the store's `header_bytes`.
+    """
+    name_of_store = store if isinstance(store, Path) else store.url
+    header, (problem_of, fetch) = parse_header(data, name_of_store), _access(store)
     check_destination(destination)
-    # Nodes may share the destination: each then waits its turn, and finds the work done.
+    # Nodes may share the destination. Each then waits its turn, and finds the work done.
     with locked(destination, timeout=float("inf")), writing(destination):
-        if (destination / HEADER).exists() and _holds_another(destination, header["digest"]):
-            raise UserError(
-                f"{destination} holds another store. Remove it, or choose a new folder."
-            )
+        present = _header_unless_damaged(destination)
+        if present:
+            _check_same_store(present, header, destination)
         remove_partials(destination)
-        copied = 0
-        for done, (name, expected) in enumerate(header["files"].items(), 1):
-            if file_problem(destination, name, expected, True):
-                if problem := file_problem(store, name, expected, False):
-                    raise damaged(store, problem)
-                with atomic(destination / name) as aside:
-                    shutil.copyfile(store / name, aside)
-                    if checksum(aside) != expected["checksum"]:
-                        raise damaged(store, f"{name} does not match its checksum")
+        for name, expected in header["files"].items():
+            is_needed = bool(file_problem(destination, name, expected, True))
+            if is_needed:
+                if problem := problem_of(name, expected):
+                    raise damaged(name_of_store, problem)
+                with atomic(destination / name) as temporary:
+                    fetch(name, temporary)
+                    if checksum(temporary) != expected["checksum"]:
+                        raise damaged(name_of_store, f"{name} does not match its checksum")
                     (destination / UNFINISHED).mkdir(exist_ok=True)
-                    (destination / HEADER).unlink(missing_ok=True)
-                copied += 1
-            report(done)
-        with atomic(destination / HEADER) as aside:
-            shutil.copyfile(store / HEADER, aside)
+                    if not present or present["files"].get(name, expected) != expected:
+                        (destination / HEADER).unlink(missing_ok=True)
+            yield is_needed
+        with atomic(destination / HEADER) as temporary:
+            temporary.write_bytes(data)
         shutil.rmtree(destination / UNFINISHED, ignore_errors=True)
-    return copied
 
 
-def _holds_another(folder: Path, digest: str) -> bool:
+def _access(
+    store: Path | Remote,
+) -> tuple[Callable[[str, dict[str, Any]], str | None], Callable[[str, Path], object]]:
+    """Returns a quick check of one of the store's files, and a function that fetches one."""
+    if isinstance(store, Path):
+        return (
+            lambda name, expected: file_problem(store, name, expected, False),
+            lambda name, path: shutil.copyfile(store / name, path),
+        )
+    sizes = store.sizes()
+    return lambda name, _: None if name in sizes else f"{name} is missing", store.download
+
+
+def upload(store: Path, data: bytes, destination: Remote) -> Iterator[bool]:
+    """Uploads what `destination` lacks, and yields for each file whether it did.
+
+    An object of the right size is trusted if a header there lists it with the right checksum.
+    """
+    header, sizes, present = parse_header(data, store), destination.sizes(), destination.headers()
+    if not present and any(not name.startswith(".") for name in sizes):
+        raise UserError(f"{destination.url} holds something other than a store. Choose a new URL.")
+    for other in present:
+        _check_same_store(other, header, destination.url)
+    listed = [(name, facts) for other in present for name, facts in other["files"].items()]
+    # The same audio may have been cut into other shards, under the same names.
+    stale = {name for name, facts in listed if header["files"].get(name, facts) != facts}
+    if stale:
+        destination.begin_upload(present[0])
+        for name in (HEADER, *stale):
+            if sizes.pop(name, None) is not None:
+                destination.remove(name)
+    trusted = {name for name, _ in listed}
+    destination.begin_upload(header)
+    for name, expected in header["files"].items():
+        is_needed = name not in trusted or sizes.get(name) != expected["bytes"]
+        if is_needed:
+            if problem := file_problem(store, name, expected, True):
+                raise damaged(store, problem)
+            destination.upload(store / name, name)
+        yield is_needed
+    destination.write(HEADER, data)
+    destination.end_upload()
+
+
+def _header_unless_damaged(folder: Path) -> dict[str, Any] | None:
     try:
-        return bool(read_header(folder)["digest"] != digest)
+        return read_header(folder)
     except UserError:  # a damaged header is one more file to restore
-        return False
+        return None
+
+
+def _check_same_store(present: dict[str, Any], wanted: dict[str, Any], where: object) -> None:
+    """A copy that was made before an append counts as the same store."""
+    if present["digest"] not in [version["digest"] for version in versions(wanted)]:
+        raise UserError(f"{where} holds another store. Remove it, or choose a new destination.")
 
 
 def check_quickly(store: Path, rank: int, size: int) -> bool:
-    """A rank's share of a node's check: of sizes, and if the store is small (True) of checksums."""
+    """Checks one rank's share of a store's files, and returns whether it checked their checksums.
+
+    In a large store it checks only their sizes.
+    """
     files = list(read_header(store)["files"].items())
     thorough = sum(file["bytes"] for _, file in files) < _CHECKED_AT_START * size
     for name, expected in files[rank::size]:

@@ -1,67 +1,92 @@
-"""Reads a feature store. docs/formats.md describes the format."""
+"""`Store`, the public reader of a feature store. docs/formats.md describes the files."""
 
+import functools
 import json
+import math
+import operator
 import os
-import threading
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from hvdac.data.folder import BLOCK, read_header, shard_name, versions
+from hvdac.data.reader import Reader
 from hvdac.util.errors import UserError
-from hvdac.util.files import checksum, raise_if_passing
 
-FORMAT = 1
-BLOCK = 256  # samples that share a scale and a power; every recording starts on a block
-HEADER, INDEX, UNFINISHED = "store.json", "index.h5", ".hvdac-unfinished"
-MAX_OPEN_SHARDS = 64
+PLACES_PER_CHUNK = 256
+_CACHED_CHUNKS = 1024  # of places, at 8 kB each
+_CHECKED_ON_OPENING = (
+    1 << 28
+)  # bytes of index; a larger one is checked on the first use of a column
+_ADDED_IN_FORMAT_2 = {"channels": np.int16(1), "metadata": np.array("{}", object)}
 
 
 class Recording(NamedTuple):
-    """What a store knows of a recording."""
+    """What a store knows of one recording."""
 
     id: str
-    path: str
-    text: str
+    path: str  # of the file that it came from
+    text: str  # the transcript, or ""
     group: str
-    length: int  # samples
-    loudness: float  # LUFS
-    offset: float  # seconds into the file
+    length: int  # in samples
+    loudness: float  # in LUFS
+    offset: float  # in seconds from the start of its file
 
 
 class Store:
-    """A finished store, read-only. Threads may share one, and it can be pickled or forked.
+    """A finished store, opened for reading. Its recordings are numbered from 0 to `len(store) - 1`.
+
+    Threads may share a store. It can be pickled and it is safe after a fork, so it works in the
+    workers of a torch DataLoader. Its contents stay the same if someone appends to the folder.
 
     >>> store = Store("features/speech")
     >>> store.recording(0).text, store.audio(0, 0, store.sample_rate)
+
+    Args:
+        path: The store's folder.
+        digest: Opens the contents that had this `header["digest"]`, before later appends.
+
+    Attributes:
+        path: The store's folder.
+        header: The contents of its `store.json`.
+        sample_rate: The rate of all its recordings, in Hz.
+        groups: Each group's weight, by name.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, digest: str | None = None) -> None:
         self.path = Path(path)
-        self.header = read_header(self.path)
+        found = [one for one in versions(read_header(self.path)) if digest in (None, one["digest"])]
+        if not found:
+            raise UserError(
+                f"The store {self.path} has been replaced: it no longer holds the contents with "
+                f"the digest {digest}. Restore them, or open the store again."
+            )
+        self.header: dict[str, Any] = found[0]
         self.sample_rate: int = self.header["sample_rate"]
-        self.groups: dict[str, float] = self.header["groups"]  # each group's weight
-        self._process, self._lock = os.getpid(), threading.Lock()
-        self._shards: OrderedDict[int, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
-        if problem := file_problem(self.path, INDEX, self.header["files"][INDEX], True):
-            raise damaged(self.path, problem)
-        with self._reading(INDEX):
-            self._index = h5py.File(self.path / INDEX, "r", locking=False)
-        self.lengths, self.group_numbers = self.column("length"), self.column("group")
-        self._shard_numbers, self._starts = self.column("shard"), self.column("start")
+        self.groups: dict[str, float] = self.header["groups"]
+        self._folder = self.path.absolute()  # the working directory may change
+        self._reader = Reader(self._folder, self.header)
+        index = self.header["index"]
+        if self.header["files"][index]["bytes"] < _CHECKED_ON_OPENING:
+            self._reader.verify(index)
+        with self._reader.explaining(index):
+            self._index = h5py.File(self._folder / index, "r", locking=False)
+            self._count = len(self._index["length"])
+        self._places: dict[int, np.ndarray] = {}
 
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def __repr__(self) -> str:
+        return f"<Store {self.path}: {len(self):,} recordings at {self.sample_rate} Hz>"
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.path.absolute(),)
+        return functools.partial(Store, digest=self.header["digest"]), (self._folder,)
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self._count
 
     def __enter__(self) -> "Store":
         return self
@@ -70,135 +95,160 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        while self._shards:
-            self._shards.popitem()[1][0].close()
+        """Closes the store's files. Leaving a `with` block does so too."""
+        self._reader.close()
         self._index.close()
 
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Every recording's length in samples, as int64 [recordings]."""
+        return self.column("length")
+
+    @functools.cached_property
+    def group_numbers(self) -> np.ndarray:
+        """The place in `groups` of every recording's group, as int32 [recordings]."""
+        return self.column("group")
+
     def column(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        """A column of the index."""
-        if name not in self._index:
-            raise UserError(f"{self.path} has no column {name}. It has {', '.join(self._index)}.")
-        data = self._index[name]
-        return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
+        """Returns a column of the index, or of the corpus's own, as an array [recordings].
+
+        `header["columns"]` lists the corpus's own, such as "speaker". Where a recording has no
+        value in one, it gets NaN among numbers and "" among text.
+        """
+        if isinstance(data := self._datasets().get(name), h5py.Dataset):
+            return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
+        if name in _ADDED_IN_FORMAT_2:
+            return np.full(len(range(len(self))[rows]), _ADDED_IN_FORMAT_2[name])
+        if name in self.header["columns"]:
+            return _as_array([json.loads(row).get(name) for row in self.column("metadata", rows)])
+        names = ", ".join([*self._index, *self.header["columns"]])
+        raise UserError(f"{self.path} has no column {name}. It has {names}.")
 
     def recording(self, number: int) -> Recording:
-        key, path, text = (self._index[name][number].decode() for name in ("id", "path", "text"))
-        group = list(self.groups)[self.group_numbers[number]]
-        loudness, offset = (float(self._index[name][number]) for name in ("loudness", "offset"))
-        return Recording(key, path, text, group, int(self.lengths[number]), loudness, offset)
+        """Returns a recording's id, path, transcript, group, length, loudness and offset."""
+        number, index = self._checked(number), self._datasets()
+        key, path, text = (index[name][number].decode() for name in ("id", "path", "text"))
+        group = list(self.groups)[index["group"][number]]
+        loudness, offset = (float(index[name][number]) for name in ("loudness", "offset"))
+        return Recording(key, path, text, group, int(index["length"][number]), loudness, offset)
 
-    def audio(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A recording's samples `[start:stop]`, as float32."""
-        self.require_audio()
-        start, stop, _ = slice(start, stop).indices(self.lengths[number])
-        first, last = self._blocks(number, start, max(start, stop))
-        blocks = self._read(number, "samples", first * BLOCK, last * BLOCK).reshape(-1, BLOCK)
-        samples = (blocks * self._read(number, "scale", first, last)[:, None]).ravel()
-        return np.asarray(samples[start % BLOCK :][: max(stop - start, 0)])
+    def metadata(self, number: int) -> dict[str, Any]:
+        """Returns the corpus's other columns for one recording, as in {"speaker": "p225"}."""
+        number = self._checked(number)
+        return dict(json.loads(self.column("metadata", slice(number, number + 1))[0]))
 
-    def power(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """The K-weighted mean square of each block that samples `[start:stop]` touch."""
-        self.require_audio()
-        start, stop, _ = slice(start, stop).indices(self.lengths[number])
-        return self._read(number, "power", *self._blocks(number, start, stop))
+    def shape(self, number: int) -> tuple[int, int]:
+        """Returns a recording's numbers of channels and of samples, without reading a column."""
+        _, _, length, channels = self._place(number)
+        return channels, length
+
+    def audio(
+        self, number: int, start: int = 0, stop: int | None = None, *, mono: bool = True
+    ) -> np.ndarray:
+        """Returns a recording's samples `[start:stop]`, as float32 [samples].
+
+        If the store keeps channels, this is their mean. With `mono=False` the result is
+        [channels, samples], for any store.
+        """
+        shard, rows, channels, window = self._blocks(number, start, stop)
+        integers = self._reader.read(shard, "samples", rows.start * BLOCK, rows.stop * BLOCK)
+        scale = self._reader.read(shard, "scale", rows.start, rows.stop)
+        blocks = (integers.reshape(-1, BLOCK) * scale[:, None]).reshape(-1, channels, BLOCK)
+        samples = blocks.transpose(1, 0, 2).reshape(channels, -1)[:, window]
+        if not mono:
+            return np.ascontiguousarray(samples)
+        return np.asarray(samples[0] if channels == 1 else samples.mean(axis=0))
+
+    def power(
+        self, number: int, start: int = 0, stop: int | None = None, *, mono: bool = True
+    ) -> np.ndarray:
+        """Returns the K-weighted mean square of each block of 256 samples in `[start:stop]`.
+
+        It is float32 [blocks], averaged over channels, or [channels, blocks] with `mono=False`.
+        """
+        shard, rows, channels, _ = self._blocks(number, start, stop)
+        power = self._reader.read(shard, "power", rows.start, rows.stop).reshape(-1, channels).T
+        if not mono:
+            return power
+        return np.asarray(power[0] if channels == 1 else power.mean(axis=0))
 
     def mel(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A recording's log-mel frames `[start:stop]`, as float32 [frames, bands]."""
+        """Returns a recording's log-mel frames `[start:stop]`, as float32 [frames, bands]."""
         if not self.header["mel"]:
             raise UserError(f"{self.path} has no mel frames. Extract it again with --mel N.")
         return self._frames(number, "mel", start, stop).astype(np.float32)
 
     def codes(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A recording's frames of codes `[start:stop]`, as int64 [frames, codebooks]."""
+        """Returns a recording's frames of codes `[start:stop]`, as int64 [frames, codebooks]."""
         if not self.header["codes"]:
             raise UserError(f"{self.path} has no codes. Make them with `hvdac features tokenize`.")
         return self._frames(number, "codes", start, stop).astype(np.int64)
 
     def require_audio(self) -> None:
+        """Raises `UserError` if this is a token store, which holds no audio."""
         if self.header["codes"]:
             raise UserError(f"{self.path} holds codes, not audio. Give the store it was made from.")
 
+    def _datasets(self) -> h5py.File:
+        """Returns the index for h5py to read. HDF5 does not check text, so verify the file."""
+        self._reader.verify(self.header["index"])
+        return self._index
+
+    def _checked(self, number: int) -> int:
+        if not -self._count <= operator.index(number) < self._count:
+            raise IndexError(f"{self.path} has {self._count} recordings, and no number {number}.")
+        return int(number) % self._count
+
+    def _place(self, number: int) -> list[int]:
+        """Returns a recording's shard, start, length and number of channels."""
+        chunk, row = divmod(self._checked(number), PLACES_PER_CHUNK)
+        places = self._places.get(chunk)
+        if places is None:
+            if self.header["format"] > 1 and len(self._places) >= _CACHED_CHUNKS:
+                self._places.clear()
+            first = chunk * PLACES_PER_CHUNK
+            places = self._places[chunk] = self._read_places(first, first + PLACES_PER_CHUNK)
+        return list(places[row].tolist())
+
+    def _read_places(self, start: int, stop: int) -> np.ndarray:
+        """Returns the places of recordings `[start:stop]`, as int64 [recordings, 4]."""
+        if self.header["format"] == 1:
+            return self._places_of_format_1[start:stop]
+        return self._reader.read(self.header["index"], "places", start, min(stop, self._count))
+
+    @functools.cached_property
+    def _places_of_format_1(self) -> np.ndarray:
+        return np.stack([self.column(name) for name in ("shard", "start", "length", "channels")], 1)
+
+    def _blocks(self, number: int, start: int, stop: int | None) -> tuple[str, range, int, slice]:
+        """Returns the shard, the blocks that hold a window, their channels, and the window in them.
+
+        A recording's channels take turns, a block each.
+        """
+        self.require_audio()
+        shard, origin, length, channels = self._place(number)
+        start, stop, _ = slice(start, stop).indices(length)
+        stop = max(start, stop)
+        first, last = (origin // BLOCK + channels * n for n in (start // BLOCK, -(-stop // BLOCK)))
+        window = slice(start % BLOCK, start % BLOCK + stop - start)
+        return shard_name(shard), range(first, last), channels, window
+
     def _frames(self, number: int, name: str, start: int, stop: int | None) -> np.ndarray:
-        first, count = (int(self._index[f"{name}_{part}"][number]) for part in ("start", "length"))
+        number, index = self._checked(number), self._datasets()
+        first, count = (int(index[f"{name}_{part}"][number]) for part in ("start", "length"))
         start, stop, _ = slice(start, stop).indices(count)
-        return self._read(number, name, first + start, first + max(start, stop))
-
-    def _blocks(self, number: int, start: int, stop: int) -> tuple[int, int]:
-        origin = int(self._starts[number])
-        return (origin + start) // BLOCK, -(-(origin + stop) // BLOCK)
-
-    def _read(self, number: int, name: str, start: int, stop: int) -> np.ndarray:
-        shard = int(self._shard_numbers[number])
-        if self._process != os.getpid():  # another thread may have held the lock at the fork
-            self._process, self._lock = os.getpid(), threading.Lock()
-        with self._lock, self._reading(shard_name(shard)):
-            if shard not in self._shards:
-                if len(self._shards) == MAX_OPEN_SHARDS:
-                    self._shards.popitem(last=False)[1][0].close()
-                # Draws are scattered, so a chunk cache would only cost memory.
-                path = self.path / shard_name(shard)
-                self._shards[shard] = h5py.File(path, "r", locking=False, rdcc_nbytes=0), {}
-            self._shards.move_to_end(shard)
-            file, datasets = self._shards[shard]
-            if name not in datasets:
-                datasets[name] = file[name]
-            return np.asarray(datasets[name][start:stop])
-
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, KeyError, RuntimeError) as error:
-            raise_if_passing(self.path / name, error)
-            raise damaged(self.path, f"{name} cannot be read ({error})") from error
+        shard = shard_name(self._place(number)[0])
+        return self._reader.read(shard, name, first + start, first + stop)
 
 
-def shard_name(number: int) -> str:
-    return f"shard-{number:05}.h5"
+def read_lengths(store: Store, start: int, stop: int) -> np.ndarray:
+    """Returns `store.lengths[start:stop]` without reading the rest of the index."""
+    return store._read_places(start, stop)[:, 2]
 
 
-def read_header(store: Path) -> dict[str, Any]:
-    if not (store / HEADER).is_file():
-        if (store / UNFINISHED).is_dir():
-            raise UserError(f"{store} is unfinished. Run the command that was writing it again.")
-        problem = "is not a feature store" if store.exists() else "does not exist"
-        raise UserError(f"{store} {problem}. Make one with `hvdac features extract`.")
-    try:
-        header = dict(json.loads((store / HEADER).read_bytes()))
-        version = int(header["format"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged(store, f"{HEADER} cannot be read") from error
-    if version > FORMAT:
-        raise UserError(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
-    if missing := {"sample_rate", "groups", "files", "digest", "mel", "codes"} - header.keys():
-        raise damaged(store, f"{HEADER} lacks {min(missing)}")
-    return header
-
-
-def check_destination(folder: Path) -> None:
-    """A store goes only into a new or empty folder, or over another store."""
-    if not folder.exists() or (folder / HEADER).exists() or (folder / UNFINISHED).is_dir():
-        return
-    if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise UserError(f"{folder} holds something other than a store. Choose a new folder.")
-
-
-def file_problem(store: Path, name: str, expected: dict[str, Any], thorough: bool) -> str | None:
-    """What is wrong with one of a store's files: by its size, and if `thorough` its checksum."""
-    path = store / name
-    if Path(name).name != name:
-        return f"{HEADER} lists a file outside the store"
-    if not path.is_file():
-        return f"{name} is missing"
-    if (size := path.stat().st_size) != expected["bytes"]:
-        return f"{name} has {size:,} bytes instead of {expected['bytes']:,}"
-    if thorough and checksum(path) != expected["checksum"]:
-        return f"{name} does not match its checksum"
-    return None
-
-
-def damaged(store: Path, problem: str) -> UserError:
-    return UserError(
-        f"The store {store} is damaged: {problem}. Restore it from a good copy with `hvdac "
-        "features stage`, or extract it again with --overwrite."
-    )
+def _as_array(values: list[Any]) -> np.ndarray:
+    """Returns JSON values as an array of numbers if they are numbers, and else of objects."""
+    present = [value for value in values if value is not None]
+    if present and all(isinstance(value, int | float) for value in present):
+        return np.array([math.nan if value is None else value for value in values])
+    return np.fromiter(("" if value is None else value for value in values), object, len(values))

@@ -9,8 +9,8 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ import xxhash
 
 from hvdac.util.errors import PassingFault, UserError
 
+LFS_POINTER = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _LOCK = ".lock"
+_MAX_LINE = 1 << 24  # characters
 
 
 def raise_if_passing(path: Path, error: BaseException) -> None:
@@ -128,20 +130,48 @@ def fingerprint(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def read_text(path: Path) -> str:
-    """Reads a text file in UTF-8, -16 or -32, and turns every line ending into a newline."""
+def is_lfs_pointer(head: bytes) -> bool:
+    """Tells whether a file that begins with `head` is a stand-in that Git LFS has left."""
+    return head.startswith(b"version https://git-lfs")
+
+
+def read_text(path: Path, data: bytes | None = None) -> str:
+    """Reads a whole text file, as `read_lines` does."""
+    return "".join(read_lines(path, data))
+
+
+def read_lines(path: Path, data: bytes | None = None) -> Generator[str, None, None]:
+    """Streams a text file in UTF-8, -16 or -32, gzipped or not. Each line's ending becomes "\\n".
+
+    With `data`, those bytes are the file, and `path` only names it in messages.
+    """
+    number = 0
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        with ExitStack() as stack:
+            file: Any = path.open("rb") if data is None else io.BufferedReader(io.BytesIO(data))
+            stack.enter_context(file)
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = gzip.GzipFile(fileobj=file)
+            if is_lfs_pointer(head := file.peek(64)):
+                raise UserError(f"{path}: {LFS_POINTER}.")
+            text = io.TextIOWrapper(file, json.detect_encoding(head), "surrogateescape")
+            stack.enter_context(text)
+            while line := text.readline(_MAX_LINE):
+                if len(line) == _MAX_LINE:
+                    raise UserError(
+                        f"{path}, line {number + 1}: a line may have {_MAX_LINE:,} characters at "
+                        "most. Check that this is the right file."
+                    )
+                line.encode()  # fails on an escaped byte, now that its line is known
+                number += 1
+                # Files joined with `cat` have a byte-order mark at each join, and DOS tools end
+                # a file with Ctrl-Z.
+                yield line.lstrip("\ufeff").rstrip("\x1a")
     except (OSError, EOFError, zlib.error) as error:
+        raise_if_passing(path, error)
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    except UnicodeError as error:
         raise UserError(
-            f"{path}, line {line}: this is not Unicode text. Save the file as UTF-8."
+            f"{path}, line {number + 1}: this is not Unicode text. Save the file as UTF-8."
         ) from error
-    # Files joined with `cat` have a byte-order mark at each join; DOS tools end with Ctrl-Z.
-    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")

@@ -92,7 +92,8 @@ def _targets(sources: Sequence[Path], out: Path, rate: int) -> Mapping[Path, Pat
         if out.resolve().is_relative_to(source.resolve()):
             raise UserError(f"{out} is within {source}, among the inputs. Choose another --out.")
         entries = list_corpus(Recipe(rate, {"audio": Group(["."])}), source)
-        files = dict.fromkeys(Path(entry.path) for entry in entries if entry.claimed)
+        audio = (entry for entry in entries if entry.claimed and not entry.is_archive)
+        files = dict.fromkeys(Path(entry.path) for entry in audio)
         if not files:
             raise UserError(f"{source} has no file with the extension of audio. Name each file.")
         for file in files:

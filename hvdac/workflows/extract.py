@@ -2,18 +2,22 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.build import StoreBuild, strict_error
-from hvdac.data.corpus import is_held_out, list_corpus
-from hvdac.data.extract import check_sources, plan_store, write_shard
+from hvdac.data import plan
+from hvdac.data.append import Appending
+from hvdac.data.build import StoreBuild, check_strict
+from hvdac.data.corpus import list_corpus
+from hvdac.data.folder import HEADER, check_destination
+from hvdac.data.index import NOTES, notes_of
 from hvdac.data.recipe import Recipe, groups_of
-from hvdac.data.store import Store, check_destination
-from hvdac.data.summary import describe, summarise
+from hvdac.data.shard import write_shard
+from hvdac.data.store import Store
+from hvdac.data.summary import describe
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import locked
@@ -29,11 +33,16 @@ def extract(
     sample_rate: int | None = None,
     recipe: PathLike | None = None,
     root: PathLike | None = None,
-    channels: Literal["mix", "split"] | None = None,
+    channels: Literal["mix", "split", "keep"] | None = None,
     mel: int | None = None,
     valid_fraction: float | None = None,
     limit: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    where: str | Sequence[str] | None = None,
+    max_hours: float | None = None,
+    split_by: str | None = None,
     strict: bool = False,
+    append: bool = False,
     overwrite: bool = False,
     workers: int | None = None,
 ) -> Store:
@@ -43,17 +52,26 @@ def extract(
     interrupted, the same call carries on. If the store is up to date, it only opens it.
 
     Args:
-        sources: Folders, audio files or manifests. Each becomes a group. None with a `recipe`.
+        sources: Folders, audio files, archives or manifests, each of which becomes a group. It is
+            None with a `recipe`.
         out: The store's folder.
         sample_rate: The rate of the model to train, in Hz.
         recipe: A YAML file of groups and settings. The other arguments override its settings.
-        root: The folder that a recipe's sources are relative to. The default is the recipe's own.
-        channels: "mix" (the default) averages a file's channels, and "split" makes a recording
-            of each.
+        root: The folder that a recipe's sources are relative to, by default the recipe's own. A
+            path in a manifest is also looked for here.
+        channels: "mix" (the default) averages a file's channels, "split" makes a recording of
+            each, and "keep" stores them together.
         mel: Also stores log-mel frames, with this many bands.
         valid_fraction: Puts about this share of the files in a second store, `OUT-valid`.
         limit: Takes only this many recordings, for a trial.
-        strict: Raises an error for a file that would be skipped.
+        columns: Names the column for "path", "text", "start" or "end", if its name is unusual.
+        where: Takes only the recordings that meet these conditions, as in "duration >= 3 and
+            language in (en, de)".
+        max_hours: Takes at most this many hours from each group, in the order of its sources.
+        split_by: Keeps the recordings that share a value in this column, such as "speaker", on
+            one side of the validation split.
+        strict: Raises an error where audio would be skipped or left out.
+        append: Adds new or changed files to the store, without rewriting what it has.
         overwrite: Replaces a store that was made from other sources or settings.
         workers: The number of processes, without a launcher. The default is one more than the
             number of cores.
@@ -67,13 +85,25 @@ def extract(
         "mel": mel,
         "valid_fraction": valid_fraction,
         "limit": limit,
+        "columns": columns or None,
+        "where": where if isinstance(where, str) else " and ".join(where or ()) or None,
+        "max_hours": max_hours,
+        "split_by": split_by,
     }
     with workflow() as cluster:
         if workers is not None and workers < 1:
             raise UserError(f"workers is {workers}. Give 1 or more.")
+        if append and overwrite:
+            raise UserError(
+                "--append keeps a store, and --overwrite replaces it. Give one of them."
+            )
         parsed = _recipe(sources, recipe, settings)
         root = Path(root or (Path(recipe).parent if recipe else ""))
-        _write_stores(cluster, parsed, root, Path(out), strict, overwrite, workers)
+        with ExitStack() as held:  # rank 0 plans, holds the locks, and finishes
+            builds = []
+            if cluster.rank == 0:
+                builds = _plan(parsed, root, Path(out), append, overwrite, held)
+            _build(cluster, builds, strict, overwrite, workers)
         return open_on_every_rank(cluster, Path(out))
 
 
@@ -93,50 +123,54 @@ def _recipe(
     return parse(Recipe, values, file or "The arguments")
 
 
-def _write_stores(
-    cluster: Cluster,
-    recipe: Recipe,
-    root: Path,
-    out: Path,
-    strict: bool,
-    overwrite: bool,
-    workers: int | None,
+def _plan(
+    recipe: Recipe, root: Path, out: Path, append: bool, overwrite: bool, held: ExitStack
+) -> list[StoreBuild]:
+    """Lists the corpus, locks the stores' folders until `held` is closed, and plans the stores."""
+    folders = plan.folders_of(recipe, out)
+    for folder in folders:
+        check_destination(folder)
+
+    @functools.cache
+    def lock() -> None:
+        for folder in folders:
+            held.enter_context(locked(folder))
+
+    if not append and (builds := plan.plan_as_format_1(recipe, root, out)):
+        lock()
+        with suppress(UserError):  # the new plan meets the same fault, and explains it
+            if all(build.is_finished(overwrite) for build in builds):
+                say(
+                    f"{out} is from release 0.1.0, and is left as it is. Extracting to a new --out "
+                    "may find more in its sources, such as transcripts and other columns."
+                )
+                return builds
+    sides = plan.split(recipe, out, list_corpus(recipe, root, say), append)
+    lock()
+    builds = []
+    for folder, (selection, entries) in sides.items():
+        if append and (folder / HEADER).exists():
+            base = held.enter_context(Store(folder))
+            builds.append(plan.plan_append(base, recipe, selection, entries))
+        else:
+            builds.append(plan.plan_store(folder, recipe, selection, entries))
+    return builds
+
+
+def _build(
+    cluster: Cluster, builds: list[StoreBuild], strict: bool, overwrite: bool, workers: int | None
 ) -> None:
-    """Writes `out`, and `out-valid` if the recipe holds files out. Rank 0 plans and finishes."""
-    with ExitStack() as held:
-        builds = _plan(recipe, root, out, held) if cluster.rank == 0 else []
-        # A spare worker uses the time that the others spend waiting for the disk.
-        workers = workers or len(os.sched_getaffinity(0)) + 1
-        work = functools.partial(write_shard, strict=strict)
-        unfinished = write_shards(cluster, builds, work, overwrite, workers)
-        check_sources(builds)
-        for build in builds:
-            if build in unfinished:
-                build.finish(strict)
-            with Store(build.store) as store:
-                if strict and (skipped := summarise(store)["skipped"]):
-                    raise strict_error(**skipped[0])
-                say(describe(store))
-
-
-def _plan(recipe: Recipe, root: Path, out: Path, held: ExitStack) -> list[StoreBuild]:
-    check_destination(out)
-    entries = list_corpus(recipe, root)
-    parts = {out: entries}
-    if fraction := recipe.valid_fraction:
-        valid = [is_held_out(entry, fraction) for entry in entries]
-        if all(valid) or not any(valid):
-            raise UserError(
-                f"A validation fraction of {fraction} holds out {sum(valid)} of the {len(valid)} "
-                f"recordings. {'Lower' if any(valid) else 'Raise'} it, or extract a validation "
-                "store of its own."
-            )
-        beside = Path(f"{os.path.normpath(out) if out.name else out.resolve()}-valid")
-        check_destination(beside)
-        parts = {
-            folder: [entry for entry, side in zip(entries, valid, strict=True) if side == wanted]
-            for folder, wanted in ((beside, True), (out, False))
-        }
-    for folder in parts:
-        held.enter_context(locked(folder))
-    return [plan_store(to, recipe, part) for to, part in parts.items()]
+    # A spare worker uses the time that the others spend waiting for the disk.
+    workers = workers or len(os.sched_getaffinity(0)) + 1
+    work = functools.partial(write_shard, strict=strict)
+    unfinished = write_shards(cluster, builds, work, overwrite, workers)
+    # If one of a pair of stores is already finished, so is this check.
+    if all(build in unfinished or isinstance(build, Appending) for build in builds):
+        plan.check_sources(builds)
+    for build in builds:
+        if build in unfinished:
+            build.finish(strict)
+        with Store(build.store) as store:
+            if strict and not isinstance(build, Appending):
+                check_strict(*(notes_of(store, kind) for kind in NOTES))
+            say(describe(store))

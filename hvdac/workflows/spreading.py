@@ -10,7 +10,8 @@ from typing import Any
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.data.build import Job, StoreBuild
-from hvdac.data.store import UNFINISHED, Store
+from hvdac.data.folder import UNFINISHED
+from hvdac.data.store import Store
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
 from hvdac.util.files import writing

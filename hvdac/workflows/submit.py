@@ -8,7 +8,7 @@ from pathlib import Path
 from hvdac.cluster import slurm
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import Config
-from hvdac.data.store import read_header
+from hvdac.data.folder import read_header
 from hvdac.util.files import fingerprint
 from hvdac.workflows.train import Request, check_request
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from hvdac.data.store import Store, check_destination
+from hvdac.data.folder import check_destination
+from hvdac.data.store import Store
 from hvdac.data.summary import describe
 from hvdac.tasks.codec.config import check_store
 from hvdac.tasks.codec.inference import device_of
@@ -18,7 +19,7 @@ from hvdac.util.errors import UserError
 from hvdac.util.files import locked
 from hvdac.workflows.common import Device, PathLike, workflow
 from hvdac.workflows.load import on_device, share_weights
-from hvdac.workflows.spreading import write_shards
+from hvdac.workflows.spreading import open_on_every_rank, write_shards
 
 _WORTH_COMPILING = 60  # seconds of audio for each rank
 
@@ -64,8 +65,7 @@ def tokenize(
         work = functools.partial(write_tokens, codec, source, not keep_level)
         for build in write_shards(cluster, builds, work, overwrite):
             build.finish()
-        cluster.allgather(None)  # the others wait until rank 0 has finished the store
-        written = Store(out)
+        written = open_on_every_rank(cluster, out)
         if cluster.rank == 0:
             say(describe(written))
         return written

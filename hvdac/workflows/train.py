@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdac import __version__
-from hvdac.cluster.protocol import Cluster
+from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.config.loading import Config, ConfigSource, load_config
+from hvdac.data.folder import read_header, versions
+from hvdac.data.mix import shuffles_without_table
 from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
@@ -143,12 +145,16 @@ def _run(
     cluster: Cluster, config: Config, request: Request, profile: bool, stores: ExitStack
 ) -> Outcome:
     config, start = check_request(config, request, cluster, cluster.size)
-    train = [stores.enter_context(_open(cluster, path)) for path in request.train]
+    begun_on = on_rank_zero(cluster, lambda: _digests_of_run(request.out))
+    train = [stores.enter_context(_open(cluster, path, begun_on)) for path in request.train]
     valid, test = (
-        stores.enter_context(_open(cluster, path)) if path else None
-        for path in (request.valid, request.test)
+        stores.enter_context(_open(cluster, path, digests)) if path else None
+        for path, digests in ((request.valid, begun_on), (request.test, []))
     )
-    definition = dotted(config.definition()) | {"--train": [_identity(one) for one in train]}
+    # The shuffle is named only where it differs from release 0.1.0's, whose runs do not name it.
+    shuffle = {"shuffle": "keyed"} if shuffles_without_table(train) else {}
+    definition = dotted(config.definition())
+    definition["--train"] = [_identity(one) | shuffle for one in train]
     if start:
         definition |= start.definition
     if valid:  # a run may gain a validation store, but the scores of two cannot be compared
@@ -185,10 +191,25 @@ def _check_batch(config: Config, ranks: int) -> None:
         )
 
 
-def _open(cluster: Cluster, path: Path) -> Store:
+def _digests_of_run(run: Path) -> list[str]:
+    """Returns the digests of the stores that a run has begun on. A new run has none."""
+    definition = saved.definition if (saved := checkpoints.peek(run)) else {}
+    stores = [*definition.get("--train", []), definition.get("--valid")]
+    return [store["digest"] for store in stores if store]
+
+
+def _open(cluster: Cluster, path: Path, begun_on: Sequence[str]) -> Store:
+    """Opens a store as it was when the run began, if it has been appended to since."""
     if not check_quickly(path, cluster.local_rank, cluster.local_size) and cluster.rank == 0:
         say(f"{path} is checked as it is read. `hvdac features verify` checks it whole.")
-    return Store(path)
+    digests = [version["digest"] for version in versions(read_header(path))]
+    digest = next((one for one in digests if one in begun_on), digests[0])
+    if digest != digests[0] and cluster.rank == 0:
+        say(
+            f"{path} has grown since this run began, and the run carries on with its earlier "
+            "contents. To train on all of it, start a new run with --init."
+        )
+    return Store(path, digest=digest)
 
 
 def _identity(store: Store) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))
 
-from support import HVDAC, MICRO, logged, run, saved, sets, write_manifest  # noqa: E402
+from support import HVDAC, MICRO, logged, run, saved, sets, spell, write_manifest  # noqa: E402
 
 from hvdac import Store  # noqa: E402
 from hvdac.engine import checkpoints  # noqa: E402
@@ -31,8 +31,15 @@ CONFIGS = {
 
 def main(folder):
     folder.mkdir()
-    manifest = write_manifest("audio", TEXTS)
-    run(*HVDAC, "features", "extract", manifest, "--out=store", "--sample-rate=16000", "--mel=8")
+    extract = [*HVDAC, "features", "extract", "--out=store", "--sample-rate=16000", "--mel=8"]
+    sounds = [spell(text, seed) for seed, text in enumerate(TEXTS)]
+    sounds[2] = np.stack([sounds[2], sounds[2][::-1]], axis=1)
+    manifest = write_manifest("audio", TEXTS, sounds)
+    lines = manifest.read_text().splitlines()
+    rows = [json.dumps(json.loads(line) | {"speaker": f"00{n}"}) for n, line in enumerate(lines)]
+    for count in (3, 4):
+        manifest.write_text("\n".join(rows[:count]))
+        run(*extract, manifest, "--channels=keep", "--append")
     expected = {}
     for task, config in CONFIGS.items():
         fixed = sets(steps=4, log_every=1, keep=1, device="cpu", precision="fp32")

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdac.data.sampler import Excerpts, keyed
+from hvdac.data.sampler import Draw, Excerpts, keyed
 from hvdac.models.interfaces import Batch, Codec
 from hvdac.tasks.context import Context
 from hvdac.torchkit.device import pinned
@@ -24,8 +24,11 @@ class Batches:
 
     def read(self, step: int, device: torch.device) -> Tensors:
         """Returns the batch on the host, ready to be copied to `device`."""
-        examples = [self._example(position) for position in self._context.positions(step)]
+        positions = self._context.positions(step)
+        places, audio = self._excerpts.batch(positions)
+        examples = list(map(self._example, positions, places))
         stacked = {name: np.stack([one[name] for one in examples]) for name in examples[0]}
+        stacked["audio"] = audio[:, None]
         return {name: pinned(array, device) for name, array in stacked.items()}
 
     def split(self, tensors: Tensors) -> list[Batch]:
@@ -44,10 +47,8 @@ class Batches:
         most = len(self._codec.codebook_sizes)
         return int(random.integers(1, most + 1)) if random.random() < self._dropout else most
 
-    def _example(self, position: int) -> dict[str, np.ndarray]:
-        place = self._excerpts.draw(position)
+    def _example(self, position: int, place: Draw) -> dict[str, np.ndarray]:
         example = {
-            "audio": self._excerpts.read(place)[None],
             "store_numbers": np.array(list(self._context.train).index(place.store)),
             "recordings": np.array(place.recording),
             "starts": np.array(place.start),

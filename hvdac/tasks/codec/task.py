@@ -139,6 +139,8 @@ class CodecTask(ChecksStores, FineTunes):
             f"A codec of {size:.1f}M parameters, in {precision} on {self.device.type} (threads for "
             f"each rank: {torch.get_num_threads()}). Groups and weights: {mix}."
         )
+        if any(store.header["channels"] == "keep" for store in self.context.train):
+            text += f" It is mono, and takes kept channels by data.mono={self.config.data.mono}."
         for name, step in self._first_steps.items():
             if step:
                 text += f" The {name} starts to learn after {step:,} steps."

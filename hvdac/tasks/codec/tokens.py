@@ -35,6 +35,8 @@ def plan_tokens(
     """Describes the token store, and divides the recordings among its shards."""
     request = {key: source.header[key] for key in ("sample_rate", "channels", "groups")}
     request |= {"mel": None, "sources": fingerprint([source.header["digest"], _names(source)])}
+    if request["channels"] == "keep":  # the codec is mono, and is given the channels' mean
+        request["channels"] = "mix"
     request["codes"] = {
         "model": weights.digest(),
         "encoder": weights.encoder_digest(),
@@ -54,7 +56,9 @@ def plan_tokens(
 
 
 def _names(source: Store) -> str:
-    return fingerprint(source.column("id").tolist())
+    """Returns a digest of the labels that follow into the token store, beside the transcripts."""
+    names = ["id", "metadata"] if source.header["columns"] else ["id"]
+    return fingerprint([value for name in names for value in source.column(name).tolist()])
 
 
 def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJob) -> None:
@@ -75,7 +79,8 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
             for chunk in codes_in_chunks(codec.module, read, row["length"]):
                 codes.append(chunk)
                 digest.update(chunk.tobytes())
-            row |= {"start": 0, "codes_start": first, "codes_length": codes.length - first}
+            row |= {"start": 0, "channels": 1}
+            row |= {"codes_start": first, "codes_length": codes.length - first}
             group = list(source.groups)[row["group"]]
             rows.append(row | {"group": group, "gain": gain, "digest": digest.intdigest()})
         codes.flush()

@@ -1,0 +1,164 @@
+"""Adds new or changed files to a finished store.
+
+An append writes new shards and a new index beside the old ones, and then replaces the header in
+one step. The header remembers its earlier versions, so the earlier contents can still be opened.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hvdac.data.build import BATCH, StoreBuild
+from hvdac.data.entries import Entry, file_key, file_stamps
+from hvdac.data.folder import FORMAT, INDEX
+from hvdac.data.index import NOTES, IndexWriter, notes_of
+from hvdac.data.recipe import printable
+from hvdac.data.store import Store
+from hvdac.data.writer import mel_sums_of
+from hvdac.util.console import say
+
+_MAY_CHANGE = "sources", "groups", "limit", "columns"
+_OF_A_VERSION = "format digest index groups spans columns mel not_audio filtered request".split()
+
+
+class Stored:
+    """Which files a store's recordings came from, and in what state those files were.
+
+    Format 1 kept neither the source of a file nor its size and time. Its files have keys without a
+    source, and count as changed if their segments or texts differ, or if they are newer than it.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        if store.header["format"] > 1:
+            self.keys, self.stamps = store.column("file_key"), store.column("file_stamp")
+        else:
+            self.keys, self.stamps = self._of_format_1()
+
+    def _of_format_1(self) -> tuple[np.ndarray, np.ndarray]:
+        names, keys, segments = list(self.store.groups), [], defaultdict(set)
+        columns = (self.store.column(name).tolist() for name in ("group", "path", "offset", "text"))
+        for group, path, offset, text in zip(*columns, strict=True):
+            keys.append(file_key(names[group], "", path))
+            segments[keys[-1]].add((offset, text))
+        stamps = {key: _stamp_of_format_1(found) for key, found in segments.items()}
+        return np.array(keys, np.uint64), np.array([stamps[key] for key in keys], np.uint64)
+
+    def new_or_changed(self, entries: Sequence[Entry]) -> list[Entry]:
+        stored = dict(zip(self.keys.tolist(), self.stamps.tolist(), strict=True))
+        stamps, segments = file_stamps(entries), defaultdict(set)
+        for entry in entries:
+            if (key := _key_of_format_1(entry)) in stored:
+                segments[key].add((entry.offset or 0.0, printable(entry.text)))
+        old_stamps = {key: _stamp_of_format_1(found) for key, found in segments.items()}
+        extracted = (self.store.path / INDEX).stat().st_mtime_ns
+
+        def is_stored(entry: Entry) -> bool:
+            if old_stamps and (key := _key_of_format_1(entry)) in old_stamps:
+                return old_stamps[key] == stored[key] and entry.modified <= extracted
+            return bool(stored.get(entry.key) == stamps[entry.key])
+
+        return [entry for entry in entries if not is_stored(entry)]
+
+    def has_only(self, entries: Sequence[Entry]) -> bool:
+        """Tells whether every recording in the store comes from one of these entries' files."""
+        listed = {key for entry in entries for key in (entry.key, _key_of_format_1(entry))}
+        return listed.issuperset(self.keys.tolist())
+
+
+def _key_of_format_1(entry: Entry) -> int:
+    return file_key(entry.group, "", entry.path)
+
+
+def _stamp_of_format_1(segments: set[tuple[float, str]]) -> int:
+    return xxhash.xxh3_64_intdigest(json.dumps(sorted(segments)).encode())
+
+
+class Appending(StoreBuild):
+    """A build whose jobs add to `stored`, which stays a whole store all the while."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        request: dict[str, Any],
+        jobs: Sequence[Any],
+        room: Mapping[str, int] | None,
+        known_sources: set[str],
+    ) -> None:
+        super().__init__(stored.store.path, request, jobs, room)
+        self._stored, self._base = stored, stored.store
+        self.known_sources = known_sources
+
+    def is_finished(self, overwrite: bool) -> bool:
+        self._compare(self._base.header["request"], "a store", _MAY_CHANGE)
+        self._check_files(self._base.header, thorough=False)
+        return not self.jobs and not self._changes_weights()
+
+    def finish(self, strict: bool = False) -> None:
+        # Files that gave no recording are tried at every append. They alone change nothing.
+        known = {note for kind in NOTES for note in notes_of(self._base, kind)}
+        skipped = (note for job in self.jobs for note in job.summary()["skipped"])
+        has_news = any(tuple(map(printable, note)) not in known for note in skipped)
+        if has_news or self._changes_weights() or next(self.kept_rows(), None):
+            super().finish(strict)
+        else:
+            self._clean_up(self._base.header)
+            say(f"{self.store} is up to date.")
+
+    def _changes_weights(self) -> bool:
+        wanted = self.request["groups"]
+        return any(wanted.get(name, old) != old for name, old in self._base.groups.items())
+
+    def _make_way(self) -> set[str]:
+        return set(self._base.header["files"])
+
+    def _first_header(self) -> dict[str, Any]:
+        old = self._base.header
+        earlier = [*old["earlier"], {key: old.get(key) for key in _OF_A_VERSION}]
+        return old | {
+            "format": FORMAT,
+            "index": f"index-{len(earlier):05}.h5",
+            "not_audio": 0,
+            "filtered": 0,
+            "request": self.request,
+            "earlier": earlier,
+            "files": dict(old["files"]),
+        }
+
+    def _add_earlier(self, index: IndexWriter, digest: xxhash.xxh3_128) -> np.ndarray:
+        base, stored = self._base, self._stored
+        # A changed file replaces its old recordings only if it has given new ones.
+        renewed = set()
+        for _, rows in self.kept_rows():
+            for row in rows:
+                renewed |= {row["file_key"], file_key(row["group"], "", row["path"])}
+        replaced = np.isin(stored.keys, np.fromiter(renewed, np.uint64))
+        digest.update(base.header["digest"].encode() + np.flatnonzero(replaced).tobytes())
+
+        files = {"file_key": stored.keys, "file_stamp": stored.stamps}
+        for start in range(0, len(base), BATCH):
+            span = slice(start, start + BATCH)
+            batch = {name: base.column(name, span) for name in index.kinds if name not in files}
+            batch |= {name: values[span] for name, values in files.items()}
+            index.add({name: values[~replaced[span]] for name, values in batch.items()})
+        retried = {printable(entry.path) for job in self.jobs for entry in job.entries}
+        for kind in NOTES:
+            index.add_notes(kind, [note for note in notes_of(base, kind) if note[0] not in retried])
+
+        if not (mel := base.header["mel"]):
+            return np.zeros((2, 0))
+        mean, deviation = np.array(mel["mean"]), np.array(mel["std"])
+        sums = np.stack([mean, deviation**2 + mean**2]) * base.column("mel_length").sum()
+        for number in np.flatnonzero(replaced).tolist():
+            sums -= mel_sums_of(base.mel(number))
+        return np.asarray(sums)
+
+
+def first_free_shard(header: dict[str, Any]) -> int:
+    names = (Path(name).stem for name in header["files"] if name.startswith("shard-"))
+    return 1 + max(int(name.removeprefix("shard-")) for name in names)

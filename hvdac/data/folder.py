@@ -1,0 +1,83 @@
+"""The files in a store's folder: their names, the header that lists them, and their checks."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hvdac.util.errors import UserError
+from hvdac.util.files import checksum
+
+FORMAT = 2
+BLOCK = 256  # the samples that share a scale and a power; every recording starts on a block
+SILENT_SCALE = 2.0**-100  # the scale of a block of zeros
+HEADER, INDEX, UNFINISHED = "store.json", "index.h5", ".hvdac-unfinished"
+
+_REQUIRED = {"sample_rate", "groups", "files", "digest", "mel", "codes"}
+# What the header's later keys are for a store of format 1. It has no `spans`.
+_FORMAT_1: dict[str, Any] = {"index": INDEX, "columns": [], "filtered": 0, "earlier": []}
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05}.h5"
+
+
+def read_header(store: Path) -> dict[str, Any]:
+    """Returns the contents of a finished store's `store.json`."""
+    if not (store / HEADER).is_file():
+        if (store / UNFINISHED).is_dir():
+            raise UserError(f"{store} is unfinished. Run the command that was writing it again.")
+        problem = "is not a feature store" if store.exists() else "does not exist"
+        raise UserError(f"{store} {problem}. Make one with `hvdac features extract`.")
+    return parse_header((store / HEADER).read_bytes(), store)
+
+
+def parse_header(data: bytes, store: object) -> dict[str, Any]:
+    """Checks the bytes of a `store.json`. `store` names the store in messages."""
+    try:
+        header = dict(json.loads(data))
+        version = int(header["format"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(store, f"{HEADER} cannot be read") from error
+    if version > FORMAT:
+        raise UserError(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
+    required = _REQUIRED if version == 1 else _REQUIRED | _FORMAT_1.keys() | {"spans"}
+    if missing := required - header.keys():
+        raise damaged(store, f"{HEADER} lacks {min(missing)}")
+    header = _FORMAT_1 | header
+    if any(Path(name).name != name or name.startswith(".") for name in header["files"]):
+        raise damaged(store, f"{HEADER} lists a file outside the store")
+    if header["index"] not in header["files"]:
+        raise damaged(store, f"{HEADER} does not list the index")
+    return header
+
+
+def versions(header: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the header, and then the header as it was before each append, newest first."""
+    return [header, *(header | earlier for earlier in reversed(header["earlier"]))]
+
+
+def check_destination(folder: Path) -> None:
+    """Refuses to write a store anywhere but in a new or empty folder, or over another store."""
+    if not folder.exists() or (folder / HEADER).exists() or (folder / UNFINISHED).is_dir():
+        return
+    if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise UserError(f"{folder} holds something other than a store. Choose a new folder.")
+
+
+def file_problem(store: Path, name: str, expected: dict[str, Any], thorough: bool) -> str | None:
+    """Says what is wrong with a store's file, by its size and, if `thorough`, its checksum."""
+    path = store / name
+    if not path.is_file():
+        return f"{name} is missing"
+    if (size := path.stat().st_size) != expected["bytes"]:
+        return f"{name} has {size:,} bytes instead of {expected['bytes']:,}"
+    if thorough and checksum(path) != expected["checksum"]:
+        return f"{name} does not match its checksum"
+    return None
+
+
+def damaged(store: object, problem: str) -> UserError:
+    return UserError(
+        f"The store {store} is damaged: {problem}. Restore it from a good copy with `hvdac "
+        "features stage`, or extract it again with --overwrite."
+    )

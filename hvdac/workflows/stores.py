@@ -1,0 +1,49 @@
+"""The workflows that copy and verify a finished store."""
+
+from pathlib import Path
+
+from hvdac.data.folder import damaged, file_problem, parse_header, read_header
+from hvdac.data.remote import Remote, is_url
+from hvdac.data.stage import copy_to_folder, header_bytes, upload
+from hvdac.util.console import Progress, say
+from hvdac.util.errors import UserError
+from hvdac.workflows.common import PathLike, workflow
+
+
+def stage(store: PathLike, destination: PathLike) -> None:
+    """Makes `destination` a copy of `store`. Either may be a URL, such as s3://bucket/corpus.
+
+    Under a launcher, one rank on each node copies to a folder, and rank 0 alone uploads.
+    """
+    with workflow() as cluster:
+        if is_url(store) and is_url(destination):
+            raise UserError("Both places are URLs. Copy the store to a folder first.")
+        if Path(store).resolve() == Path(destination).resolve():
+            raise UserError(f"{destination} is the store itself. Give another folder.")
+        if (cluster.rank if is_url(destination) else cluster.local_rank) > 0:
+            return
+        source = Remote(str(store)) if is_url(store) else Path(store)
+        data = header_bytes(source)
+        if is_url(destination):
+            steps = upload(Path(store), data, Remote(str(destination)))
+        else:
+            steps = copy_to_folder(source, data, Path(destination))
+        total, copied = len(parse_header(data, store)["files"]), 0
+        with Progress("files", total) as bar:
+            for done, was_copied in enumerate(steps, 1):
+                copied += was_copied
+                bar.update(done)
+        say(f"{destination}: copied {copied} files; {total - copied} were already there.")
+
+
+def verify(store: PathLike) -> None:
+    """Checks every file of a store against its checksum. The error names each damaged one."""
+    files = read_header(Path(store))["files"]
+    problems = []
+    with Progress("files", len(files)) as bar:
+        for name, expected in files.items():
+            problems.append(file_problem(Path(store), name, expected, True))
+            bar.update(len(problems))
+    if any(problems):
+        raise damaged(store, "; ".join(filter(None, problems)))
+    say(f"{store} is intact: {len(files)} files checked.")

@@ -1,0 +1,177 @@
+"""Adding to a store, and stores that release 0.1.0 wrote."""
+
+import json
+import os
+import pickle
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import MICRO, ROOT, cli, final_digest, voice, write, write_manifest
+
+from hvdac import Store, UserError
+from hvdac.data.sampler import Excerpts, Sampling
+from hvdac.util.files import fingerprint
+from hvdac.workflows.extract import extract
+
+
+def add(*sources, **settings):
+    return extract(sources, "store", sample_rate=16000, append=True, **settings)
+
+
+def contents(store):
+    return {key: store.audio(n).tobytes() for n, key in enumerate(store.column("id"))}
+
+
+def stamps():
+    return {path.name: path.stat().st_mtime_ns for path in Path("store").glob("*.h5")}
+
+
+@pytest.fixture
+def first():
+    for n in range(3):
+        write(f"in/{n}.wav", voice(0.5, seed=n))
+    return add("in", mel=4)
+
+
+def test_new_and_changed_files_are_added_and_nothing_is_rewritten(first, capsys):
+    before, earlier = stamps(), contents(first)
+    drawn = Excerpts([first], Sampling(), 0).batch(range(9))[1]
+    write("in/1.wav", voice(0.7, seed=7))
+    write("in/3.wav", voice(0.5, seed=3))
+    with pytest.raises(UserError, match="--append"):
+        extract("in", "store", sample_rate=16000, mel=4)
+    store, fresh = add("in", mel=4), extract("in", "fresh", sample_rate=16000, mel=4)
+    assert list(store.column("id")) == ["0.wav", "2.wav", "1.wav", "3.wav"]
+    assert contents(store) == contents(fresh) and before.items() < stamps().items()
+    for name in ("mean", "std"):
+        np.testing.assert_allclose(store.header["mel"][name], fresh.header["mel"][name], rtol=1e-9)
+    cli(capsys, "features", "verify", "store")
+
+    by_digest = Store("store", digest=first.header["digest"])
+    for old in (first, by_digest, pickle.loads(pickle.dumps(first))):
+        assert contents(old) == earlier
+        np.testing.assert_array_equal(Excerpts([old], Sampling(), 0).batch(range(9))[1], drawn)
+
+    after = stamps()
+    assert add("in", mel=4).header == extract("in", "store", sample_rate=16000, mel=4).header
+    assert stamps() == after and capsys.readouterr().err.count("up to date") == 2
+
+
+def test_a_run_resumes_on_the_contents_that_it_began_with(first, capsys):
+    def train(out, steps):
+        stores = "--train", "store", "--valid", "store"
+        return cli(capsys, "train", MICRO, *stores, "--out", out, "--steps", steps).err
+
+    train("whole", 2)
+    train("resumed", 1)
+    write("in/0.wav", voice(1, pitch=300))
+    add("in", mel=4)
+    assert "carries on with its earlier contents" in train("resumed", 2)
+    assert "earlier contents" not in train("new", 2)
+    assert final_digest("resumed") == final_digest("whole") != final_digest("new")
+
+
+def test_a_new_source_alone_joins_the_old_ones(first):
+    write("more/0.wav", voice(0.3))
+    store = add("more", mel=4)
+    assert store.groups == {"in": 1, "more": 1} and store.group_numbers.tolist() == [0, 0, 0, 1]
+    with pytest.raises(UserError, match="other sources"):
+        extract("more", "store", sample_rate=16000, mel=4)
+    with pytest.raises(UserError, match="mel was 4 and is now None"):
+        add("more")
+
+
+def test_a_failed_append_leaves_the_store_as_it_was(first, capsys):
+    write("in/3.wav", np.tile(voice(1), 40))  # a shard of its own, which is finished
+    Path("in/4.wav").write_text("not audio")
+    with pytest.raises(UserError, match=r"4\.wav"):
+        add("in", mel=4, strict=True, workers=1)
+    assert Store("store").header == first.header and Path("store/shard-00001.h5").exists()
+    assert len(add("in", mel=4, workers=1)) == 4 and "Carrying on" in capsys.readouterr().err
+    header = Store("store").header
+    assert add("in", mel=4).header == header  # the bad file is tried again, and changes nothing
+
+
+def test_a_file_that_has_become_unreadable_keeps_its_old_recording(first):
+    Path("in/1.wav").write_text("not audio")
+    assert contents(add("in", mel=4)) == contents(first)
+
+
+def test_a_changed_archive_replaces_its_recordings():
+    for count in (2, 3):
+        Path("in").mkdir(exist_ok=True)
+        with tarfile.open("in/a.tar", "w") as archive:
+            for n in range(count):
+                archive.add(write(f"{n}.wav", voice(0.1 * count)))
+        assert add("in").lengths.tolist() == [1600 * count] * count
+
+
+def test_the_split_and_the_cap_hold_across_appends():
+    def grow(count):
+        for n in range(count):
+            if not Path(f"{n}.wav").exists():
+                write(f"{n}.wav", voice(1, seed=n))
+        Path("m.csv").write_text("path,who\n" + "".join(f"{n}.wav,{n % 3}\n" for n in range(count)))
+        store = add("m.csv", valid_fraction=0.3, split_by="who", max_hours=7.5 / 3600)
+        return [list(side.column("who")) for side in (store, Store("store-valid"))]
+
+    (train, valid), (more_train, more_valid) = grow(6), grow(30)
+    assert (set(train), set(valid)) == (set(more_train), set(more_valid))
+    assert (len(train), len(more_train), len(more_valid)) == (4, 7, 3)
+
+
+def test_staging_brings_a_copy_up_to_date(first, capsys):
+    cli(capsys, "features", "stage", "store", "copy")
+    reader = Store("copy")
+    write("in/3.wav", voice(0.5))
+    add("in", mel=4)
+    assert "copied 2 files; 2 were" in cli(capsys, "features", "stage", "store", "copy").err
+    assert len(Store("copy")) == 4 and contents(reader) == contents(first)
+
+
+@pytest.fixture
+def released():
+    """The store of format 1, with its four transcripts, and without its sources."""
+    with tarfile.open(ROOT / "tests/formats/v1/files.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        archive.extractall(members=[one for one in archive if one.name.startswith("store")])
+    return Store("store")
+
+
+def test_a_store_of_format_1_can_be_added_to(released):
+    store = add(write_manifest("new", ["abba"]), mel=8)
+    assert store.header["format"] == 2 and store.recording(4).text == "abba"
+    for n in range(4):
+        assert store.recording(n) == released.recording(n)
+        np.testing.assert_array_equal(store.mel(n), released.mel(n))
+    assert Store("store", digest=released.header["digest"]).header["format"] == 1
+
+
+@pytest.mark.parametrize("source", ["in", "in/metadata.csv"])
+def test_an_unchanged_command_finds_a_store_of_format_1_up_to_date(released, source, capsys):
+    """The fingerprint is spelled out as 0.1.0 made it, which saw no text and no segment here."""
+    audio = write("in/a.wav", voice(1)).resolve()
+    Path("in/metadata.csv").write_text("path,start,end,transcription\na.wav,0,0.5,one\n")
+    group, facts = Path(source).stem, audio.stat()
+    entry = ["a.wav", str(audio), "a.wav", group, str(Path(source).resolve()), facts.st_size]
+    entry += [facts.st_mtime_ns, True, "", None, None]
+    header = json.loads(Path("store/store.json").read_text())
+    header["request"] |= {"groups": {group: 1}, "sources": fingerprint([fingerprint([entry])])}
+    Path("store/store.json").write_text(json.dumps(header))
+    command = ["features", "extract", source, "--sample-rate", 16000, "--mel", 8, "--out", "store"]
+    for flags in ([], ["--overwrite"]):
+        assert "up to date" in cli(capsys, *command, *flags).err
+    os.utime(audio)
+    assert "files were added, removed or changed" in cli(capsys, *command, status=2).err
+
+
+def test_overwriting_removes_the_earlier_contents(first):
+    shutil.copy("in/0.wav", "in/3.wav")
+    add("in", mel=4)
+    extract("in", "store", sample_rate=16000, overwrite=True)
+    assert set(stamps()) == {"index.h5", "shard-00000.h5"}
+    with pytest.raises(UserError, match="has been replaced"):
+        Store("store", digest=first.header["digest"])

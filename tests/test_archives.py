@@ -1,0 +1,266 @@
+"""Corpora in tar, zip and Parquet files."""
+
+import gzip
+import io
+import json
+import tarfile
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import soundfile
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
+from support import HVDAC, cli, make_store, mpirun, run, voice, write
+
+from hvdac import Store, UserError
+from hvdac.data.index import notes_of
+from hvdac.workflows.extract import extract
+
+
+def clip(number, seconds=0.25):
+    return np.round(voice(seconds, pitch=100 + number, seed=number) * 32768) / 32768
+
+
+def packed(number, seconds=0.25, kind="WAV"):
+    data = io.BytesIO()
+    soundfile.write(data, (clip(number, seconds) * 32768).astype(np.int16), 16000, format=kind)
+    return data.getvalue()
+
+
+def samples(numbers, seconds=0.25):
+    """The members of a WebDataset."""
+    for number in numbers:
+        yield f"{number:03}.wav", packed(number, seconds)
+        yield (
+            f"{number:03}.json",
+            json.dumps({"text": f"t{number}", "speaker": number % 5}).encode(),
+        )
+
+
+def pack(path, members):
+    path = Path(path)
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_BZIP2) as archive:
+            for name, data in members:
+                archive.writestr(name, data)
+    elif path.suffix == ".parquet":
+        pairs = list(members)
+        rows = [
+            {"audio": {"bytes": audio, "path": name}} | json.loads(labels)
+            for (name, audio), (_, labels) in zip(pairs[::2], pairs[1::2], strict=True)
+        ]
+        options = {"row_group_size": 4, "write_page_checksum": True}
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, **options)
+    else:
+        with tarfile.open(path, f"w:{path.suffix[1:]}") as archive:
+            for name, data in members:
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    return path
+
+
+def numbers_in(store, seconds=0.25):
+    """Checks that each recording has its own audio and speaker, and returns their numbers."""
+    numbers = [int(text[1:]) for text in store.column("text")]
+    for row, number in enumerate(numbers):
+        np.testing.assert_array_equal(store.audio(row), clip(number, seconds))
+        assert store.metadata(row)["speaker"] == number % 5
+    return numbers
+
+
+KINDS = ["tar", "tar.gz", "tar.bz2", "tar.xz", "zip", "parquet"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_archive_alone_or_in_a_folder(kind):
+    pack(f"in/a.{kind}", samples(range(3)))
+    pack(f"in/b.{kind}", samples(range(3, 5)))
+    Path("in/README.md").write_text("A corpus.")
+    alone = extract(f"in/a.{kind}", "alone", sample_rate=16000, strict=True)
+    assert numbers_in(alone) == [0, 1, 2] and list(alone.groups) == ["a"]
+    assert numbers_in(extract("in", "all", sample_rate=16000, strict=True)) == [0, 1, 2, 3, 4]
+    assert numbers_in(extract("in", "few", sample_rate=16000, limit=4)) == [0, 1, 2, 3]
+
+
+def test_what_webdataset_writes():
+    Path("in").mkdir()
+    with webdataset.ShardWriter("in/%03d.tar", maxcount=2, verbose=0) as shards:
+        for n in range(3):
+            labels = {"json": {"speaker": n, "dnsmos": 3.25, "duration": 0.25}, "txt": f"t{n}"}
+            shards.write({"__key__": f"en/{n}", "flac": packed(n, kind="FLAC"), "cls": 7} | labels)
+    store = extract("in", "store", sample_rate=16000, strict=True)
+    assert numbers_in(store) == [0, 1, 2] and store.recording(2).id == "001.tar/en/2.flac"
+    assert store.metadata(1) == {"speaker": 1, "dnsmos": 3.25, "cls": "7"}
+
+
+def test_what_datasets_writes(capsys):
+    import datasets
+
+    table = {
+        "speech": [{"bytes": packed(n), "path": None} for n in range(3)],
+        "transcript": ["t0", "t1", "t2"],
+        "speaker": [0, 1, 2],
+        "begin_time": [120.5] * 3,  # as in MLS, these refer to the book
+        "end_time": [120.75] * 3,
+        "mood": [1, 0, 1],
+    }
+    dataset = datasets.Dataset.from_dict(table).cast_column("speech", datasets.Audio(decode=False))
+    dataset.cast_column("mood", datasets.ClassLabel(names=["sad", "glad"])).to_parquet("a.parquet")
+    store = extract("a.parquet", "store", sample_rate=16000, strict=True)
+    assert numbers_in(store) == [0, 1, 2] and list(store.column("mood")) == ["glad", "sad", "glad"]
+    assert "audio from `speech`; text from `transcript`" in capsys.readouterr().err
+
+
+@given(st.permutations(list(samples(range(4), 0.01))), st.sampled_from(["tar", "tar.gz"]))
+def test_labels_find_their_audio_in_any_order(members, kind):
+    store = Store(make_store("store", pack(f"a.{kind}", members)))
+    assert sorted(numbers_in(store, 0.01)) == [0, 1, 2, 3]
+
+
+def test_the_tables_of_librispeech_and_ljspeech_inside_an_archive():
+    members = [
+        ("L/7/9/7-9-0.flac", packed(0, kind="FLAC")),
+        ("L/7/9/7-9.trans.txt", b"7-9-0 ONE\n7-9-1 TWO\n"),
+        ("L/7/9/7-9-1.flac", packed(1, kind="FLAC")),
+        ("J/wavs/LJ1.wav", packed(2)),
+        ("J/metadata.csv", b"LJ1|3|three\n"),
+    ]
+    store = Store(make_store("store", pack("a.tar.bz2", members)))
+    assert list(store.column("text")) == ["ONE", "TWO", "three"]
+    assert list(store.column("speaker")) == ["7", "7", ""]
+    with pytest.raises(UserError, match="too late for --where"):
+        make_store("chosen", "a.tar.bz2", where="speaker = 7")
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip", "parquet"])
+def test_one_large_archive_is_shared_out_and_gives_the_same_store(kind):
+    source = pack(f"a.{kind}", samples(range(16), 6))
+    store = extract(source, "here", sample_rate=16000, workers=1)
+    assert numbers_in(store, 6) == list(range(16)) and len(store.header["files"]) > 2
+    if kind == "tar":
+        run(*mpirun(2), *HVDAC, "features", "extract", source, "--sample-rate=16000", "--out=ranks")
+        assert Store("ranks").header == store.header
+
+
+def test_extraction_resumes_by_archive(capsys):
+    for number in range(3):
+        pack(f"in/{number}.tar", samples([number], 35))
+    whole = Path("in/2.tar").read_bytes()
+    Path("in/2.tar").write_bytes(whole[:-20000])
+    with pytest.raises(UserError, match=r"2\.tar"):
+        extract("in", "store", sample_rate=16000, strict=True, workers=1)
+    before = Path("store/shard-00001.h5").stat().st_mtime_ns
+    Path("in/2.tar").write_bytes(whole)
+    store = extract("in", "store", sample_rate=16000, overwrite=True, workers=1)
+    assert numbers_in(store, 35) == [0, 1, 2] and "2 shards are already" in capsys.readouterr().err
+    assert Path("store/shard-00001.h5").stat().st_mtime_ns == before
+
+
+def cut(data):
+    return data[: len(data) * 2 // 3]
+
+
+def wiped(data):
+    return data[: len(data) * 2 // 3] + bytes(300) + data[len(data) * 2 // 3 + 300 :]
+
+
+@pytest.mark.parametrize(
+    ("kind", "harm"),
+    [
+        ("tar", cut),
+        ("tar", lambda data: data[: data.index(b"008.wav")]),  # exactly between two members
+        ("tar", lambda data: data.replace(b"008.wav", b"00x.wav")),  # a header's checksum fails
+        ("tar.gz", cut),
+        ("tar.xz", wiped),
+        ("zip", wiped),
+        ("parquet", wiped),
+    ],
+)
+def test_damage_is_named_and_what_precedes_it_is_kept(kind, harm, capsys):
+    path = pack(f"a.{kind}", samples(range(12), 0.5))
+    path.write_bytes(harm(path.read_bytes()))
+    command = ["features", "extract", path, "--sample-rate", 16000, "--out"]
+    assert "Skipped" in cli(capsys, *command, "store").err
+    store = Store("store")
+    assert numbers_in(store, 0.5)[:4] == [0, 1, 2, 3] and len(store) < 12
+    assert all(path.name in note[0] for note in notes_of(store, "skipped"))
+    assert path.name in cli(capsys, *command, "strict", "--strict", status=2).err
+
+
+def test_a_gzip_whose_checksum_fails_gives_no_audio():
+    pack("in/a.tar", samples([0]))
+    plain = pack("b.tar", samples([1, 2])).read_bytes()
+    data = bytearray(gzip.compress(plain, 0))
+    data[3000] ^= 0x40  # a sample of the first recording, which still decodes
+    Path("in/b.tar.gz").write_bytes(data)
+    store = Store(make_store("store", "in"))
+    assert numbers_in(store) == [0] and "checksum" in notes_of(store, "skipped")[0][1]
+
+
+def test_a_bad_member_is_skipped_alone_and_joined_tars_are_read_on():
+    bad = [("x.wav", b"not audio"), ("y.wav", packed(9)), ("y.json", b"{"), ("._z.wav", b"fork")]
+    parts = [
+        pack("a.tar", members).read_bytes() for members in ([*samples([0]), *bad], samples([1]))
+    ]
+    Path("a.tar").write_bytes(b"".join(parts))
+    store = Store(make_store("store", "a.tar"))
+    assert numbers_in(store) == [0, 1]
+    assert [Path(path).name for path, _ in notes_of(store, "skipped")] == ["x.wav", "y.wav"]
+
+
+def test_a_members_name_is_only_text(tmp_path):
+    write("secret.wav", voice(1))
+    names = ["../up.wav", str(tmp_path / "absolute.wav"), "a\nb $(c).wav"]
+    pack("in/a.tar", [(name, packed(0)) for name in names])
+    with tarfile.open("in/a.tar", "a") as archive:
+        link = tarfile.TarInfo("link.wav")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "secret.wav")
+        archive.addfile(link)
+    store = Store(make_store("store", "in/a.tar"))
+    assert list(store.column("id")) == names and "link" in notes_of(store, "skipped")[0][1]
+    assert {path.name for path in tmp_path.rglob("*.wav")} == {"secret.wav"}
+    assert not (tmp_path.parent / "up.wav").exists()
+
+
+def test_archives_beside_audio_are_not_read_and_that_is_said(capsys):
+    pack("in/download.tar.gz", samples([0]))
+    write("in/000.wav", clip(0))
+    assert len(extract("in", "store", sample_rate=16000)) == 1
+    assert "download.tar.gz" in capsys.readouterr().err
+
+
+def test_selecting_and_splitting_inside_archives():
+    pack("in/a.tar", samples(range(10)))
+    pack("in/b.parquet", samples(range(10, 20)))
+    settings = {"sample_rate": 16000, "valid_fraction": 0.4, "split_by": "speaker"}
+    train = extract("in", "store", where="speaker != 3", **settings)
+    sides = [numbers_in(train), numbers_in(Store("store-valid"))]
+    assert sorted(sides[0] + sides[1]) == [number for number in range(20) if number % 5 != 3]
+    assert not {n % 5 for n in sides[0]} & {n % 5 for n in sides[1]}
+    with pytest.raises(UserError, match=r"no column `speakr`.* speaker"):
+        extract("in", "typo", where="speakr != 3", **settings)
+
+
+def test_memory_does_not_grow_with_an_archive():
+    def peak(count):
+        audio, labels = packed(0, 0.02), json.dumps({"text": "word " * 4000}).encode()
+        pairs = (((f"{n}.wav", audio), (f"{n}.json", labels)) for n in range(count))
+        path = pack("a.tar.gz", (member for pair in pairs for member in pair))
+        tracemalloc.start()
+        make_store(f"store-{count}", path)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hvdac.data.build.BATCH", 20)
+        small = peak(40)
+        assert peak(240) < small + 1e6  # the further transcripts alone take 4 MB

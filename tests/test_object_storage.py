@@ -1,0 +1,75 @@
+"""Staging to and from a real S3 server, rclone's, on the loopback interface."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support import Job, cli, flip_a_byte, need, run, voice, write
+
+from hvdac import Store
+from hvdac.cluster.supervisor import search_path
+from hvdac.workflows.extract import extract
+
+URL = "s3://bucket/corpora/speech"
+
+
+@pytest.fixture
+def objects(monkeypatch):
+    """The folder in which the server keeps the objects under URL."""
+    rclone = shutil.which("rclone", path=search_path())
+    need(rclone and " s3 " in run(rclone, "serve", "--help"), "rclone 1.65 or later")
+    Path("served/bucket").mkdir(parents=True)
+    options = "--addr=127.0.0.1:0", "--auth-key=key,secret", "--dir-cache-time=0s", "--config="
+    with Job(rclone, "serve", "s3", "served", *options) as server:
+        server.wait_for("http://127.0.0.1:")
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in {
+            "AWS_ENDPOINT_URL": re.findall(r"http://127.0.0.1:\d+", server.output)[0],
+            "AWS_ACCESS_KEY_ID": "key",
+            "AWS_SECRET_ACCESS_KEY": "secret",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",  # so that ours finds damage
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }.items():
+            monkeypatch.setenv(name, value)
+        yield Path("served/bucket/corpora/speech")
+
+
+def test_there_and_back_and_after_an_append(objects, capsys):
+    for number, copies in enumerate(["copied 2 files; 0", "copied 2 files; 2"]):
+        write(f"in/{number}.wav", voice(1, seed=number))
+        store = extract("in", "store", sample_rate=16000, append=True)
+        assert copies in cli(capsys, "features", "stage", "store", URL).err
+        assert copies in cli(capsys, "features", "stage", URL, "back").err
+        assert Store("back").header == store.header
+    cli(capsys, "features", "verify", "back")
+
+    flip_a_byte(objects / "shard-00001.h5")
+    said = cli(capsys, "features", "stage", URL, "damaged", status=2).err
+    assert f"{URL} is damaged: shard-00001.h5" in said and not Path("damaged/store.json").exists()
+    (objects / "shard-00001.h5").unlink()
+    assert "copied 1 files" in cli(capsys, "features", "stage", "store", URL).err
+    cli(capsys, "features", "stage", URL, "damaged")
+
+
+def test_an_interrupted_upload_is_no_store_and_carries_on(objects, store, capsys):
+    flip_a_byte(shutil.copytree(store, Path("bad")) / "index.h5")
+    assert "index.h5" in cli(capsys, "features", "stage", "bad", URL, status=2).err
+    assert "no finished store" in cli(capsys, "features", "stage", URL, "back", status=2).err
+    assert "copied 1 files; 1 were" in cli(capsys, "features", "stage", store, URL).err
+
+
+def test_what_is_refused(objects, store, words, capsys, monkeypatch):
+    cli(capsys, "features", "stage", store, URL)
+    assert "another store" in cli(capsys, "features", "stage", words, URL, status=2).err
+    said = cli(capsys, "features", "stage", store, "s3://bucket/corpora", status=2).err
+    assert "something other than a store" in said
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert "credentials" in cli(capsys, "features", "stage", URL, "back", status=2).err
