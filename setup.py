@@ -25,7 +25,7 @@ setup(
     package_data={"hvdac": ["config/presets/*.yaml", "report/*.html", "py.typed"]},
     entry_points={"console_scripts": ["hvdac = hvdac.__main__:main"]},
     install_requires=[
-        "torch>=2.14,<2.15",  # Horovod is compiled against it: the range is what is tested
+        "torch>=2.8,<2.15",  # Horovod is compiled against it: the range is what is tested
         "descript-audio-codec==1.0.0",  # checks exports, and is the benchmark's baseline
         "mpi4py>=4.1",
         "click>=8.2",

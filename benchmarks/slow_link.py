@@ -16,7 +16,7 @@ from hvdac import Schedule, Store, Trainer
 from hvdac.cluster.launcher import joined
 from hvdac.config.loading import load_config
 from hvdac.tasks.codec.task import CodecTask
-from hvdac.torchkit.device import set_up_device
+from hvdac.torchkit.device import choose_device
 from hvdac.torchkit.optimizer import Optimizer
 from hvdac.workflows.benchmark import time_stock
 from hvdac.workflows.train import make_context
@@ -35,7 +35,7 @@ def on_each_rank(store: Path, run: Path) -> None:
     config = load_config("dac-44khz", batch_size=4, threads=1, precision="fp32")
     with joined(horovod=True) as cluster:
         context = make_context(cluster, config, [Store(store)], None)
-        stock = time_stock(config, context, set_up_device(cluster, config.compute), 2, "stock")
+        stock = time_stock(config, context, choose_device(cluster, "cpu"), 2, "stock")
         schedule = Schedule(steps=WARM_UP + 2 * PAIRS, log_every=1, keep=1)
         Trainer(Alternating(config.settings, context), run, schedule, cluster=cluster).run()
     if cluster.rank == 0:

@@ -21,6 +21,8 @@ class FsqCodec(hvdac.Codec):
     are read as one number: the frame's code.
     """
 
+    replayable = True  # nothing here reads from the device, so a GPU may use CUDA graphs
+
     @dataclass(frozen=True)
     class Config:
         sample_rate: int = 16000
@@ -76,6 +78,8 @@ class FsqCodec(hvdac.Codec):
 
 class EnvelopeLoss(hvdac.Loss):
     """The L1 distance between the two signals' short-time RMS levels."""
+
+    replayable = True
 
     @dataclass(frozen=True)
     class Config:

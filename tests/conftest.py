@@ -5,8 +5,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import make_store, random_texts, stock_model, write_corpus, write_manifest
 
+from hvdac.cluster.gpus import has_gpu
+
 # Tests run side by side, where OpenMP's spinning threads would slow each other tenfold.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+if not has_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"  # so that the GPU's kernels run on CPU tensors
 
 settings.register_profile(
     "seeded",

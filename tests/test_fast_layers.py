@@ -19,17 +19,12 @@ from hvdac.models.dac.model import residual_unit
 from hvdac.scores.spectral import mel_distance
 from hvdac.tasks.codec.inference import at_bitrates
 from hvdac.tasks.codec.stock import stock_mel_distance
+from hvdac.torchkit.blocks import Sequential
 from hvdac.torchkit.kernels import convolution, products
 from hvdac.torchkit.kernels.compiled import Kernel
 from hvdac.torchkit.kernels.pointwise import compile_kernels, l1_distance
-from hvdac.torchkit.layers import (
-    NormedConv,
-    Options,
-    Sequential,
-    Snake,
-    constant_weights,
-    set_options,
-)
+from hvdac.torchkit.layers import NormedConv, Options, Snake, set_options
+from hvdac.torchkit.weights import constant_weights
 
 
 @pytest.fixture(autouse=True)
@@ -137,16 +132,16 @@ def test_a_subclass_or_a_hooked_layer_runs_its_own_forward():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-3)])
-@pytest.mark.parametrize("fused", [False, True])
-def test_snake_and_distance(fused, dtype, tolerance):
-    assert not fused or compile_kernels(torch.device("cpu"), dtype)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_snake_and_distance(compiled, dtype, tolerance):
+    assert not compiled or compile_kernels(torch.device("cpu"), dtype)
     for channels, length, scale in [(8, 101, 1), (8, 64, 1e-3), (96, 40, 1), (24, 7, 10)]:
         stock = Snake1d(channels)
         stock.alpha.data.uniform_(0.3, 3).mul_(torch.randn(channels, 1).sign())
         x = (scale * torch.randn(3, channels, length)).to(dtype).float()
-        compare(Snake(channels), stock, x, Options(dtype, fused), tolerance)
+        compare(Snake(channels), stock, x, Options(dtype, compiled), tolerance)
     a, b = (torch.randn(3, 5, 7).to(dtype).requires_grad_() for _ in range(2))
-    found, wanted = l1_distance(a, b, fused), F.l1_loss(a.float(), b.float())
+    found, wanted = l1_distance(a, b, compiled), F.l1_loss(a.float(), b.float())
     assert_near(found, wanted)
     assert_near(*(torch.autograd.grad(3 * y, a)[0].float() for y in (found, wanted)), tolerance)
 
@@ -240,10 +235,11 @@ def test_the_decoder_makes_every_sample_of_a_reconstruction(name):
         assert audio.shape == (length,) and audio[-1] != 0
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_the_gpu_agrees_with_the_cpu():
     unit, x = residual_unit(64, 3), torch.randn(2, 64, 300)
     twin = copy.deepcopy(unit).cuda()
     assert compile_kernels(torch.device("cuda"), torch.float32)
-    set_options(twin, Options(fused=True))
+    set_options(twin, Options(compiled=True))
     assert_near(twin(x.cuda()).cpu(), unit(x), 5e-3)

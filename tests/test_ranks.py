@@ -168,4 +168,4 @@ def test_a_killed_launch_leaves_no_orphans():
 
 
 def test_doctor_finds_this_machine_well():
-    assert "2 ranks summed an array" in run(*HVDAC, "doctor")
+    assert "2 ranks summed an array on cpu" in run(*HVDAC, "doctor")

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from hvdac.cli.options import as_json
+from hvdac.cluster.launcher import launched
 from hvdac.util.errors import MISTAKE
 
 
@@ -36,19 +37,29 @@ def install_horovod(nccl: bool | None, cuda_arch: str | None, source: Path | Non
 
 
 @click.command()
+@click.option(
+    "--train",
+    is_flag=True,
+    help="Also check real training steps on this machine's device. This takes a few minutes.",
+)
 @as_json
-def doctor(as_json: bool) -> int:
-    """Check torch, the codec, MPI and Horovod, and say how to mend what is wrong."""
-    from hvdac.cluster.doctor import examine
+def doctor(train: bool, as_json: bool) -> int:
+    """Check torch, the GPUs, MPI and Horovod, and say how to mend what is wrong.
 
+    With --train, it is an acceptance test of a new machine, and it may run under horovodrun or
+    mpirun to test the ranks of a real job. Its output can be pasted into a bug report.
+    """
+    from hvdac.workflows.install import examine_machine
+
+    is_rank_zero = (launched() or (1, 0))[1] == 0
     findings = []
-    for finding in examine():
+    for finding in examine_machine(train):
         findings.append(finding._asdict())
-        if not as_json:
+        if is_rank_zero and not as_json:
             click.echo(f"{'WRONG' if finding.cure else 'ok':6}{finding.part:11}{finding.found}")
             if finding.cure:
                 click.echo(f"{'':17}Cure: {finding.cure}")
     healthy = not any(finding["cure"] for finding in findings)
-    if as_json:
+    if is_rank_zero and as_json:
         click.echo(json.dumps({"ok": healthy, "checks": findings}))
-    return 0 if healthy else MISTAKE
+    return 0 if healthy or not is_rank_zero else MISTAKE

@@ -54,8 +54,10 @@ def launch(restarts: int, horovodrun: bool, arguments: tuple[str, ...]) -> int:
 @click.option(
     "--ranks", type=COUNT, help="Ranks on each node, in a job with no GPUs.  [default: 1]"
 )
-@click.option("--cpus", type=COUNT, help="CPU cores for each rank.")
-@click.option("--memory", "--mem", help="Memory on each node, as in 200G.")
+@click.option("--cpus", type=COUNT, help="CPU cores for each rank.  [default: 4 with --gpus]")
+@click.option(
+    "--memory", "--mem", help="Memory on each node, as in 200G.  [default: 16G for each GPU]"
+)
 @click.option(
     "--time", "seconds", type=Duration(), default="24h", show_default=True, help="The time limit."
 )
@@ -95,7 +97,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     config = load_config(flags.pop("config"), flags.pop("overrides"), **train.given(flags))
     run = Path(os.path.abspath(request.out))
     job = slurm.Job(resources.pop("name") or run.name, **resources)
-    script = job_script(job, config, request, arguments, stage)
+    script = job_script(job, config, request, arguments, stage, dry_run)
     if dry_run:
         click.echo(script, nl=False)
     else:

@@ -9,6 +9,7 @@ import click
 
 from hvdac.cli.options import COUNT, PATH, Duration, as_json
 from hvdac.cluster.launcher import joined
+from hvdac.util.console import table
 from hvdac.util.errors import INTERRUPTED
 
 
@@ -125,6 +126,11 @@ def config(name: str, overrides: tuple[str, ...], **flags: Any) -> None:
     help="The `dac` package's classes in fp32, under bf16 autocast, or under torch.compile. May be "
     "repeated.",
 )
+@click.option(
+    "--count",
+    is_flag=True,
+    help="Count the launches, bytes and FLOP of one GPU's step instead. This needs no GPU.",
+)
 @_config_options
 @as_json
 def benchmark(
@@ -132,32 +138,52 @@ def benchmark(
     store: Path | None,
     steps: int,
     baselines: tuple[str, ...],
+    count: bool,
     as_json: bool,
     overrides: tuple[str, ...],
     **flags: Any,
 ) -> None:
     """Time hvdac's training step beside that of the `dac` package's classes.
 
-    It runs alone or under a launcher. The batch is 4 for each rank, unless --batch-size is given.
+    It runs alone or under a launcher. Unless --batch-size is given, each rank gets 9 examples on a
+    GPU, as in the paper on 8 GPUs, and 4 on a CPU.
     """
+    kinds = [kind for kind in baselines if kind != "none"]
+    if count:
+        from hvdac.workflows.count import count as count_work
+
+        figures = count_work(name, overrides, given(flags), with_stock=bool(kinds))
+        click.echo(json.dumps(figures) if as_json else _describe_counts(figures))
+        return
     with joined() as cluster:
         from hvdac.workflows.benchmark import benchmark as run_benchmark
 
-        kinds = [kind for kind in baselines if kind != "none"]
         figures = run_benchmark(name, overrides, given(flags), store, steps, kinds)
         if cluster.rank == 0:
             click.echo(json.dumps(figures) if as_json else _describe_timing(figures))
 
 
-def _describe_timing(figures: dict[str, Any]) -> str:
-    from hvdac.util.console import table
+def _describe_counts(figures: dict[str, Any]) -> str:
+    rows = [["step", "launches", "host dispatches", "GB moved", "TFLOP"]]
+    for name, step in figures["steps"].items():
+        precision = "fp32" if name == "stock" else figures["precision"]
+        counts = f"{step['launches']:,}", f"{step['host_dispatches']:,}"
+        sizes = f"{step['bytes'] / 1e9:.1f}", f"{step['flop'] / 1e12:.2f}"
+        rows.append([f"{name} ({precision})", *counts, *sizes])
+    title = f"One GPU's step with {figures['batch_size']} examples, counted on the meta device:"
+    return f"{title}\n{table(rows)}"
 
+
+def _describe_timing(figures: dict[str, Any]) -> str:
     ours = figures["hvdac"]
     rows = [["", "s/step", "peak GiB", "hvdac's speed", "hvdac's memory"]]
     rows.append(
         [f"hvdac {ours['precision']}", f"{ours['step_seconds']:.3f}", f"{ours['peak_gib']:.2f}"]
     )
     for kind, stock in figures["baselines"].items():
+        if not stock["fits"]:
+            rows.append([kind, "out of memory"])
+            continue
         ratios = f"{stock['speedup']:.2f}x", f"{stock['memory_ratio']:.0%}"
         rows.append([kind, f"{stock['step_seconds']:.3f}", f"{stock['peak_gib']:.2f}", *ratios])
     title = "{device}; batch: {batch_size}; ranks: {ranks}; threads for each rank: {threads}"

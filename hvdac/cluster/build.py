@@ -33,6 +33,8 @@ _PATCHES = (
     # Newer MPICH names only its process manager in `mpirun --version`.
     ("horovod/runner/mpi_run.py", "'MPICH' in output", "'MPICH' in output or 'HYDRA' in output"),
 )
+# A host with only the driver has libcuda.so.1. The name without a number comes with the toolkit.
+_NCCL_PATCHES = (("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),)
 # Unpatched, Horovod compiles its CUDA part whenever it sees a CUDA torch and any nvcc.
 _CPU_PATCHES = (
     ("CMakeLists.txt", "\nif(CMAKE_CUDA_COMPILER)", "\nif(FALSE)"),
@@ -63,16 +65,22 @@ class Variant:
             os.path.realpath(shutil.which("mpirun") or ""),
             mpi_version(),
             self.nccl,
-            _PATCHES,
+            _PATCHES + _NCCL_PATCHES if self.nccl else _PATCHES,
         )
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
         arch = "".join(f".sm{one}" for one in self.cuda_arch.split(",")) if self.cuda_arch else ""
-        return f"{'nccl' if self.nccl else 'cpu'}.h{digest}{arch}"
+        if not self.nccl:
+            return f"cpu.h{digest}{arch}"
+        return f"nccl.h{digest}.cuda{(toolkit_version() or '').replace('.', 'v')}{arch}"
 
     def is_installed(self) -> bool:
         """Tells whether this build is installed. With no `cuda_arch`, any architecture will do."""
         found = installed_variant()
-        return self.key() == (found if self.cuda_arch else found.partition(".sm")[0])
+        if not self.cuda_arch:
+            found = found.partition(".sm")[0]
+        if not cuda_toolkit():  # a compute node may lack the toolkit that the login node had
+            found = re.sub(r"\.cuda\w*", ".cuda", found)
+        return self.key() == found
 
 
 def installed_variant() -> str:
@@ -90,12 +98,12 @@ def mpi_version() -> str | None:
     return found.stdout.strip().partition("\n")[0]
 
 
-def has_gpu() -> bool:
-    """Asks the driver, which answers sooner than torch imports."""
-    if not shutil.which("nvidia-smi"):
-        return False
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
-    return listed.stdout.startswith("GPU")
+def has_nccl() -> bool:
+    """Tells whether the installed Horovod, whoever built it, can allreduce on GPUs."""
+    if variant := installed_variant():
+        return variant.startswith("nccl")
+    code = "import horovod.torch as hvd; assert hvd.nccl_built()"
+    return not subprocess.run([sys.executable, "-c", code], capture_output=True).returncode
 
 
 def cache_folder() -> Path:
@@ -112,6 +120,8 @@ def build_wheel(variant: Variant, report: Report, source: Path | None = None) ->
     # Not `find_spec`: asked for pip, setuptools unhooks its distutils, which torch.compile needs.
     if not any(importlib.metadata.distributions(name="pip")):
         raise UserError(f"This environment has no pip. Run: {sys.executable} -m ensurepip")
+    if variant.nccl:
+        _check_toolkit()
     folder = cache_folder() / "horovod" / variant.key()
     if cached := next(folder.glob("*.whl"), None):
         return cached
@@ -123,7 +133,7 @@ def build_wheel(variant: Variant, report: Report, source: Path | None = None) ->
         env = _environment(variant, work)
         _run("Installing build tools", [*_PIP, "install", *_BUILD_NEEDS], log, report)
         tree = _unpack(source or _download(work, log, report), work)
-        _patch(tree, _PATCHES if variant.nccl else _PATCHES + _CPU_PATCHES)
+        _patch(tree, _PATCHES + (_NCCL_PATCHES if variant.nccl else _CPU_PATCHES))
         build = [*_PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
         _run("Compiling Horovod", [*build, "-w", work, tree], log, report, env)
         wheel = next(work.glob("*.whl"))
@@ -174,12 +184,7 @@ def _environment(variant: Variant, work: Path) -> dict[str, str]:
         "CXXFLAGS": f"{os.environ.get('CXXFLAGS', '')} -include cstdint",  # for gcc 13
         "MAKEFLAGS": os.environ.get("MAKEFLAGS") or f"-j{min(8, len(os.sched_getaffinity(0)))}",
     }
-    if variant.nccl:
-        if not (toolkit := cuda_toolkit()):
-            raise UserError(
-                "The NCCL build needs the CUDA toolkit of torch's CUDA version, and no nvcc was "
-                "found. Load it or set CUDA_HOME; or, to train on CPUs, add --no-nccl."
-            )
+    if variant.nccl and (toolkit := cuda_toolkit()):
         env |= {
             "CUDA_HOME": str(toolkit),
             "HOROVOD_CUDA_HOME": str(toolkit),
@@ -202,6 +207,34 @@ def cuda_toolkit() -> Path | None:
         if (folder / "bin/nvcc").exists() and (folder / "include/cuda_runtime.h").exists():
             return folder
     return None
+
+
+def toolkit_version() -> str | None:
+    """Returns the CUDA toolkit's version, as in "13.0"."""
+    if not (toolkit := cuda_toolkit()):
+        return None
+    said = subprocess.run([toolkit / "bin/nvcc", "--version"], capture_output=True, text=True)
+    found = re.search(r"release (\d+\.\d+)", said.stdout)
+    return found[1] if found else None
+
+
+def _check_toolkit() -> None:
+    """Fails now on a toolkit that would fail after minutes of compiling, or only on a GPU."""
+    import torch
+
+    wanted, found = torch.version.cuda, toolkit_version()
+    if wanted is None:
+        raise UserError("This torch is for CPUs. Install a CUDA build of it, or add --no-nccl.")
+    if found is None:
+        raise UserError(
+            f"The NCCL build needs a toolkit for torch's CUDA {wanted}, and no working nvcc was "
+            "found. Load one or set CUDA_HOME; or, to train on CPUs, add --no-nccl."
+        )
+    if found.partition(".")[0] != wanted.partition(".")[0]:
+        raise UserError(
+            f"The toolkit in {cuda_toolkit()} is CUDA {found}, but torch is built for CUDA "
+            f"{wanted}. Set CUDA_HOME to a toolkit of that major version, or install another torch."
+        )
 
 
 def _torchs_nccl(work: Path) -> dict[str, str]:

@@ -1,30 +1,36 @@
 """Examines an installation. Each part is tried in a process of its own, where it may crash."""
 
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hvdac.cluster.build import APT_LINE, TOOLS, has_gpu, mpi_version
+from hvdac.cluster.build import APT_LINE, TOOLS, mpi_version
+from hvdac.cluster.gpus import has_gpu
 from hvdac.cluster.supervisor import mpirun_flags
 
 _TORCH = """import torch
 print(torch.__version__, "with", torch.cuda.device_count(), "GPUs")"""
+_GPUS = """from hvdac.cluster.gpus import gpu_problem
+print(gpu_problem() or "usable")"""
 _DAC = "import dac; print(dac.__version__)"
 _MPI4PY = """import mpi4py.MPI
 print(mpi4py.__version__, "on", mpi4py.MPI.Get_library_version().split(",")[0].splitlines()[0])"""
 _HOROVOD = """import horovod, horovod.torch as hvd
 assert hvd.mpi_built(), "it was built without MPI"
 print(horovod.__version__, "with MPI and NCCL" if hvd.nccl_built() else "with MPI, for CPUs")"""
-_TWO_RANKS = """import numpy
+_ALLREDUCE = """import torch
 from hvdac.cluster.launcher import joined
 with joined(horovod=True) as cluster:
-    ones = numpy.ones(1)
+    if "{device}" == "cuda":
+        torch.cuda.set_device(cluster.local_rank)
+    ones = torch.ones(1, device="{device}")
     cluster.allreduce("doctor", ones)()
-    assert ones[0] == 2, "the ranks did not meet"
+    assert ones[0] == cluster.size, "the ranks did not meet"
     if cluster.rank == 0:
-        print("2 ranks summed an array")"""
+        print(cluster.size, "ranks summed an array on {device}")"""
 
 
 class Finding(NamedTuple):
@@ -41,7 +47,13 @@ def examine() -> Iterator[Finding]:
     if gpu and torch.found.endswith("with 0 GPUs"):
         torch = torch._replace(cure="Install a CUDA build of torch that this driver supports.")
     yield torch
-    yield _try("dac", _DAC, "Install the torchaudio from the same index as your torch.")
+    count = int(found[1]) if (found := re.search(r"with (\d+) GPUs", torch.found)) else 0
+    if count:
+        usable = _try("GPUs", _GPUS, "Check the driver with `nvidia-smi`.", length=None)
+        if usable.found != "usable" and not usable.cure:
+            usable, count = Finding("GPUs", "torch cannot use them", usable.found), 0
+        yield usable
+    yield _try("dac", _DAC, "Install the torchaudio of your torch's version and index.")
     needed = f"Load your site's modules, or run: {APT_LINE}"
     missing = ", ".join(tool for tool in TOOLS if not shutil.which(tool))
     if missing:
@@ -61,14 +73,22 @@ def examine() -> Iterator[Finding]:
     yield horovod
     if not (mpi4py.cure or horovod.cure):
         cure = "Make mpirun, mpi4py and Horovod use one MPI; then run: hvdac install-horovod"
-        yield _try("allreduce", _TWO_RANKS, cure, ["mpirun", *mpirun_flags(), "-np", "2"])
+        mpirun = ["mpirun", *mpirun_flags(), "-np"]
+        yield _try("allreduce", _ALLREDUCE.format(device="cpu"), cure, [*mpirun, "2"])
+        if count:
+            cure = "Run this again with NCCL_DEBUG=INFO, and name a network in NCCL_SOCKET_IFNAME."
+            yield _try(
+                "NCCL", _ALLREDUCE.format(device="cuda"), cure, [*mpirun, str(min(count, 2))]
+            )
 
 
-def _try(part: str, code: str, cure: str, launcher: Sequence[str] = ()) -> Finding:
+def _try(
+    part: str, code: str, cure: str, launcher: Sequence[str] = (), length: int | None = 200
+) -> Finding:
     command = ["timeout", "120", *launcher, sys.executable, "-W", "ignore", "-c", code]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     output = done.stderr if done.returncode else done.stdout
     lines = [line for line in output.splitlines() if line.strip("- ")]
     errors = [line for line in lines if "Error" in line]
     found = (errors or lines or [f"it ended with status {done.returncode}"])[-1]
-    return Finding(part, found.strip()[:200], cure if done.returncode else None)
+    return Finding(part, found.strip()[:length], cure if done.returncode else None)

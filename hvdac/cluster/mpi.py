@@ -50,11 +50,12 @@ class MpiCluster:
             return
         # Which tensors Horovod fuses depends on timing, and changes the order of the sums.
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
-        # Its thread polls the other ranks each cycle; the default of 1 ms takes CPU from the step.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
         try:
             import horovod.torch as hvd
 
+            # Horovod polls the other ranks once in a cycle of so many ms. A GPU would idle while it
+            # waits for the next poll, whereas on CPUs the polling takes time from the step.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "1" if hvd.nccl_built() else "5")
             if not hvd.is_initialized():  # it cannot start twice, so it runs until the process ends
                 hvd.init()
         except (ImportError, AttributeError, OSError) as error:
@@ -89,8 +90,8 @@ class MpiCluster:
             return self._world.allgather(value)
 
     @contextmanager
-    def watch(self, seconds: float) -> Iterator[None]:
-        self._watchdog.allow(seconds)
+    def watch(self, seconds: float, message: str | None = None) -> Iterator[None]:
+        self._watchdog.allow(seconds, message)
         try:
             yield
         finally:

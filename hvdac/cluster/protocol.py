@@ -30,8 +30,8 @@ class Cluster(Protocol):
     def allgather(self, value: T) -> list[T]:
         """Returns every rank's value, in the order of the ranks. The values should be small."""
 
-    def watch(self, seconds: float) -> AbstractContextManager[None]:
-        """Ends the job if the block takes this rank longer than `seconds`."""
+    def watch(self, seconds: float, message: str | None = None) -> AbstractContextManager[None]:
+        """Ends the job if the block takes this rank over `seconds`, and shows any `message`."""
 
 
 class OneProcess:
@@ -48,7 +48,7 @@ class OneProcess:
     def allgather(self, value: T) -> list[T]:
         return [value]
 
-    def watch(self, seconds: float) -> AbstractContextManager[None]:
+    def watch(self, seconds: float, message: str | None = None) -> AbstractContextManager[None]:
         return nullcontext()
 
 

@@ -17,6 +17,8 @@ from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError
 from hvdac.util.files import atomic, is_locked, write_json
 
 SCRIPT, LOG, JOB, _CRASHES = "job.sbatch", "slurm.log", "job.json", ".crashes"
+# Slurm's own default of one core would be shared by the step, the prefetcher and Horovod's thread.
+_CORES_FOR_A_GPU, _GIB_FOR_A_GPU = 4, 16
 _ENDED = "no longer in the queue"
 
 _BODY = f"""
@@ -92,8 +94,8 @@ def script(
         "nodes": job.nodes,
         "ntasks-per-node": ranks,
         "gres": f"gpu:{job.gpus}" if job.gpus else None,
-        "cpus-per-task": job.cpus,
-        "mem": job.memory,
+        "cpus-per-task": job.cpus or (_CORES_FOR_A_GPU if job.gpus else None),
+        "mem": job.memory or (f"{_GIB_FOR_A_GPU * job.gpus}G" if job.gpus else None),
         "time": "{}:{:02}:00".format(*divmod(math.ceil(job.seconds / 60), 60)),
         "partition": job.partition,
         "account": job.account,

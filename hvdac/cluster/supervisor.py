@@ -19,7 +19,17 @@ from hvdac.util.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
 
 # Ranks on other nodes get a bare environment unless these are passed on.
 _EXPORTED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
-_EXPORTED_PREFIXES = ("HOROVOD_", "HVDAC_", "NCCL_", "TORCH", "UCX_")
+_EXPORTED_PREFIXES = (
+    "CUDA_",
+    "FI_",
+    "HOROVOD_",
+    "HVDAC_",
+    "NCCL_",
+    "PYTORCH_",
+    "TORCH",
+    "TRITON_",
+    "UCX_",
+)
 
 
 def search_path() -> str:

@@ -29,6 +29,7 @@ class Watchdog:
         self._hosts = comm.allgather(socket.gethostname())
         self._silence = comm.bcast(float(os.environ.get("HVDAC_SILENCE_SECONDS", 120)))
         self._allowed: float | None = None
+        self._message: str | None = None  # what to say when the allowed time has run out
         self._spent = 0.0
         self._is_waiting = False
         self._failures: list[tuple[int, str, int]] = []  # rank, message, exit status
@@ -36,9 +37,9 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self._thread.start()
 
-    def allow(self, seconds: float | None) -> None:
+    def allow(self, seconds: float | None, message: str | None = None) -> None:
         """Sets the time that the present step may take, or lifts the limit."""
-        self._spent, self._allowed = 0.0, seconds
+        self._spent, self._message, self._allowed = 0.0, message, seconds
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -96,6 +97,8 @@ class Watchdog:
     def _check_step(self) -> None:
         self._spent += _TICK
         allowed = self._allowed
+        if allowed is not None and self._message and self._spent > allowed:
+            self.fail(self._message, CRASHED)
         if allowed is not None and self._spent > allowed * (2 if self._is_waiting else 1):
             frame = sys._current_frames()[threading.main_thread().ident or 0]
             where = "".join(traceback.format_stack(frame, 6)).rstrip()

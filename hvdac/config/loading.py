@@ -28,6 +28,9 @@ ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 _PRESETS = Path(__file__).parent / "presets"
 _TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask", "ctc": "hvdac.tasks.ctc.task:CtcTask"}
 
+# Compute settings that came after release 0.1.0. A task with a key of the same name keeps it.
+_YIELDING_KEYS = {"fast_step"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -43,7 +46,9 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """Returns every setting."""
-        return self.definition() | plain(self.schedule) | plain(self.compute)
+        definition = self.definition()
+        compute = {k: v for k, v in plain(self.compute).items() if k not in definition}
+        return definition | plain(self.schedule) | compute
 
     def definition(self) -> dict[str, Any]:
         """Returns the settings that a resume may not change."""
@@ -117,15 +122,17 @@ def _merge_layers(layers: Sequence[Mapping[str, Any]], kind: Any, origin: str) -
 
 def _parse_parts(values: Mapping[str, Any], task: str, task_class: Any, origin: str) -> list[Any]:
     kinds: list[Any] = [Stream, task_class.Config, Schedule, Compute]
-    keys = [field.name for kind in kinds for field in dataclasses.fields(kind)]
+    names = [[field.name for field in dataclasses.fields(kind)] for kind in kinds]
+    names[3] = [name for name in names[3] if name not in _YIELDING_KEYS & set(names[1])]
+    keys = [name for own in names for name in own]
     if taken := {key for key in keys if keys.count(key) > 1}:
         raise UserError(f"{task}'s Config has the key {min(taken)}, which is hvdac's. Rename it.")
     if unknown := [key for key in values if key not in keys]:
         known = [key for kind in kinds for key in keys_of(kind)]
         raise UserError(f"{origin}: {unknown_key(str(unknown[0]), known)}")
     return [
-        parse(kind, {k: v for k, v in values.items() if k in kind.__dataclass_fields__}, origin)
-        for kind in kinds
+        parse(kind, {k: v for k, v in values.items() if k in own}, origin)
+        for kind, own in zip(kinds, names, strict=True)
     ]
 
 

@@ -78,13 +78,13 @@ def _bytes(array: np.ndarray) -> memoryview:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    """Writes the file atomically. It may replace arrays in the state by equal ones."""
-    state = checkpoint.state
-    for name, value in state.items():  # one at a time, so that the state is never held twice
-        if isinstance(value, np.ndarray):
-            state[name] = np.asarray(value, order="C")
-    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
-    values = {name: value for name, value in state.items() if name not in arrays}
+    """Writes the file atomically."""
+    arrays = {
+        name: np.asarray(value, order="C")
+        for name, value in checkpoint.state.items()
+        if isinstance(value, np.ndarray)
+    }
+    values = {name: value for name, value in checkpoint.state.items() if name not in arrays}
     facts = json.dumps(vars(checkpoint) | {"state": values})
     metadata = {"format": str(FORMAT), "hvdac": facts, "digest": digest(arrays | {"": facts})}
     with atomic(path) as temporary:

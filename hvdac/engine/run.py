@@ -114,6 +114,12 @@ class RunWriter:
         for log in (self._folder / METRICS, self._events.path):
             with writing(log), log.open("ab") as file:
                 os.fsync(file.fileno())
+        for name, value in checkpoint.state.items():
+            if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+                # The file needs C order. Reordering in place keeps the state from being held twice.
+                memory = value.ravel("K")
+                memory[:] = value.ravel("C")
+                checkpoint.state[name] = memory.reshape(value.shape)
         self.checkpoints.save(checkpoint, best, self._schedule.milestones, self._schedule.keep)
 
     def _check_same_run(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -57,6 +57,12 @@ class Codec(nn.Module):
     """The default weight of each loss that `forward` returns."""
     scalable: ClassVar[bool] = False
     """Whether `decode` also takes the first few codebooks alone, as a residual quantizer does."""
+    replayable: ClassVar[bool] = False
+    """Whether `forward` may be replayed as a CUDA graph, which runs none of its Python.
+
+    It then may not read values from the device, or depend on Python state that changes. This is
+    not inherited: each class must say it of itself.
+    """
 
     hop_length: int
     """The samples in one frame."""
@@ -114,6 +120,8 @@ class _Part(nn.Module):
         pass
 
     Config: ClassVar[Any] = _NoSettings
+    replayable: ClassVar[bool] = False
+    """As for `Codec`."""
 
     def __init__(self, config: Any, sample_rate: int) -> None:
         super().__init__()

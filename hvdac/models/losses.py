@@ -17,6 +17,8 @@ FftSizes = Annotated[tuple[FftSize, ...], Field(min_length=1)]
 class MelLoss(Loss):
     """The multi-scale mel loss of the DAC paper."""
 
+    replayable = True
+
     @dataclass(frozen=True)
     class Config:
         fft_sizes: FftSizes = spectral.MEL_WINDOWS
@@ -34,6 +36,8 @@ class MelLoss(Loss):
 class StftLoss(Loss):
     """The multi-scale STFT loss: L1 distances between magnitudes and between log powers."""
 
+    replayable = True
+
     @dataclass(frozen=True)
     class Config:
         fft_sizes: FftSizes = spectral.STFT_WINDOWS
@@ -44,6 +48,8 @@ class StftLoss(Loss):
 
 class WaveformLoss(Loss):
     """The L1 distance between the waveforms."""
+
+    replayable = True
 
     def forward(self, output: CodecOutput, batch: Batch) -> Tensor:
         return (output.audio - batch.audio).abs().mean((1, 2))

@@ -25,19 +25,19 @@ class Stage(nn.Module):
 
     def __init__(self, latent_dim: int, size: int, dim: int) -> None:
         super().__init__()
-        self.in_proj = NormedConv(nn.Conv1d(latent_dim, dim, 1))
-        self.out_proj = NormedConv(nn.Conv1d(dim, latent_dim, 1))
+        self.in_proj = NormedConv(nn.Conv1d(latent_dim, dim, 1), always_fp32=True)
+        self.out_proj = NormedConv(nn.Conv1d(dim, latent_dim, 1), always_fp32=True)
         self.codebook = nn.Embedding(size, dim)
 
-    def forward(self, residual: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Quantizes [batch, frames, latent_dim]. Also returns the codes, queries and entries."""
+    def forward(self, residual: Tensor, directions: Tensor) -> tuple[Tensor, ...]:
+        """Quantizes [batch, frames, latent_dim]. Also returns the codes and the queries.
+
+        `directions` [size, dim] is the codebook at unit length. A query's length changes no choice.
+        """
         query = _project(self.in_proj, residual)
-        with torch.no_grad():
-            similarity = F.normalize(query, dim=-1) @ F.normalize(self.codebook.weight).T
-            codes = similarity.argmax(-1)
-        entry = self.codebook(codes)
-        straight_through = query + (entry - query).detach()
-        return _project(self.out_proj, straight_through), codes, query, entry
+        codes = (query.detach() @ directions.T).argmax(-1)
+        straight_through = query + (self.codebook(codes) - query).detach()
+        return _project(self.out_proj, straight_through), codes, query
 
     def decode(self, codes: Tensor) -> Tensor:
         """Turns codes [batch, frames] into [batch, frames, latent_dim]."""
@@ -58,13 +58,16 @@ class ResidualQuantizer(nn.Module):
         """Quantizes latents [batch, latent_dim, frames], with `kept` [batch] codebooks for each."""
         with autocast(latents.device, torch.float32):
             residual, results = latents.float().mT, []
-            for stage in self.stages():
-                part, *others = stage(residual)
+            codebooks = torch.stack([stage.codebook.weight for stage in self.stages()])
+            directions = F.normalize(codebooks.detach(), dim=2)
+            for stage, own_directions in zip(self.stages(), directions, strict=True):
+                part, *others = stage(residual, own_directions)
                 results.append((part, *others))
                 residual = residual - part
             # Each of these is [batch, frames, codebooks, ...].
-            parts, codes, queries, entries = (torch.stack(x, 2) for x in zip(*results, strict=True))
+            parts, codes, queries = (torch.stack(x, 2) for x in zip(*results, strict=True))
             numbers = torch.arange(len(results), device=latents.device)
+            entries = F.embedding(codes + numbers * codebooks.shape[1], codebooks.flatten(0, 1))
             counts = numbers.new_full([len(latents)], len(results)) if kept is None else kept
             used = (numbers < counts[:, None])[:, None, :, None]
 

@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from hvdac.models.interfaces import Discriminator
 from hvdac.models.losses import FftSizes
-from hvdac.torchkit.layers import NormedConv, Sequential
+from hvdac.torchkit.blocks import Sequential
+from hvdac.torchkit.layers import NormedConv
 from hvdac.torchkit.spectra import stft
 from hvdac.util.settings import Count
 
 
 class MultiScaleStftDiscriminator(Discriminator):
     """Judges the complex spectrogram at each of several window sizes."""
+
+    replayable = True
 
     @dataclass(frozen=True)
     class Config:

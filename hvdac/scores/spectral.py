@@ -25,20 +25,23 @@ def mel_distance(
 
     The audio is [batch, samples] or [batch, channels, samples].
     """
-    distances = []
-    for size, count in zip(windows, bands, strict=True):
-        filters = mel_filters(rate, size, count, fake.device)
-        a, b = (_log(magnitudes(audio, size) @ filters) for audio in (fake, real))
-        distances.append(_l1(a, b))
-    return torch.stack(distances).sum(0)
+    filters = [mel_filters(rate, *pair, fake.device) for pair in zip(windows, bands, strict=True)]
+
+    def mel_spectra(audio: Tensor) -> list[Tensor]:
+        pairs = zip(magnitudes(audio, windows), filters, strict=True)
+        return [(spectrum @ weights).flatten(1) for spectrum, weights in pairs]
+
+    # The scales are joined, so that a GPU launches each pointwise kernel once and not seven times.
+    fakes, reals = mel_spectra(fake), mel_spectra(real)
+    errors = (_log(torch.cat(fakes, 1)) - _log(torch.cat(reals, 1))).abs()
+    by_scale = errors.split([spectrum.shape[1] for spectrum in fakes], 1)
+    return torch.stack([error.mean(1) for error in by_scale]).sum(0)
 
 
 def stft_distance(fake: Tensor, real: Tensor, windows: Sequence[int] = STFT_WINDOWS) -> Tensor:
     """Returns the L1 distance [batch] between magnitudes, plus that between log10 powers."""
-    distances = []
-    for size in windows:
-        a, b = (magnitudes(audio, size) for audio in (fake, real))
-        distances.append(_l1(a, b) + 2 * _l1(_log(a), _log(b)))
+    pairs = zip(magnitudes(fake, windows), magnitudes(real, windows), strict=True)
+    distances = [_l1(a, b) + 2 * _l1(_log(a), _log(b)) for a, b in pairs]
     return torch.stack(distances).sum(0)
 
 

@@ -1,6 +1,8 @@
-"""The allreduces of one step."""
+"""The allreduces of one step, which a capture keeps between its graphs."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,27 +10,89 @@ from torch import Tensor
 from hvdac.cluster.protocol import Cluster
 from hvdac.torchkit.device import Stopwatch
 
+Action = Callable[[], None]
+
+_START_SECONDS = 120
+_START_FAILED = (
+    "The first allreduce has not finished in {seconds} s, so the ranks cannot reach each other. On "
+    "GPUs, set NCCL_SOCKET_IFNAME to the network that joins the nodes, as in eth0, and set "
+    "NCCL_DEBUG=INFO to see what NCCL is trying."
+)
+
+
+def check_allreduce(cluster: Cluster, device: torch.device) -> None:
+    """Makes a first allreduce, which starts NCCL. It ends the job if that hangs."""
+    ones = torch.ones(1, device=device)
+    cluster.allgather(None)  # so that the time limit counts no rank's start-up
+    with cluster.watch(_START_SECONDS, _START_FAILED.format(seconds=_START_SECONDS)):
+        cluster.allreduce("probe", ones)()
+        if not ones.is_meta and ones.item() != cluster.size:
+            raise RuntimeError(f"An allreduce of ones on {cluster.size} ranks gave {ones.item()}.")
+
 
 class Allreduces:
     """Starts in-place sums over the ranks, and later waits for all of them together."""
 
     def __init__(self, cluster: Cluster, device: torch.device) -> None:
         self.cluster, self._device = cluster, device
-        self._pending: list[Callable[[], None]] = []
+        self._pending: list[Action] = []
         self._stopwatch = Stopwatch(device)
-        cluster.allreduce("probe", torch.ones(1, device=device))()  # a fault in NCCL shows at once
+        self._is_local = False
+        self._cut: Callable[[list[Action]], None] | None = None
+        self._deferred: list[Action] = []
+        check_allreduce(cluster, device)
 
-    def start(self, name: str, tensor: Tensor) -> None:
+    def start(self, name: str, tensor: Tensor, during_backward: bool = False) -> None:
         """Starts summing a contiguous tensor. It must be left alone until `wait` returns."""
-        self._pending.append(self.cluster.allreduce(name, tensor))
+        if self._cut is None:
+            self._start(name, tensor)
+            return
+        self._deferred.append(functools.partial(self._start, name, tensor))
+        # Within a node the allreduce is so quick that overlapping it is not worth more graphs.
+        if during_backward and self.cluster.size > self.cluster.local_size:
+            self._flush()
 
     def wait(self) -> None:
         """Waits for every sum that has been started."""
-        with self._stopwatch.running():
-            while self._pending:
-                self._pending.pop(0)()
+        if self._cut is None:
+            self._wait()
+            return
+        self._deferred.append(self._wait)
+        self._flush()
 
     def time_waited(self) -> Stopwatch:
         """Returns the time spent in `wait` since this was last called."""
         waited, self._stopwatch = self._stopwatch, Stopwatch(self._device)
         return waited
+
+    @contextmanager
+    def local(self) -> Iterator[None]:
+        """Leaves the sums out within the block, so that a rank may fail without hanging others."""
+        self._is_local = True
+        try:
+            yield
+        finally:
+            self._is_local = False
+
+    @contextmanager
+    def captured(self, cut: Callable[[list[Action]], None]) -> Iterator[None]:
+        """Within the block, hands its calls to `cut`, which puts them between two graphs."""
+        self._cut, self._deferred = cut, []
+        try:
+            yield
+        finally:
+            self._cut = None
+
+    def _flush(self) -> None:
+        actions, self._deferred = self._deferred, []
+        if self._cut and self.cluster.size > 1:  # the sum over one rank changes nothing
+            self._cut(actions)
+
+    def _start(self, name: str, tensor: Tensor) -> None:
+        if not self._is_local:
+            self._pending.append(self.cluster.allreduce(name, tensor))
+
+    def _wait(self) -> None:
+        with self._stopwatch.running():
+            while self._pending:
+                self._pending.pop(0)()

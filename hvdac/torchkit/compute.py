@@ -1,9 +1,12 @@
 """The settings for how a step is computed. This module does not import torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from pydantic.dataclasses import dataclass
 
+from hvdac.util.errors import UserError
 from hvdac.util.settings import Count
 
 
@@ -27,4 +30,28 @@ class Compute:
     recompute: bool = False
     """Whether to save memory by activation checkpointing."""
     deterministic: bool = False
-    """Whether cuDNN must use repeatable algorithms, instead of the fastest."""
+    """Whether a GPU must use repeatable kernels, instead of the fastest."""
+    fast_step: Literal["auto"] | bool = "auto"
+    """Whether a GPU uses fused kernels and CUDA graphs. `auto` does if they pass a check."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognises the errors of torch's GPU and CPU allocators."""
+    return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def explaining_out_of_memory(examples: int) -> Iterator[None]:
+    """Makes it a mistake, which is not retried, to hold more `examples` at once than fit."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        cure = "Try --set recompute=true, or a smaller model, or a device with more memory"
+        if examples > 1:
+            cure = f"Add --micro-batch {(examples + 1) // 2}, which gives the same result"
+        raise UserError(
+            f"The device ran out of memory, holding {examples} of the batch's examples at once. "
+            f"{cure}. The run then resumes from its last checkpoint."
+        ) from error

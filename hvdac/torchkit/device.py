@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import torch
 
+from hvdac.cluster.gpus import gpu_problem
 from hvdac.cluster.protocol import Cluster
 from hvdac.torchkit.compute import Compute
 from hvdac.util import host
@@ -26,6 +27,10 @@ def choose_device(cluster: Cluster, kind: str) -> torch.device:
     """Returns this rank's device, for a `kind` of auto, cpu or cuda."""
     if kind not in ("auto", "cpu", "cuda"):
         raise UserError(f"The device is {kind!r}. Give auto, cpu or cuda.")
+    problems = cluster.allgather(None if kind == "cpu" else gpu_problem())
+    for rank, problem in enumerate(problems):
+        if problem:
+            raise UserError(f"On rank {rank}: {problem} Or {_ON_CPUS}.")
     have_gpus = cluster.allgather(kind != "cpu" and torch.cuda.is_available())
     if kind != "cuda" and not any(have_gpus):
         return torch.device("cpu")
@@ -45,14 +50,19 @@ def choose_device(cluster: Cluster, kind: str) -> torch.device:
     return device
 
 
+def choose_threads(cluster: Cluster, compute: Compute) -> int:
+    """Returns the number of CPU threads for this rank."""
+    share, asked = _thread_share(cluster), os.environ.get("OMP_NUM_THREADS", "")
+    return compute.threads or (int(asked) if asked.isdigit() else share)
+
+
 def set_up_device(cluster: Cluster, compute: Compute, fixed_shapes: bool = True) -> torch.device:
     """Chooses this rank's device, and sets the process up for it until the workflow ends.
 
     With `fixed_shapes`, cuDNN benchmarks its algorithms for each shape that it meets.
     """
-    share, asked = _thread_share(cluster), os.environ.get("OMP_NUM_THREADS", "")
     host.undo_later(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(compute.threads or (int(asked) if asked.isdigit() else share))
+    torch.set_num_threads(choose_threads(cluster, compute))
     host.undo_later(torch.set_rng_state, torch.get_rng_state())
     host.undo_later(torch.set_grad_enabled, torch.is_grad_enabled())
     torch.set_grad_enabled(True)

@@ -4,14 +4,12 @@ They take and return tensors of the usual shapes, [batch, channels, ...]. What t
 channels innermost in memory, so that a chain of them transposes nothing.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.kernels import pointwise
@@ -24,8 +22,9 @@ class Options:
     """How the fast layers compute. None of these changes a result by more than rounding."""
 
     dtype: torch.dtype = torch.float32  # of activations; parameters are always fp32
-    fused: bool = False  # whether to use compiled kernels
+    compiled: bool = False  # whether Snake and the L1 distance use their torch.compile kernels
     recompute: bool = False  # whether residual blocks use activation checkpointing
+    fused: bool = False  # whether to use the GPU's Triton kernels instead
 
 
 class FastLayer(nn.Module):
@@ -45,24 +44,6 @@ def uses_fast_layers(model: nn.Module) -> bool:
     return any(isinstance(layer, FastLayer) for layer in model.modules())
 
 
-@contextmanager
-def constant_weights(model: nn.Module) -> Iterator[None]:
-    """Within the block, parameters get no gradient, and each weight is normalised only once."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    layers = [one for one in model.modules() if isinstance(one, NormedConv) and one.cache is None]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    for layer in layers:
-        layer.cache = []
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.cache = None
-        for parameter in trainable:
-            parameter.requires_grad_(True)
-
-
 class Snake(FastLayer):
     """The activation x + sin(alpha x)^2 / alpha, with a learned alpha for each channel."""
 
@@ -72,7 +53,7 @@ class Snake(FastLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.options.dtype).movedim(1, -1)
-        return pointwise.snake(x, self.alpha.view(-1), self.options.fused).movedim(-1, 1)
+        return pointwise.snake(x, self.alpha.view(-1), self.options.compiled).movedim(-1, 1)
 
 
 class NormedConv(FastLayer):
@@ -81,7 +62,9 @@ class NormedConv(FastLayer):
     The parameters have the names and shapes that `torch.nn.utils.weight_norm` gives them.
     """
 
-    def __init__(self, plain: nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d) -> None:
+    def __init__(
+        self, plain: nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d, always_fp32: bool = False
+    ) -> None:
         super().__init__()
         is_ordinary = plain.groups == 1 and plain.padding_mode == "zeros"
         if not is_ordinary or any(plain.output_padding) or plain.bias is None:
@@ -90,41 +73,48 @@ class NormedConv(FastLayer):
         self.kernel_size, self.stride = plain.kernel_size, plain.stride
         self.padding = tuple(int(amount) for amount in plain.padding)
         self.dilation, self.transposed = plain.dilation, plain.transposed
+        # Waveforms, spectra and scores would keep only 8 bits in bf16, and their layers are cheap.
+        self.always_fp32 = always_fp32 or min(self.in_channels, self.out_channels) <= 2
         weight = plain.weight.detach()
         self.bias = plain.bias
         self.weight_g = nn.Parameter(torch.norm_except_dim(weight))
         self.weight_v = nn.Parameter(weight.movedim(1, -1).contiguous().movedim(-1, 1))
-        self.cache: list[Tensor] | None = None  # see `constant_weights`
+        self.shared_weight: Callable[[], Tensor] | None = None  # see `weights.shared_weights`
 
     def extra_repr(self) -> str:
         names = "in_channels", "out_channels", "kernel_size", "stride", "dilation", "transposed"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Returns the normalised weight, as [out, *kernel, in] or, transposed, the reverse."""
-        if self.cache:
-            return self.cache[0]
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which this layer computes."""
+        return torch.float32 if self.always_fp32 else self.options.dtype
+
+    def normalised(self) -> Tensor:
+        """Computes the weight, as [out, *kernel, in], or if it is transposed [in, *kernel, out]."""
         direction = self.weight_v.movedim(1, -1)
         rows = torch._weight_norm(direction.flatten(1).contiguous(), self.weight_g.view(-1, 1), 0)
-        weight = rows.view(direction.shape).to(dtype)
-        if self.cache is not None:
-            self.cache.append(weight)
-        return weight
+        return rows.view(direction.shape).to(self.dtype)
+
+    def weight(self) -> Tensor:
+        return self.shared_weight() if self.shared_weight else self.normalised()
 
     def forward(self, x: Tensor, activation: nn.LeakyReLU | None = None) -> Tensor:
-        """Convolves x, and then applies `activation` in place."""
-        # Waveforms, spectra and scores would keep only 8 bits in bf16, and their layers are cheap.
-        is_at_an_edge = min(self.in_channels, self.out_channels) <= 2
-        dtype = torch.float32 if is_at_an_edge else self.options.dtype
+        return self.convolve(x, self.bias.to(self.dtype), activation)
+
+    def convolve(
+        self, x: Tensor, bias: Tensor | None, activation: nn.LeakyReLU | None = None
+    ) -> Tensor:
+        """Convolves x, adds any bias, and applies any activation, which saves a copy."""
         with autocast(x.device, torch.float32):
-            weight, geometry = self.weight(dtype), self._geometry()
-            rows = x.to(dtype).movedim(1, -1)
+            weight, geometry = self.weight(), self._geometry()
+            rows = x.to(self.dtype).movedim(1, -1)
             # The kernels are 2-D and fastest along the width, so a single line is laid that way.
             is_one_line = x.ndim == 3 or (x.shape[3] == 1 and geometry.is_vertical(weight))
             if is_one_line:
                 rows, weight = (t.reshape(len(t), 1, -1, t.shape[-1]) for t in (rows, weight))
                 geometry = geometry.turned()
-            y = convolve(rows, weight, self.bias.to(dtype), geometry)
+            y = convolve(rows, weight, bias, geometry)
             if activation:
                 # On a GPU, y is a view, for which an in-place change would cost autograd a copy.
                 y = F.leaky_relu(y.to(self.options.dtype), activation.negative_slope, y.is_cpu)
@@ -136,37 +126,3 @@ class NormedConv(FastLayer):
         """A 1-D convolution is given as a vertical one."""
         stride, padding, dilation = (*self.stride, 1), (*self.padding, 0), (*self.dilation, 1)
         return Geometry(stride[:2], padding[:2], dilation[:2], self.transposed)
-
-
-class Sequential(nn.Sequential):
-    """An `nn.Sequential` in which a convolution applies the activation that follows it."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        layers = list(self)
-        while layers:
-            layer = layers.pop(0)
-            if layers and _is_exactly(layer, NormedConv) and _is_exactly(layers[0], nn.LeakyReLU):
-                x = layer(x, layers.pop(0))
-            else:
-                x = layer(x)
-        return x
-
-
-class Residual(FastLayer):
-    """Adds its input to the output of some layers."""
-
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.block = Sequential(*layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.options.dtype)
-        if self.options.recompute and torch.is_grad_enabled():
-            return x + checkpoint(self.block, x, use_reentrant=False)
-        return x + self.block(x)
-
-
-def _is_exactly(layer: nn.Module, kind: type) -> bool:
-    """A subclass, or a layer with hooks, must run its own `forward`."""
-    has_hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-    return type(layer) is kind and not has_hooks

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,12 +94,12 @@ class Optimizer:
         first = 0
         for i, parameter in enumerate(parameters):
             if allreduces.cluster.size > 1:
-                hook = functools.partial(self._on_gradient, len(self._buckets))
-                parameter.register_post_accumulate_grad_hook(hook)
+                arrived = functools.partial(self._on_gradient, len(self._buckets), i)
+                parameter.register_post_accumulate_grad_hook(arrived)
             if self._offsets[i + 1] - self._offsets[first] >= _BUCKET or i + 1 == len(parameters):
                 self._buckets.append(range(first, i + 1))
                 first = i + 1
-        self._missing: list[int] = []  # the gradients that each bucket still waits for
+        self._missing: list[set[int]] = []  # the gradients that each bucket still waits for
         self._sent: set[int] = set()
 
     def set_step(self, step: int) -> None:
@@ -110,10 +111,11 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         self._gradients.zero_()
+        self._missing, self._sent = [], set()  # in case the last update failed midway
 
     def reduce_during_backward(self) -> None:
         """Promises that each parameter gets at most one more gradient before `step`."""
-        self._missing = [len(bucket) for bucket in self._buckets]
+        self._missing = [set(bucket) for bucket in self._buckets]
 
     def step(self, allowed: Tensor | bool = True) -> Tensor:
         """Allreduces, clips and applies the gradients, and returns their norm.
@@ -184,6 +186,13 @@ class Optimizer:
             found |= {f"{kind}/{name}": views[key] for name, key in self._names.items()}
         return found
 
+    def gradients(self) -> dict[str, Tensor]:
+        """Returns the gradients on the host, joined by the last part of their parameters' names."""
+        by_kind = defaultdict(list)
+        for key, gradient in self._views(self._gradients.cpu()).items():
+            by_kind[key.rpartition(".")[2]].append(gradient.flatten())
+        return {kind: torch.cat(gradients) for kind, gradients in by_kind.items()}
+
     def _gradient_norm(self) -> Tensor:
         # By rows, so that ranks with different numbers of threads get the same bits.
         norm = self._gradients.view(-1, _ROW).norm(dim=1).double().norm().float()
@@ -202,17 +211,21 @@ class Optimizer:
             views[key] = flat.as_strided(parameter.shape, strides, start)
         return views
 
-    def _on_gradient(self, bucket: int, _: Tensor) -> None:
+    def _on_gradient(self, bucket: int, parameter: int, _: Tensor) -> None:
         if self._missing:
-            self._missing[bucket] -= 1
-            assert self._missing[bucket] >= 0, "a gradient arrived after its bucket was sent"
+            if bucket in self._sent:
+                raise UserError(
+                    f"A parameter of the {self._name} is used in two backward passes of one "
+                    "update. Give each discriminator, and each of its scales, its own parameters."
+                )
+            self._missing[bucket].discard(parameter)
             if not self._missing[bucket]:
-                self._send(bucket)
+                self._send(bucket, during_backward=True)
 
-    def _send(self, number: int) -> None:
+    def _send(self, number: int, during_backward: bool = False) -> None:
         bucket = self._buckets[number]
         values = self._gradients[self._offsets[bucket.start] : self._offsets[bucket.stop]]
-        self._allreduces.start(f"{self._name}.{number}", values)
+        self._allreduces.start(f"{self._name}.{number}", values, during_backward)
         self._sent.add(number)
 
 

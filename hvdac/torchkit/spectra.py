@@ -1,6 +1,7 @@
 """Short-time spectra in fp32."""
 
 import functools
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,9 @@ def stft(audio: Tensor, size: int) -> Tensor:
     return torch.fft.rfft(audio.unfold(-1, size, size // 4) * _hann_window(size, audio.device))
 
 
-def magnitudes(audio: Tensor, size: int) -> Tensor:
-    """Returns the magnitudes [..., frames, bins] of `stft`, with frames centred on their hops."""
-    return stft(F.pad(audio, (size // 2, size // 2), "reflect"), size).abs()
+def magnitudes(audio: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
+    """Yields the magnitudes [..., frames, bins] of `stft` at each size, with centred frames."""
+    margin = max(sizes) // 2
+    padded = F.pad(audio, (margin, margin), "reflect")  # which holds every shorter padding too
+    for size in sizes:
+        yield stft(padded.narrow(-1, margin - size // 2, audio.shape[-1] + size), size).abs()

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,15 @@ from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
-from hvdac.torchkit.device import processor, set_up_device
+from hvdac.torchkit.compute import explaining_out_of_memory, is_out_of_memory
+from hvdac.torchkit.device import choose_device, choose_threads, processor
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.workflows.common import workflow
 from hvdac.workflows.train import make_context
 
+GPU_BATCH = 9  # examples for each rank: the paper's batch of 72 on 8 GPUs
+_CPU_BATCH = 4
 _WARM_UP = 3  # steps that pay for TorchScript's profiling, cuDNN's tuning and fresh memory
 
 
@@ -51,18 +55,23 @@ def benchmark(
 ) -> dict[str, Any]:
     """Returns the time and peak memory of `timed` steps, for hvdac and for each baseline."""
     with workflow(horovod=True) as cluster, tempfile.TemporaryDirectory() as scratch:
-        config = load_config(name, [f"batch_size={4 * cluster.size}", *overrides], **settings)
-        _check_comparable(config, baselines)
+        config = load_config(name, overrides, **settings)
+        check_comparable(config, bool(baselines))
+        # Not yet set up: a CUDA context here would take memory from the baselines' processes.
+        device = choose_device(cluster, config.compute.device)
+        batch_size = (GPU_BATCH if device.type == "cuda" else _CPU_BATCH) * cluster.size
+        config = load_config(name, [f"batch_size={batch_size}", *overrides], **settings)
         folder = Path(scratch)
         with Store(store or noise_store(folder, config.settings.model["sample_rate"])) as opened:
             context = make_context(cluster, config, [opened], None)
-            device = set_up_device(cluster, config.compute)
             stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
-            ours = _time_hvdac(config, context, device, timed, folder / "run")
+            with explaining_out_of_memory(config.compute.micro_batch or len(context.positions(0))):
+                ours = _time_hvdac(config, context, device, timed, folder / "run")
         threads = torch.get_num_threads()
     for figures in stock.values():
-        figures["speedup"] = figures["step_seconds"] / ours["step_seconds"]
-        figures["memory_ratio"] = ours["peak_gib"] / figures["peak_gib"]
+        if figures["fits"]:
+            figures["speedup"] = figures["step_seconds"] / ours["step_seconds"]
+            figures["memory_ratio"] = ours["peak_gib"] / figures["peak_gib"]
     return {
         "device": processor(device),
         "ranks": cluster.size,
@@ -73,7 +82,8 @@ def benchmark(
     }
 
 
-def _check_comparable(config: Config, baselines: Sequence[str]) -> None:
+def check_comparable(config: Config, with_stock: bool) -> None:
+    """Refuses a config whose step cannot be taken by each side."""
     if not issubclass(config.task_class, CodecTask):
         raise UserError(f"The task {config.task} trains no codec. Give a codec's config.")
     settings, paper = config.settings, CodecConfig()
@@ -82,21 +92,22 @@ def _check_comparable(config: Config, baselines: Sequence[str]) -> None:
         or settings.discriminator.keys() != paper.discriminator.keys()
         or settings.loss != {name: settings.loss_weights().get(name) for name in paper.loss}
     )
-    if baselines and has_other_parts:
+    if with_stock and has_other_parts:
         raise UserError(
             "The `dac` package cannot take this config's step, which has a codec, discriminator or "
             "loss of another kind. Add --baseline none to time hvdac alone."
         )
 
 
+def adversarial_settings(settings: CodecConfig) -> CodecConfig:
+    """Returns the step that the stock classes take: adversarial, and with none of our options."""
+    return replace(settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=())
+
+
 def _time_hvdac(
     config: Config, context: Context, device: torch.device, timed: int, run: Path
 ) -> dict[str, Any]:
-    # The stock classes take an adversarial step, with none of these options.
-    settings = replace(
-        config.settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=()
-    )
-    task = config.task_class(settings, context)
+    task = config.task_class(adversarial_settings(config.settings), context)
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
@@ -106,7 +117,11 @@ def _time_hvdac(
         for part in ("step", "data", "compute", "communication")
     }
     precision = "fp32" if task.options.dtype == torch.float32 else "bf16"
-    return figures | {"peak_gib": _peak(device), "precision": precision}
+    return figures | {
+        "peak_gib": _peak(device),
+        "precision": precision,
+        "fast_step": task.runner.is_fast,
+    }
 
 
 def time_stock(
@@ -133,9 +148,16 @@ def time_stock(
     spawn = multiprocessing.get_context("spawn")
     # The stock classes warn as they are imported, and at every step.
     with ProcessPoolExecutor(1, spawn, warnings.simplefilter, ("ignore",)) as child:
-        arguments = config.settings, batches, device, torch.get_num_threads(), kind, place
-        seconds, peak = child.submit(_run_stock, *arguments).result()
-    return {"step_seconds": statistics.mean(cluster.allgather(seconds)), "peak_gib": peak}
+        threads = choose_threads(cluster, config.compute)
+        job = child.submit(_run_stock, config.settings, batches, device, threads, kind, place)
+        error = job.exception()
+    # A process that the kernel has killed was most likely out of memory too.
+    is_too_large = error and (is_out_of_memory(error) or isinstance(error, BrokenProcessPool))
+    if any(cluster.allgather(is_too_large)):
+        return {"fits": False}
+    seconds, peak = job.result()
+    mean_seconds = statistics.mean(cluster.allgather(seconds))
+    return {"fits": True, "step_seconds": mean_seconds, "peak_gib": peak}
 
 
 def _run_stock(
@@ -163,6 +185,8 @@ def _run_stock(
     update.generator, update.gan.discriminator = models
     times = []
     for batch in batches:
+        if len(times) == _WARM_UP and device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()  # cuDNN's tuning is over
         began = time.perf_counter()
         float(update(torch.from_numpy(batch).to(device))["loss"])  # reading it waits for a GPU
         times.append(time.perf_counter() - began)

@@ -1,8 +1,11 @@
-"""Builds and installs the Horovod that suits this machine."""
+"""Sets a machine up with the Horovod that suits it, and checks the result."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from hvdac.cluster import build
+from hvdac.cluster import build, gpus
+from hvdac.cluster.doctor import Finding, examine
+from hvdac.cluster.launcher import launched
 from hvdac.util.console import Progress, say
 
 
@@ -27,15 +30,25 @@ def install_horovod(nccl: bool | None, cuda_arch: str | None, source: Path | Non
     say(f"Installed Horovod {build.VERSION} {kind}. Its wheel and log are in {wheel.parent}.")
 
 
+def examine_machine(train: bool) -> Iterator[Finding]:
+    """Checks the installation, and with `train` real steps too."""
+    if not (train and launched()):  # these checks start processes, and an mpirun of their own
+        yield from examine()
+    if train:
+        from hvdac.workflows.acceptance import examine_training
+
+        yield from examine_training()
+
+
 def _wants_nccl(cuda_arch: str | None) -> bool:
     if cuda_arch:
         return True
     if earlier := build.installed_variant():  # such as an NCCL build from a login node with no GPU
         return earlier.startswith("nccl")
-    if build.has_gpu() and not build.cuda_toolkit():
+    if gpus.has_gpu() and not build.cuda_toolkit():
         say(
             "There is a GPU but no CUDA toolkit, so this Horovod is for CPUs. For GPU ranks, load "
             "the toolkit and run: hvdac install-horovod --nccl"
         )
         return False
-    return build.has_gpu()
+    return gpus.has_gpu()

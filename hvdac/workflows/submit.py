@@ -5,10 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdac.cluster import slurm
+from hvdac.cluster import build, slurm
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import Config
 from hvdac.data.folder import read_header
+from hvdac.util.console import say
+from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint
 from hvdac.workflows.train import Request, check_request
 
@@ -16,13 +18,23 @@ _STORE_FLAGS = "--train", "--valid", "--test"
 
 
 def job_script(
-    job: slurm.Job, config: Config, request: Request, arguments: Sequence[str], stage: str | None
+    job: slurm.Job,
+    config: Config,
+    request: Request,
+    arguments: Sequence[str],
+    stage: str | None,
+    dry_run: bool,
 ) -> str:
     """Returns the batch script that runs `hvdac train` with these `arguments`.
 
     The request is checked first, so that a mistake shows now and not after a day in the queue.
     """
     check_request(config, request, OneProcess(), job.nodes * (job.gpus or job.ranks or 1))
+    if job.gpus and config.compute.device != "cpu" and not build.has_nccl():
+        problem = "GPU ranks need a Horovod with NCCL. Run `hvdac install-horovod --nccl` first."
+        if not dry_run:
+            raise UserError(problem)
+        say(f"Warning: {problem}")
     copies = {}
     for store in [*request.train, *request.scored()] if stage else ():
         # A copy is named by its content, so that jobs share it and never meet a stale one.

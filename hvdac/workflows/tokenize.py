@@ -60,8 +60,10 @@ def tokenize(
             builds.append(plan_tokens(weights, codec, source, out, not keep_level))
         seconds = source.lengths.sum() / source.sample_rate
         if seconds > _WORTH_COMPILING * cluster.size and uses_fast_layers(codec.module):
-            fused = compile_kernels(device_of(codec.module), torch.float32, cluster.local_rank > 0)
-            set_options(codec.module, Options(fused=fused))
+            compiled = compile_kernels(
+                device_of(codec.module), torch.float32, cluster.local_rank > 0
+            )
+            set_options(codec.module, Options(compiled=compiled))
         work = functools.partial(write_tokens, codec, source, not keep_level)
         for build in write_shards(cluster, builds, work, overwrite):
             build.finish()

@@ -19,6 +19,7 @@ from hvdac.engine.metrics import gather
 from hvdac.engine.trainer import Outcome, Trainer
 from hvdac.tasks.context import Context, Init
 from hvdac.tasks.hooks import ChecksStores, FineTunes
+from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import write_json
@@ -59,7 +60,9 @@ def train(
     with workflow(horovod=True) as cluster, ExitStack() as stores:
         request = Request.of(train, out, valid, test, init, partial_init)
         loaded = load_config(config, overrides, **settings)
-        return _run(cluster, loaded, request, profile, stores)
+        share = -(-loaded.stream.batch_size // cluster.size)
+        with explaining_out_of_memory(min(loaded.compute.micro_batch or share, share)):
+            return _run(cluster, loaded, request, profile, stores)
 
 
 class Request(NamedTuple):

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from hvdac.models.interfaces import Discriminator
 from hvdac.models.losses import FftSize
-from hvdac.torchkit.layers import NormedConv, Sequential
+from hvdac.torchkit.blocks import Sequential
+from hvdac.torchkit.layers import NormedConv
 from hvdac.torchkit.spectra import stft
 
 _BAND_EDGES = 0, 0.1, 0.25, 0.5, 0.75, 1  # as shares of the frequency bins
@@ -23,6 +24,8 @@ _BAND_EDGES = 0, 0.1, 0.25, 0.5, 0.75, 1  # as shares of the frequency bins
 
 class DacDiscriminator(Discriminator):
     """The multi-period and multi-band discriminators of the DAC paper."""
+
+    replayable = True
 
     @dataclass(frozen=True)
     class Config:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.models.quantizer import ResidualQuantizer
-from hvdac.torchkit.layers import NormedConv, Residual, Sequential, Snake
+from hvdac.torchkit.blocks import Block, Residual, Sequential
+from hvdac.torchkit.layers import NormedConv, Snake
 from hvdac.util.settings import Count, SampleRate
 
 _Strides = Annotated[tuple[Annotated[int, Field(ge=2)], ...], Field(min_length=1)]
@@ -59,6 +60,7 @@ class DAC(Codec):
     Config = DacConfig
     loss_weights: ClassVar = {"commitment": 0.25, "codebook": 1.0}
     scalable = True
+    replayable = True
 
     def __init__(self, config: DacConfig) -> None:
         super().__init__(config)
@@ -125,17 +127,6 @@ class DAC(Codec):
                     step *= layer.stride[0]
             reaches.append(reach)
         return max(reaches)
-
-
-class Block(nn.Module):
-    """Some layers in a row, under the attribute that the package's weights name."""
-
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.block = Sequential(*layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.block(x)
 
 
 class Encoder(Block):

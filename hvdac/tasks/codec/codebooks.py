@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from hvdac.data.sampler import keyed
-from hvdac.engine.task import Mean
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces
@@ -97,7 +96,7 @@ class CodebookTracker:
                 own = number, slice(len(codebook))
                 self._optimizer.replace(codebook, revived[own][:, None], values[own])
 
-    def metrics(self) -> dict[str, Mean]:
+    def usage(self) -> dict[str, Tensor]:
         return usage_metrics(self.recent_counts, self._sizes, _COUNT_DECAY**_RECENT_STEPS)
 
 
@@ -118,13 +117,13 @@ def bits_per_frame(codebook_sizes: Sequence[int]) -> float:
     return sum(map(math.log2, codebook_sizes))
 
 
-def usage_metrics(counts: Tensor, sizes: Tensor, least: float = 0.5) -> dict[str, Mean]:
+def usage_metrics(counts: Tensor, sizes: Tensor, least: float = 0.5) -> dict[str, Tensor]:
     """Returns each codebook's entropy, and its share of codes that are counted `least` times."""
     usage, bits = (counts >= least).sum(1) / sizes, entropy(counts)
     return {
-        **{f"usage/{number}": Mean(value) for number, value in enumerate(usage)},
-        **{f"entropy/{number}": Mean(value) for number, value in enumerate(bits)},
-        "bitrate_efficiency": Mean(bits.sum() / sizes.log2().sum()),
+        **{f"usage/{number}": value for number, value in enumerate(usage)},
+        **{f"entropy/{number}": value for number, value in enumerate(bits)},
+        "bitrate_efficiency": bits.sum() / sizes.log2().sum(),
     }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from hvdac.models.interfaces import Codec
 from hvdac.tasks.codec import checks
 from hvdac.torchkit.device import autocast
-from hvdac.torchkit.layers import constant_weights
+from hvdac.torchkit.weights import constant_weights
 from hvdac.util.errors import UserError
 
 Read = Callable[[int, int], np.ndarray]  # returns the samples [start:stop] of a recording

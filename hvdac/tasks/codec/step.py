@@ -19,9 +19,10 @@ from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.buffers import SharedBuffers
 from hvdac.torchkit.device import autocast
-from hvdac.torchkit.kernels.pointwise import l1_distance
-from hvdac.torchkit.layers import Options, constant_weights
+from hvdac.torchkit.feature_matching import feature_matching
+from hvdac.torchkit.layers import Options
 from hvdac.torchkit.optimizer import Optimizer
+from hvdac.torchkit.weights import constant_weights, shared_weights
 
 Log = dict[str, list[Tensor]]  # scalars by name, which are summed at the end of the step
 
@@ -60,9 +61,13 @@ class AdversarialStep:
             all_finite = self._update_generator(micro_batches, last_output, phase, log)
         self.codebooks.finish(all_finite, may_revive=phase.generator)
         self.buffers.finish(all_finite)
-        return {name: torch.stack(values).sum() for name, values in log.items()} | {
-            "skipped": ~all_finite
-        }
+        scalars = {name: _sum(values) for name, values in log.items()}
+        weighted = [
+            weight * scalars[f"loss/{name}"]
+            for name, weight in self.loss_weights.items()
+            if f"loss/{name}" in scalars
+        ]
+        return {"loss": _sum(weighted), **scalars, "skipped": ~all_finite, **self.codebooks.usage()}
 
     def _update_discriminator(
         self, micro_batches: Sequence[Batch], phase: Phase, log: Log
@@ -76,13 +81,14 @@ class AdversarialStep:
             if is_last:
                 self.discriminator_optimizer.reduce_during_backward()
             real_and_fake = torch.cat([batch.audio, output.audio.detach()])
+            targets = torch.arange(1, -1, -1, device=batch.audio.device)[:, None]  # 1 real, 0 fake
             for discriminator in self.discriminators:
                 audio = discriminator.preprocess(real_and_fake)
                 for scale in discriminator.scales():  # one at a time, to save memory
-                    on_real, on_fake = self._judge(scale, audio)[0].chunk(2)
-                    loss = self._share(batch) * ((1 - on_real).square() + on_fake.square()).mean()
-                    loss.backward()
-                    log["loss/discriminator"].append(loss.detach())
+                    scores = self._judge(scale, audio)[0].reshape(2, -1)
+                    loss, gradient = _least_squares(scores - targets, 2 * self._share(batch))
+                    scores.backward(gradient)
+                    log["loss/discriminator"].append(loss)
         log["gradient_norm/discriminator"].append(self.discriminator_optimizer.step())
         return output
 
@@ -124,7 +130,7 @@ class AdversarialStep:
         """Runs the codec on whole frames, and returns fp32 audio of the batch's own length."""
         length = batch.audio.shape[2]
         padded = nn.functional.pad(batch.audio, (0, self.codec.padded_length(length) - length))
-        with autocast(padded.device, self.options.dtype):
+        with autocast(padded.device, self.options.dtype), shared_weights(self.codec):
             output = self.codec(padded, batch.draws)
         checks.check_output(self.codec, padded, output)
         return dataclasses.replace(output, audio=output.audio[:, :, :length].float())
@@ -138,7 +144,7 @@ class AdversarialStep:
             loss = values.float().sum() / self.batch_size
             log[f"loss/{name}"].append(loss.detach())
             weighted.append(self.loss_weights[name] * loss)
-        return torch.stack(weighted).sum()
+        return _sum(weighted)
 
     def _adversarial_gradient(
         self, discriminator: Discriminator, fake: Tensor, batch: Batch, log: Log
@@ -146,24 +152,27 @@ class AdversarialStep:
         """Returns the gradient of the adversarial and feature-matching losses for `fake`."""
         real = discriminator.preprocess(batch.audio)
         fake = fake.detach().requires_grad_(fake.requires_grad)
+        share, weights, distances = self._share(batch), self.loss_weights, []
         for scale in discriminator.scales():
             with constant_weights(scale):
-                scores, fake_features = self._judge(scale, fake)
-                pairs = zip(fake_features, self._judge(scale, real)[1], strict=True)
-                distances = [l1_distance(a, b, self.options.fused) for a, b in pairs]
-                features = torch.stack(distances or [scores.new_zeros(())]).sum()
-                losses = {"adversarial": (1 - scores).square().mean(), "features": features}
-                losses = {name: self._share(batch) * loss for name, loss in losses.items()}
+                scores, features = self._judge(scale, fake)
+                loss, gradient = _least_squares(scores - 1, share, weights["adversarial"])
+                log["loss/adversarial"].append(loss)
+                roots = [(scores, gradient)]
+                if features:
+                    weight, real_features = share * weights["features"], self._judge(scale, real)[1]
+                    distance, more = feature_matching(features, real_features, weight, self.options)
+                    distances.append(distance)
+                    roots += more
+                    del features, real_features, more  # so that backward can free them as it goes
                 if fake.requires_grad:
-                    weighted = [self.loss_weights[name] * loss for name, loss in losses.items()]
-                    torch.stack(weighted).sum().backward()
-            for name, loss in losses.items():
-                log[f"loss/{name}"].append(loss.detach())
-            del fake_features, pairs  # before the next scale makes its own
+                    torch.autograd.backward(*zip(*roots, strict=True))
+                del roots
+        log["loss/features"].append(share * _sum(distances or [fake.new_zeros(())]))
         return torch.zeros_like(fake) if fake.grad is None else fake.grad
 
     def _judge(self, scale: nn.Module, audio: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        with autocast(audio.device, self.options.dtype):
+        with autocast(audio.device, self.options.dtype), shared_weights(scale):
             judgement = scale(audio)
         checks.check_judgement(scale, judgement, len(audio))
         scores, features = judgement
@@ -172,3 +181,13 @@ class AdversarialStep:
     def _share(self, batch: Batch) -> float:
         """Returns the part of the global batch that these examples are."""
         return len(batch.audio) / self.batch_size
+
+
+def _least_squares(errors: Tensor, share: float, weight: float = 1) -> tuple[Tensor, Tensor]:
+    """Returns `share` of the mean squared error, and `weight` times its gradient."""
+    errors, scale = errors.detach(), share / errors.numel()
+    return scale * torch.dot(errors.flatten(), errors.flatten()), (2 * scale * weight) * errors
+
+
+def _sum(scalars: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(scalars)).sum() if len(scalars) > 1 else scalars[0]

@@ -1,5 +1,6 @@
 """The paper's step with the `dac` package's own classes: the baseline, and the oracle."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class StockStep:
 
     def __init__(self, config: CodecConfig, device: torch.device, bf16: bool = False) -> None:
         self._config, self._rate = config, config.model["sample_rate"]
-        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+        self._autocast = torch.autocast(device.type, torch.bfloat16) if bf16 else nullcontext()
         arguments = {key: value for key, value in config.model.items() if key != "type"}
         self.generator = DAC(**arguments, quantizer_dropout=config.quantizer_dropout)
         discriminator = Discriminator(sample_rate=self._rate, **config.discriminator)

@@ -1,5 +1,6 @@
 """The task that trains a codec: it builds the models, and feeds, logs and saves the step."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ from hvdac.torchkit.device import choose_dtype, seed_torch, set_up_device
 from hvdac.torchkit.kernels.pointwise import compile_kernels
 from hvdac.torchkit.layers import Options, set_options
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.torchkit.runner import StepRunner
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
@@ -50,16 +52,24 @@ class CodecTask(ChecksStores, FineTunes):
         samples_per_step = self._excerpts.length * context.batch_size
         self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / samples_per_step)
 
-        cluster, compute = context.cluster, context.compute
-        self.device = set_up_device(cluster, compute)
-        dtype = choose_dtype(cluster, compute, self.device)
-        fused = compute.compile and compile_kernels(self.device, dtype, cluster.local_rank > 0)
-        self.options = Options(dtype, fused, compute.recompute)
+        self.device, self.options = self._set_up()
+        self.allreduces = Allreduces(context.cluster, self.device)
         self._build_models()
         self._batches = Batches(self._excerpts, self.generator, config.quantizer_dropout, context)
         self._step = self._build_step()
+        self.runner = self._build_runner()
         self._set_origin(None)
         self._warn_of_hasty_revival()
+
+    def _set_up(self) -> tuple[torch.device, Options]:
+        cluster, compute = self.context.cluster, self.context.compute
+        device = set_up_device(cluster, compute)
+        dtype = choose_dtype(cluster, compute, device)
+        # A CPU replays by recording torch's operations, and a compiled kernel is not one of them.
+        is_recorded = device.type == "cpu" and compute.fast_step is True
+        compiled = compute.compile and not is_recorded
+        compiled = compiled and compile_kernels(device, dtype, quiet=cluster.local_rank > 0)
+        return device, Options(dtype, compiled, compute.recompute)
 
     def _build_models(self) -> None:
         config, rate = self.config, self.config.model["sample_rate"]
@@ -78,7 +88,7 @@ class CodecTask(ChecksStores, FineTunes):
         _freeze(self.generator, config.freeze)
 
     def _build_step(self) -> AdversarialStep:
-        config, allreduces = self.config, Allreduces(self.context.cluster, self.device)
+        config, allreduces = self.config, self.allreduces
         generator_parameters = [
             *self.generator.named_parameters(remove_duplicate=False),
             *self.losses.named_parameters("losses"),
@@ -115,6 +125,21 @@ class CodecTask(ChecksStores, FineTunes):
             allreduces=allreduces,
             options=self.options,
             batch_size=self.context.batch_size,
+        )
+
+    def _build_runner(self) -> StepRunner:
+        compute, on_gpu = self.context.compute, self.device.type == "cuda"
+        modules = [self.generator, *self._discriminators, *self._losses.values()]
+        eager = [type(one).__name__ for one in modules if not vars(type(one)).get("replayable")]
+        if eager and on_gpu and compute.fast_step == "auto" and self.context.cluster.rank == 0:
+            say(f"The step is not replayed as CUDA graphs, since {eager[0]} is not `replayable`.")
+        return StepRunner(
+            self,
+            self.allreduces,
+            self.device,
+            compute.fast_step,
+            graphs=compute.fast_step is True or (on_gpu and not eager),
+            fused=on_gpu and compute.compile and not compute.deterministic,
         )
 
     def _set_origin(self, origin: Origin | None) -> None:
@@ -190,30 +215,25 @@ class CodecTask(ChecksStores, FineTunes):
         for name, optimizer in self._optimizers.items():
             optimizer.set_step(max(updates[name], 0))
         self._step.codebooks.set_step(step)
-        # For modules that use torch's own random numbers, as dropout does.
-        seed_torch(keyed(self.context.seed, "torch", step, self.context.cluster.rank), self.device)
+        self._step_number = step
         phase = Phase(updates["generator"] >= 0, updates["discriminator"] >= 0)
-        on_device = {name: one.to(self.device, non_blocking=True) for name, one in batch.items()}
-        scalars = self._step(self._batches.split(on_device), phase)
-        rate = self.config.optimizer.rate(updates["generator"]) if phase.generator else 0
-        return self._metrics(scalars, len(batch["audio"])) | {"learning_rate": Mean(rate)}
+        scalars = self.runner(batch, phase)
 
-    def _metrics(self, scalars: dict[str, Tensor], examples: int) -> dict[str, Mean]:
-        share = examples / self.context.batch_size
-        weighted = [
-            weight * scalars[f"loss/{name}"]
-            for name, weight in self._step.loss_weights.items()
-            if f"loss/{name}" in scalars
-        ]
-        metrics = {"loss": Mean(sum(weighted), share)}
-        for name, value in scalars.items():  # a loss is this rank's part; the others are global
-            metrics[name] = Mean(value, share if name.startswith("loss/") else 1)
-        seconds = examples * self._excerpts.length / self.generator.sample_rate
-        metrics["audio_seconds"] = Mean(seconds, share)
-        metrics["time/communication"] = Mean(self._step.allreduces.time_waited())
+        share = len(batch["audio"]) / self.context.batch_size
+        metrics = {  # a loss is this rank's part of the batch's; the other scalars are global
+            name: Mean(value, share if name.startswith("loss") else 1)
+            for name, value in scalars.items()
+        }
+        rate = self.config.optimizer.rate(updates["generator"]) if phase.generator else 0
+        metrics |= {
+            "skipped": Mean(scalars["skipped"].clone()),  # the engine keeps it past the next step
+            "learning_rate": Mean(rate),
+            "audio_seconds": Mean(batch["audio"].numel() / self.generator.sample_rate, share),
+            "time/communication": Mean(self.allreduces.time_waited()),
+        }
         if self.device.type == "cuda":
             metrics["memory/gpu_gib"] = Mean(torch.cuda.max_memory_allocated() / 2**30)
-        return metrics | self._step.codebooks.metrics()
+        return metrics
 
     def evaluate(self) -> Metrics:
         if self._clips is None:
@@ -222,7 +242,7 @@ class CodecTask(ChecksStores, FineTunes):
             return validate(self.generator, self._clips, self.options.dtype, self.context.cluster)
 
     def state(self) -> State:
-        return to_state(self._tensors()) | {
+        return to_state(self.tensors()) | {
             "model": self.config.model,
             "discriminator": self.config.discriminator,
             "origin": self._origin and plain(self._origin),
@@ -232,9 +252,32 @@ class CodecTask(ChecksStores, FineTunes):
         }
 
     def restore(self, state: State) -> None:
-        from_state(self._tensors(), state)
+        from_state(self.tensors(), state)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    # What the `StepRunner` asks of a task. See `StaticStep`.
+
+    def run(self, inputs: Tensors, phase: Phase) -> Tensors:
+        return self._step(self._batches.split(inputs), phase)
+
+    def reseed(self) -> None:
+        """This is for modules that use torch's own random numbers, as dropout does."""
+        seed, rank = self.context.seed, self.context.cluster.rank
+        seed_torch(keyed(seed, "torch", self._step_number, rank), self.device)
+
+    def use_fused_kernels(self, fused: bool) -> None:
+        self.options = self._step.options = dataclasses.replace(self.options, fused=fused)
+        for model in (self.generator, self.discriminator, self.losses):
+            set_options(model, self.options)
+
+    def gradients(self, phase: Phase) -> Tensors:
+        return {
+            f"gradient for the {name}'s {kind}": gradient
+            for name, optimizer in self._optimizers.items()
+            if getattr(phase, name)
+            for kind, gradient in optimizer.gradients().items()
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
         codebooks = self._step.codebooks
         tensors = {"recent_codes": codebooks.recent_counts, "idle_codes": codebooks.idle_steps}
         for name, optimizer in self._optimizers.items():

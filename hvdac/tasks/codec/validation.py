@@ -43,4 +43,5 @@ def validate(codec: Codec, clips: Clips, dtype: torch.dtype, cluster: Cluster) -
                 sounds[f"reconstruction/{number}"] = Audio(fakes[len(sizes)].cpu().numpy(), rate)
     counts = torch.from_numpy(np.sum(cluster.allgather(counts.numpy()), axis=0))
     means = {name: Mean(sum(values), len(values)) for name, values in distances.items()}
-    return {**means, **usage_metrics(counts, sizes), **sounds}
+    usage = {name: Mean(value) for name, value in usage_metrics(counts, sizes).items()}
+    return {**means, **usage, **sounds}

@@ -19,11 +19,11 @@ class Kernel(Generic[T]):
     """A function of tensors that runs eagerly until `compile` has succeeded."""
 
     def __init__(self, function: Callable[..., T]) -> None:
-        self._eager = function
+        self.eager = function
         self._compiled: Callable[..., T] | None = None
 
-    def __call__(self, fused: bool, *tensors: Tensor) -> T:
-        function = self._compiled if fused and self._compiled else self._eager
+    def __call__(self, compiled: bool, *tensors: Tensor) -> T:
+        function = self._compiled if compiled and self._compiled else self.eager
         # `.data` is no view and needs no gradient: either would make torch compile it again.
         return function(*(tensor.data for tensor in tensors))
 
@@ -43,11 +43,11 @@ class Kernel(Generic[T]):
 
             # Only to put it in the cache's key: code made for another width computes nonsense.
             options["cpp.simdlen"] = pick_vec_isa().bit_width()
-        compiled = torch.compile(self._eager, fullgraph=True, options=options)
+        compiled = torch.compile(self.eager, fullgraph=True, options=options)
         # Sizes alone vary: `dynamic=True` would make every constant an argument too.
         tensors = [tensor.data for tensor in examples]
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
-        found, wanted = compiled(*tensors), self._eager(*tensors)
+        found, wanted = compiled(*tensors), self.eager(*tensors)
         torch.testing.assert_close(found, wanted, rtol=0.02, atol=0.02, msg="its results are wrong")
         self._compiled = compiled

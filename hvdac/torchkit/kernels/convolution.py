@@ -22,9 +22,9 @@ _WIDE = 512  # channels; from here up, oneDNN spends much of its time reordering
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1))
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """Returns the convolution of x, by the fastest method that suits its geometry."""
-    if not x.is_cpu:
+    if not x.is_cpu or bias is None:  # the fused step adds the bias later
         return _library(x, weight, bias, geometry)
     is_pointwise = weight.shape[1:3] == (1, 1) and geometry == _POINTWISE
     if is_pointwise and _arithmetic(x) == x.dtype and not mkl_is_slow():

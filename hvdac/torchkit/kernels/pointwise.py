@@ -54,17 +54,17 @@ def _distance_backward(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
     return ((a.float() - b.float()).sign_() * scale).to(a.dtype)
 
 
-def snake(x: Tensor, alpha: Tensor, fused: bool) -> Tensor:
+def snake(x: Tensor, alpha: Tensor, compiled: bool) -> Tensor:
     """Returns x + sin(alpha x)^2 / alpha, for x [..., channels] and alpha [channels]."""
-    result: Tensor = _Snake.apply(x, alpha, fused)
+    result: Tensor = _Snake.apply(x, alpha, compiled)
     return result
 
 
-def l1_distance(a: Tensor, b: Tensor, fused: bool) -> Tensor:
+def l1_distance(a: Tensor, b: Tensor, compiled: bool) -> Tensor:
     """Returns the mean absolute difference in fp32, with a gradient for `a` alone."""
     if not a.is_contiguous():  # so the channels are probably innermost
         a, b = a.movedim(1, -1), b.movedim(1, -1)
-    result: Tensor = _Distance.apply(a, b, fused)
+    result: Tensor = _Distance.apply(a, b, compiled)
     return result
 
 
@@ -72,15 +72,15 @@ class _Snake(torch.autograd.Function):
     """Saves only x for the backward pass, where autograd would save three tensors."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: Tensor, fused: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, alpha: Tensor, compiled: bool) -> Tensor:
         ctx.save_for_backward(x, alpha)
-        ctx.fused = fused
-        return _snake(fused, *_as_rows(alpha, x)).view(x.shape)
+        ctx.compiled = compiled
+        return _snake(compiled, *_as_rows(alpha, x)).view(x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, alpha = ctx.saved_tensors
-        by_x, by_alpha = _snake_backward(ctx.fused, *_as_rows(alpha, grad, x))
+        by_x, by_alpha = _snake_backward(ctx.compiled, *_as_rows(alpha, grad, x))
         return by_x.view(x.shape), by_alpha.sum(0).view(-1, len(alpha)).sum(0), None
 
 
@@ -96,15 +96,15 @@ def _as_rows(alpha: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 class _Distance(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, fused: bool) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, compiled: bool) -> Tensor:
         ctx.save_for_backward(a, b)
-        ctx.fused = fused
-        return _distance(fused, a.flatten(), b.flatten()) / a.numel()
+        ctx.compiled = compiled
+        return _distance(compiled, a.flatten(), b.flatten()) / a.numel()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         a, b = ctx.saved_tensors
-        by_a = _distance_backward(ctx.fused, a.flatten(), b.flatten(), grad / a.numel())
+        by_a = _distance_backward(ctx.compiled, a.flatten(), b.flatten(), grad / a.numel())
         return by_a.view(a.shape), None, None
 
 

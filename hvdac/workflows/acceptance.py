@@ -1,0 +1,203 @@
+"""`hvdac doctor --train`: real training steps on this machine's device, checked in five ways."""
+
+import platform
+import socket
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvdac import __version__
+from hvdac.cluster import gpus
+from hvdac.cluster.doctor import Finding
+from hvdac.cluster.protocol import Cluster, OneProcess, on_rank_zero
+from hvdac.config.loading import load_config
+from hvdac.data.store import Store
+from hvdac.engine import checkpoints
+from hvdac.engine.metrics import gather
+from hvdac.engine.schedule import Schedule
+from hvdac.engine.trainer import Trainer
+from hvdac.tasks.codec.task import CodecTask
+from hvdac.torchkit.allreduce import check_allreduce
+from hvdac.torchkit.compute import Compute
+from hvdac.torchkit.device import cudnn_flag, processor, set_up_device
+from hvdac.util.errors import UserError
+from hvdac.workflows.benchmark import GPU_BATCH, noise_store
+from hvdac.workflows.common import workflow
+from hvdac.workflows.train import make_context
+
+# `tiny` with both kinds of discriminator from its first step, on short excerpts of whole frames.
+_SMALL = [
+    "model={encoder_rates: [2, 4, 4], decoder_rates: [4, 4, 2]}",
+    "discriminator={periods: [3], fft_sizes: [256]}",
+    "data.seconds=0.128",
+    "phases.reconstruction=0",
+    "optimizer={learning_rate: 1.0e-4, warmup: 0}",
+]
+_STEPS = 3
+_REPORT = "Please report this, with all of this output."
+
+
+def examine_training() -> Iterator[Finding]:
+    """Yields the same findings on every rank."""
+    with workflow(horovod=True) as cluster, tempfile.TemporaryDirectory() as scratch:
+        try:
+            device = set_up_device(cluster, Compute())
+        except UserError as error:
+            yield Finding("device", "it cannot be used", str(error))
+            return
+        yield from _describe(cluster, device)
+        trial = _Trial(cluster, device, Path(scratch))
+        checks: dict[str, Callable[[], tuple[str, bool]]] = {
+            "stock step": trial.against_stock,
+            "replay": trial.replay_against_eager,
+            "resume": trial.save_and_resume,
+            "speed": trial.time_steps,
+        }
+        if cluster.size > 1:  # alone, `hvdac doctor` starts ranks of its own for this
+            checks = {"allreduce": trial.allreduce} | checks
+        for name, check in checks.items():
+            with redirect_stderr(StringIO()), warnings.catch_warnings():  # the runs' own logs
+                warnings.simplefilter("ignore")
+                results = cluster.allgather(_attempt(check, cluster))
+            failures = [
+                f"rank {i}: {text}" for i, (text, passed) in enumerate(results) if not passed
+            ]
+            yield (
+                Finding(name, failures[0], _REPORT)
+                if failures
+                else Finding(name, results[0][0], None)
+            )
+
+
+def _attempt(check: Callable[[], tuple[str, bool]], cluster: Cluster) -> tuple[str, bool]:
+    try:
+        return check()
+    except Exception as error:
+        if cluster.size > 1:  # the other ranks may be waiting for this one, so the job must end
+            raise
+        return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:300]}", False
+
+
+def _describe(cluster: Cluster, device: torch.device) -> Iterator[Finding]:
+    versions = f"{__version__}, Python {platform.python_version()}, torch {torch.__version__}"
+    own = processor(device)
+    if device.type == "cuda":
+        capability = ".".join(map(str, torch.cuda.get_device_capability(device)))
+        own += f", compute capability {capability}, driver {gpus.driver_version()}"
+        versions += f", cuDNN {torch.backends.cudnn.version()}"
+    yield Finding("hvdac", versions, None)
+    ranks = cluster.allgather((socket.gethostname(), own))
+    nodes, kinds = (dict.fromkeys(column) for column in zip(*ranks, strict=True))
+    yield Finding("device", f"{'; '.join(kinds)} (ranks: {len(ranks)}, nodes: {len(nodes)})", None)
+
+
+@dataclass
+class _Trial:
+    """Each check returns what it found, and whether that is right."""
+
+    cluster: Cluster
+    device: torch.device
+    folder: Path
+
+    def task(self, preset: str, overrides: list[str], cluster: Cluster, **values: Any) -> CodecTask:
+        config = load_config(preset, overrides, **{"batch_size": 2 * cluster.size} | values)
+        rate = config.settings.model["sample_rate"]
+        store = Store(noise_store(Path(tempfile.mkdtemp(dir=self.folder)), rate))
+        return CodecTask(config.settings, make_context(cluster, config, [store], None))
+
+    def allreduce(self) -> tuple[str, bool]:
+        check_allreduce(self.cluster, self.device)
+        values = torch.full([16 << 20], self.cluster.rank + 1.0, device=self.device)
+        began = time.perf_counter()
+        self.cluster.allreduce("doctor", values)()
+        is_right = bool((values == sum(range(1, self.cluster.size + 1))).all())
+        milliseconds = 1000 * (time.perf_counter() - began)
+        return f"64 MiB on {self.device.type} took {milliseconds:.0f} ms", is_right
+
+    def against_stock(self) -> tuple[str, bool]:
+        """Compares one fp32 step of this rank alone with that of the `dac` package's modules."""
+        from hvdac.tasks.codec.stock import StockStep
+
+        alone = OneProcess()
+        alone.local_rank = self.cluster.local_rank  # which chooses the GPU
+        on_gpu = self.device.type == "cuda"
+        settings = {"precision": "fp32", "quantizer_dropout": 0, "compile": on_gpu}
+        task = self.task("tiny", _SMALL, alone, **settings)
+        stock, batch = StockStep(task.config, self.device), task.batch(0)
+        pairs = [(task.generator, stock.generator), (task.discriminator, stock.gan.discriminator)]
+        for ours, theirs in pairs:
+            theirs.load_state_dict(ours.state_dict())
+        with cudnn_flag("allow_tf32", False):
+            found, wanted = task.train_batch(0, batch), stock(batch["audio"].to(self.device))
+        losses = max(abs(float(found[k].total) / float(v) - 1) for k, v in wanted.items())
+        ours, theirs = (_gradients(model) for model in pairs[0])
+        gradients = float((ours - theirs).norm() / theirs.norm())
+        text = f"losses within {losses:.0e} of the dac package's, gradients within {gradients:.0e}"
+        return text, losses < 5e-3 and gradients < 5e-2
+
+    def replay_against_eager(self) -> tuple[str, bool]:
+        """Both use the plain kernels, so that they should agree to the last bit on a CPU."""
+        runs = []
+        for fast_step in (True, False):
+            task = self.task("tiny", _SMALL, self.cluster, fast_step=fast_step, compile=False)
+            runs.append([self._loss(task, step) for step in range(_STEPS)])
+        error = max(abs(replayed / eager - 1) for replayed, eager in zip(*runs, strict=True))
+        kind = "CUDA graphs" if self.device.type == "cuda" else "a recording"
+        return (
+            f"{_STEPS} steps replayed from {kind} are within {error:.0e} of eager ones",
+            error <= self._noise(),
+        )
+
+    def save_and_resume(self) -> tuple[str, bool]:
+        def train(out: str, steps: int) -> CodecTask:
+            task = self.task("tiny", _SMALL, self.cluster, compile=self.device.type == "cuda")
+            Trainer(task, self.folder / out, Schedule(steps=steps), cluster=self.cluster).run()
+            return task
+
+        stopped, resumed = train("run", 2), train("run", 2)
+        is_restored = checkpoints.digest(resumed.state()) == checkpoints.digest(stopped.state())
+        error = abs(self._loss(resumed, 2) / self._loss(stopped, 2) - 1)
+        saved = on_rank_zero(self.cluster, lambda: checkpoints.peek(self.folder / "run"))
+        text = f"the restored state {'equals' if is_restored else 'differs from'} the saved one"
+        is_right = is_restored and error <= self._noise() and bool(saved and saved.step == 2)
+        return f"{text}, and the next loss is within {error:.0e}", is_right
+
+    def time_steps(self) -> tuple[str, bool]:
+        """Trains as `hvdac train` would, so a GPU's fast step meets its check at full size."""
+        on_gpu = self.device.type == "cuda"
+        preset, examples = ("dac-44khz", GPU_BATCH) if on_gpu else ("tiny", 2)
+        batch_size = examples * self.cluster.size
+        task = self.task(preset, ["phases.reconstruction=0"], self.cluster, batch_size=batch_size)
+        seconds = []
+        for step in range(2 + _STEPS):
+            batch, began = task.batch(step), time.perf_counter()
+            gather(self.cluster, task.train_batch(step, batch))  # reading waits for the device
+            seconds.append(time.perf_counter() - began)
+        text = (
+            f"{preset} takes {statistics.median(seconds[2:]):.3f} s for each step, with {examples} "
+            f"examples on each rank and the {'fast' if task.runner.is_fast else 'plain'} step"
+        )
+        return (
+            f"{text}. {task.runner.problem}" if task.runner.problem else text,
+            not task.runner.problem,
+        )
+
+    def _loss(self, task: CodecTask, step: int) -> float:
+        return gather(self.cluster, task.train_batch(step, task.batch(step)))[0]["loss"]
+
+    def _noise(self) -> float:
+        """A GPU's sums vary from run to run, and bf16 magnifies that within a few steps."""
+        return 0.03 if self.device.type == "cuda" else 0
+
+
+def _gradients(model: torch.nn.Module) -> torch.Tensor:
+    return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])

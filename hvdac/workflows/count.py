@@ -1,0 +1,130 @@
+"""Counts the launches, host dispatches, bytes and FLOP of a GPU's step, with no GPU."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from hvdac.cluster.protocol import OneProcess
+from hvdac.config.loading import Config, load_config
+from hvdac.data.store import Store
+from hvdac.tasks.codec.stock import StockStep
+from hvdac.tasks.codec.task import CodecTask
+from hvdac.tasks.context import Context
+from hvdac.torchkit.counting import WorkCounter
+from hvdac.torchkit.kernels.compiled import Kernel
+from hvdac.torchkit.layers import Options
+from hvdac.torchkit.replay import Replay
+from hvdac.workflows.benchmark import (
+    GPU_BATCH,
+    adversarial_settings,
+    check_comparable,
+    noise_store,
+)
+from hvdac.workflows.common import workflow
+
+_META = torch.device("meta")
+
+
+class OneOfTwoNodes(OneProcess):
+    """The rank with the most work for its host: each of its buckets cuts a graph."""
+
+    size = 2
+
+
+class Uncaptured:
+    """Shows where a capture would be cut, and keeps nothing."""
+
+    def running(self) -> Any:
+        return WorkCounter()  # for the kernels that the meta device lacks
+
+    def begin(self) -> None:
+        pass
+
+    def end(self) -> Callable[[], None]:
+        return lambda: None
+
+
+def count(
+    name: str, overrides: Sequence[str], settings: Mapping[str, Any], with_stock: bool
+) -> dict[str, Any]:
+    """Returns the counts of one rank's step: stock in fp32, and hvdac's plain and fast steps."""
+    with workflow(), tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+        config = load_config(name, [f"batch_size={GPU_BATCH}", *overrides], **settings)
+        check_comparable(config, with_stock)
+        with Store(noise_store(Path(scratch), config.settings.model["sample_rate"])) as store:
+            task = task_on_meta(config, store)
+            batch = task.batch(0)
+        steps = {"stock": _count_stock(config, batch["audio"])} if with_stock else {}
+        steps |= _count_hvdac(task, batch)
+    precision = "fp32" if task.options.dtype == torch.float32 else "bf16"
+    return {"batch_size": config.stream.batch_size, "precision": precision, "steps": steps}
+
+
+def task_on_meta(config: Config, store: Store) -> CodecTask:
+    """Builds the config's task on the meta device, where it takes the paths of a GPU."""
+    compute = config.compute
+    dtype = torch.float32 if compute.precision == "fp32" else torch.bfloat16
+
+    class OnMeta(config.task_class):  # type: ignore[name-defined]
+        def _set_up(self) -> tuple[torch.device, Options]:
+            return _META, Options(dtype, compute.compile, compute.recompute)
+
+    context = Context(
+        cluster=OneOfTwoNodes(),
+        train=[store],
+        batch_size=2 * config.stream.batch_size,
+        compute=dataclasses.replace(compute, fast_step=False),
+    )
+    return OnMeta(adversarial_settings(config.settings), context)
+
+
+def _count_hvdac(task: CodecTask, batch: dict[str, Tensor]) -> dict[str, dict[str, int]]:
+    def one_step() -> dict[str, int]:
+        counter = WorkCounter()
+
+        def call(kernel: Kernel[Any], compiled: bool, *tensors: Tensor) -> Any:
+            if compiled:
+                return counter.as_one_launch("compiled", kernel.eager, *tensors)
+            return kernel.eager(*tensors)
+
+        with mock.patch.object(Kernel, "__call__", call), counter:
+            task.train_batch(1, batch)
+        return counter.totals()
+
+    one_step()  # fills the caches of windows and filters
+    plain = one_step()
+    task.use_fused_kernels(task.context.compute.compile)
+    one_step()  # makes the tables of weights
+    fast = one_step()
+    # Once it is captured, the host starts each graph and allreduce, and does the rest as before.
+    assert task.runner.run
+    replay = Replay(task.runner.run, task.allreduces, Uncaptured())
+    calls = len(replay.actions)
+    replay.actions, task.runner.run = [], replay
+    return {
+        "plain": plain,
+        "fast": fast | {"host_dispatches": calls + one_step()["host_dispatches"]},
+    }
+
+
+def _count_stock(config: Config, audio: Tensor) -> dict[str, int]:
+    # torch would use `foreach` kernels for the optimizers and the clipping on a GPU.
+    on_meta_too = mock.patch(
+        "torch.utils._foreach_utils._get_foreach_kernels_supported_devices", return_value=["meta"]
+    )
+    with warnings.catch_warnings(), on_meta_too:
+        warnings.simplefilter("ignore")
+        step, counter = StockStep(config.settings, _META), WorkCounter()
+        for optimizer in step.optimizers.values():
+            optimizer.param_groups[0]["foreach"] = True
+        step(audio.to(_META))
+        with counter:
+            step(audio.to(_META))
+    return counter.totals()

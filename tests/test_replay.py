@@ -1,0 +1,237 @@
+"""The step is static: a record of its operations and addresses can stand in for it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import MICRO, ROOT, cli, final_digest, losses, make_task, mpirun, run, saved, sets
+
+import hvdac
+from hvdac.cluster.protocol import OneProcess
+from hvdac.engine.checkpoints import digest
+from hvdac.engine.metrics import gather
+from hvdac.tasks.codec.step import AdversarialStep
+from hvdac.torchkit import optimizer, replay, runner
+from hvdac.torchkit.allreduce import Allreduces
+
+# Every scalar that changes from step to step: warm-up, decay, the EMA's warm-up and code revival.
+MOVING = "optimizer={warmup: 5, decay: 0.9}", "average=0.99", "codebooks.revive_after=2"
+SMALL = (
+    "batch_size=3",
+    "micro_batch=2",
+    "discriminator={fft_sizes: [], stft: {fft_sizes: [128], channels: 4}}",
+)
+
+
+def steps(task, numbers, poisoned=None):
+    """Returns each step's metrics and a digest of the state after it."""
+    found = []
+    for step in numbers:
+        batch = task.batch(step)
+        if step == poisoned:
+            batch["audio"][0, 0, 9] = torch.nan
+        metrics = gather(task.context.cluster, task.train_batch(step, batch))[0]
+        del metrics["time/communication"]
+        found.append((json.dumps(metrics), digest(task.state())))
+    return found
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_replayed_steps_equal_eager_ones_through_a_skip_a_new_phase_and_a_resume(
+    store, precision, monkeypatch
+):
+    changes = *MOVING, *SMALL, "phases.reconstruction=3", f"precision={precision}"
+    wanted = steps(make_task(store, *changes), range(16), poisoned=6)
+    assert ['"skipped": 1.0' in metrics for metrics, _ in wanted] == [i == 6 for i in range(16)]
+
+    calls, call = [], AdversarialStep.__call__
+    monkeypatch.setattr(AdversarialStep, "__call__", lambda *args: calls.append(1) or call(*args))
+    task = make_task(store, *changes, "fast_step=true")
+    found = steps(task, range(14), poisoned=6)
+    assert len(calls) == 4  # one warm-up and one capture for each phase, and then only replays
+    resumed = make_task(store, *changes, "fast_step=true")
+    resumed.restore(task.state())
+    assert found + steps(resumed, range(14, 16)) == wanted
+
+
+def test_a_python_scalar_in_the_step_is_noticed(store, monkeypatch):
+    def as_a_float(self, step):
+        self._learning_rate = self._settings.rate(step)
+
+    monkeypatch.setattr(optimizer.Optimizer, "set_step", as_a_float)
+    changes = "optimizer.warmup=5", "phases.reconstruction=9"
+    eager, replayed = (
+        steps(make_task(store, *changes, f"fast_step={fast}"), range(2)) for fast in (False, True)
+    )
+    assert replayed[0] == eager[0] and replayed[1] != eager[1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["discriminator.periods=[2]", "recompute=true", "loss={stft: 1, waveform: 1}"],
+        ["model.type=own_parts:Stateful", *SMALL],
+        ["model.type=own_parts:Noisy", "loss.a={type: 'own_parts:Distilled', weight: 1}", *SMALL],
+    ],
+    ids=["DAC's discriminators", "buffers and dropout", "draws and a trained loss"],
+)
+def test_other_parts_can_be_replayed(store, changes):
+    eager, replayed = (
+        steps(make_task(store, *changes, "batch_size=2", f"fast_step={fast}"), range(2))
+        for fast in (False, True)
+    )
+    assert replayed == eager
+
+
+def test_the_example_codec_can_be_replayed(store):
+    changes = "model.width=4", "batch_size=2", "compile=false", "device=cpu"
+    eager, replayed = (
+        steps(
+            make_task(
+                store, *changes, f"fast_step={fast}", config=ROOT / "examples/fsq_codec.yaml"
+            ),
+            range(3),
+        )
+        for fast in (False, True)
+    )
+    assert replayed == eager
+
+
+def test_three_ranks_replay_with_allreduces_between_their_graphs(store):
+    train = ["hvdac", "train", MICRO, "--train", store, "--save-every", 1, *sets(keep=9)]
+    train += [f"--set={change}" for change in (*MOVING, *SMALL, "phases.reconstruction=1")]
+    run(*mpirun(3), *train, "--out", "eager")
+    shutil.copytree("eager", "replayed")
+    for later in saved("replayed")[1:]:
+        later.path.unlink()
+    run(*mpirun(3), *train, "--out", "replayed", *sets(fast_step=True))
+    assert losses("replayed") == losses("eager")
+    assert final_digest("replayed") == final_digest("eager")
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_waits_twice_and_is_cut_at_buckets_only_across_nodes(
+    store, nodes, fused, monkeypatch
+):
+    """This looks only at the order of one rank's calls. The test above has real ranks."""
+    from hvdac.config.loading import load_config
+    from hvdac.torchkit import weights
+    from hvdac.torchkit.counting import WorkCounter
+    from hvdac.workflows import count
+
+    monkeypatch.setattr(optimizer, "_BUCKET", 2000)
+    monkeypatch.setattr(weights, "_GROUP", 2000)
+    monkeypatch.setattr(count.OneOfTwoNodes, "local_size", 2 // nodes)
+    task = count.task_on_meta(load_config(MICRO, SMALL[2:]), hvdac.Store(store))
+    task.use_fused_kernels(fused)
+    with WorkCounter():
+        task.train_batch(0, task.batch(0))
+    actions = replay.Replay(task.runner.run, task.allreduces, count.Uncaptured()).actions
+    names = [getattr(action, "func", action).__name__ for action in actions]
+    assert names.count("_wait") == 2 and names.count("_start") > 5
+    graphs = names.count("<lambda>")
+    assert graphs == 3 if nodes == 1 else graphs > 6
+
+
+@pytest.fixture
+def checked(store):
+    """A task whose replayed step must pass the check that a GPU's does."""
+
+    def make(*changes):
+        task = make_task(store, *MOVING, *SMALL, *changes)
+        arguments = task, task.allreduces, task.device, "auto"
+        task.runner = runner.StepRunner(*arguments, graphs=True, fused=False)
+        return task
+
+    return make
+
+
+def test_a_check_that_passes_leaves_the_state_untouched(checked, store, capsys):
+    task = checked()
+    assert steps(task, range(2)) == steps(make_task(store, *MOVING, *SMALL), range(2))
+    assert isinstance(task.runner.run, replay.Replay) and "WARNING" not in capsys.readouterr().err
+
+
+def test_a_capture_that_fails_gives_the_plain_step(checked, store, capsys):
+    reads = "loss.where={type: 'own_parts:Located', weight: 0}", "data.seconds=0.13"
+    assert steps(checked(*reads), range(2)) == steps(
+        make_task(store, *MOVING, *SMALL, *reads), range(2)
+    )
+    said = capsys.readouterr().err
+    assert said.count("is using the plain step") == 1 and "reads from the device" in said
+    with pytest.raises(RuntimeError, match="reads from the device"):
+        steps(make_task(store, *reads, "fast_step=true"), range(1))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_wrong_gradient_gives_the_plain_step(checked, store, precision, capsys):
+    changes = f"precision={precision}", "phases.reconstruction=9"
+    task, hooks = checked(*changes), []
+
+    def break_snake(fused):
+        while hooks:
+            hooks.pop().remove()
+        for name, parameter in task.generator.named_parameters():
+            if fused and name.endswith("alpha"):
+                hooks.append(parameter.register_hook(lambda gradient: -gradient))
+
+    task.use_fused_kernels, task.runner.fused = break_snake, True
+    assert steps(task, range(2)) == steps(make_task(store, *MOVING, *SMALL, *changes), range(2))
+    assert "gradient for the generator's alpha differs" in capsys.readouterr().err
+
+
+def test_all_ranks_give_up_the_fast_step_if_one_does(store):
+    Path("check.py").write_text(f"""
+import hvdac
+from hvdac.tasks.codec.task import CodecTask
+from hvdac.torchkit.runner import StepRunner
+
+class Task(CodecTask):
+    def _build_runner(self):
+        return StepRunner(self, self.allreduces, self.device, "auto", graphs=True, fused=True)
+
+    def use_fused_kernels(self, fused):
+        if fused and self.context.cluster.rank == 1:
+            raise RuntimeError("no Triton here")
+
+hvdac.train({str(MICRO)!r}, train={str(store)!r}, out="run", steps=2, task="__main__:Task")
+""")
+    said = run(*mpirun(2), "python", "check.py")
+    assert said.count("On rank 1, the fast step failed (RuntimeError: no Triton here)") == 2
+    assert "Finished at step 2" in said
+
+
+def test_the_counts_of_a_gpus_step(capsys):
+    flags = sets(discriminator__periods=[2], precision="bf16", compile=True)
+    found = json.loads(cli(capsys, "benchmark", MICRO, "--count", "--json", *flags).out)
+    stock, plain, fast = (found["steps"][name] for name in ("stock", "plain", "fast"))
+    assert found["batch_size"] == 9 and fast["host_dispatches"] < 40
+    for key in ("launches", "bytes"):
+        assert fast[key] < 0.8 * plain[key] and plain[key] < stock[key]
+    assert fast["flop"] == plain["flop"] < stock["flop"] < 1.3 * plain["flop"]
+
+
+def test_the_counter_on_work_that_can_be_counted_by_hand():
+    from hvdac.torchkit.counting import WorkCounter
+
+    a, b = torch.empty(4, 8, device="meta"), torch.empty(8, 2, device="meta")
+    with WorkCounter() as counter:
+        (a @ b).t().add_(1).view_as(torch.empty(2, 4, device="meta"))
+    assert counter.launches == {"mm": 1, "add_": 1} and counter.flop == 2 * 4 * 8 * 2
+    assert counter.bytes == 4 * ((32 + 16 + 8) + (8 + 8))
+
+
+def test_one_process_needs_no_cut():
+    allreduces, x = Allreduces(OneProcess(), torch.device("cpu")), torch.ones(2)
+
+    def step():
+        allreduces.start("x", x, during_backward=True)
+        allreduces.wait()
+        return 2 * x
+
+    captured = replay.Replay(step, allreduces, replay.RecordedCapture())
+    x += 1
+    assert len(captured.actions) == 1 and captured().tolist() == [4, 4]
