@@ -6,6 +6,11 @@ from torch import nn
 import hvdac
 
 
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(-1).tanh().view(x.shape)
+
+
 class Changed(hvdac.DAC):
     """A DAC with one plain torch layer in place of a fast one."""
 
@@ -13,6 +18,7 @@ class Changed(hvdac.DAC):
         super().__init__(config)
         width = config.decoder_dim >> len(config.decoder_rates)
         self.decoder.model[-3] = nn.Sequential(nn.Conv1d(width, width, 3, padding=1), nn.GELU())
+        self.decoder.model[1].block[0] = Viewing()
 
 
 class Noisy(hvdac.DAC):
@@ -87,6 +93,23 @@ class Scalar(hvdac.Loss):
 class Short(hvdac.DAC):
     def decode(self, codes):
         return super().decode(codes)[:, :, 1:]
+
+
+class Halved(hvdac.DAC):
+    def decode(self, codes):
+        return super().decode(codes) / 2
+
+
+class Negative(hvdac.DAC):
+    def encode(self, audio):
+        return super().encode(audio) - 16
+
+
+class Shifted(hvdac.DAC):
+    def forward(self, audio, draws):
+        output = super().forward(audio, draws)
+        output.codes.add_(16)
+        return output
 
 
 class Undeclared(Noisy):

@@ -162,6 +162,16 @@ def test_a_groups_name_may_hold_dots():
     assert load("tiny", *changes).settings.data.weights == {"VCTK-0": 1, "VCTK-0.92": 2}
 
 
+def test_a_losss_weight_and_its_settings_are_given_apart_and_null_removes_it():
+    def losses(*changes):
+        return load("tiny", *changes).settings.loss
+
+    stft = {"weight": 3, "type": "stft", "fft_sizes": [64]}
+    assert losses("loss.stft=2", "loss.stft.fft_sizes=[64]", "loss.stft=3")["stft"] == stft
+    assert losses("loss.mel={fft_sizes: [512], bands: [40]}")["mel"]["weight"] == 15
+    assert losses("loss.mel.weight=15") == losses("loss.stft=1", "loss.stft=null") == losses()
+
+
 def test_a_leading_zero_is_not_octal():
     Path("mine.yaml").write_text("base: tiny\nsteps: 0600\nlog_every: 0x10\nmax_time: 1:30\n")
     schedule = load("mine.yaml", "keep=010").schedule

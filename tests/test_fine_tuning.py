@@ -95,15 +95,15 @@ def test_a_run_hands_on_its_discriminator_once_that_is_trained(train, capsys):
     }
     assert ["loss/adversarial" in line for line in logged("first")] == [False, True]
     second = "--steps", 1, *sets(phases__discriminator=3)
-    assert "starts to learn after 2 " in train("second", "--init", "first", *second)
+    assert "starts to learn after step 2." in train("second", "--init", "first", *second)
     assert not changed(final_state("first"), final_state("second", "0"))
-    assert "starts to learn after 1 " in train("third", "--init", "second", *second)
+    assert "starts to learn after step 1." in train("third", "--init", "second", *second)
     early = next(one.path for one in saved("first") if one.step == 1)
-    assert "starts to learn after 3 " in train("fourth", "--init", early, *second)
+    assert "starts to learn after step 3." in train("fourth", "--init", early, *second)
 
     # The same generator in another form, which has no discriminator, is still the same run.
     assert "Using step 2 of first" in cli(capsys, "export", "first", "--out", "first.pth").err
-    assert "starts to learn after 2 " in train("second", "--init", "first.pth", *second)
+    assert "starts to learn after step 2." in train("second", "--init", "first.pth", *second)
 
 
 def test_patience_waits_for_the_generator(train, weights):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import own_parts
 import pytest
 import torch
 from support import (
@@ -26,7 +27,9 @@ from support import (
 )
 
 import hvdac
+from hvdac.config.loading import load_config
 from hvdac.scores.signals import SCORES
+from hvdac.tasks.codec.weights import load_weights
 
 FSQ = ROOT / "examples/fsq_codec.yaml"
 SMALL_FSQ = sets(model__width=8, phases__reconstruction=1, phases__discriminator=1, compile=False)
@@ -105,7 +108,9 @@ def test_a_preset_hands_another_codec_only_the_keys_that_it_has(store, capsys):
     printed = cli(capsys, *command).out
     assert "levels: 7" in printed and "encoder_dim" not in printed and "commitment" not in printed
     assert "model.width?" in cli(capsys, *command, *sets(model__widht=4), status=2).err
-    said = cli(capsys, "train", *command[1:], "--train", store, "--out", "run", status=2).err
+    assert "revive_after: null" in printed
+    train = "train", *command[1:], "--train", store, "--out", "run"
+    said = cli(capsys, *train, *sets(codebooks__revive_after=10, compile=False), status=2).err
     assert "codebooks.revive_after to null" in said
 
 
@@ -180,7 +185,7 @@ def test_a_dac_with_a_changed_layer_starts_from_the_weights_that_fit(store, weig
     train += sets(model__type="own_parts:Changed", phases__discriminator=0)
     assert "--partial-init" in cli(capsys, *train, status=2).err
     said = cli(capsys, *train, "--partial-init").err
-    assert "random values: decoder.model.3.0." in said and "left out: decoder.model.3." in said
+    assert "random values: decoder.model.3.0." in said and "left out: decoder.model.1." in said
     codec = hvdac.load("run")
     assert codec.module.receptive_field() is None
     assert codec.decode(codec.encode(voice(0.3), 16000)).shape == (4800,)
@@ -204,6 +209,9 @@ def test_a_resume_cannot_gain_a_part(store, capsys, change):
         ("model.type=own_parts:Short", r"Short.decode must have the shape"),
         ("model.type=own_parts:Undeclared", r"power.*loss_weights"),
         ("discriminator.own.type=own_parts:ScoresOnly", r"ScoresOnly.forward must return scores"),
+        ("model.type=own_parts:Negative", r"Negative.encode gave codes from -"),
+        ("model.type=own_parts:Shifted", r"Shifted.forward gave codes from .* Number the codes"),
+        ("loss.own={type: 'own_parts:Located', weight: 1}", "loss own has no gradient"),
         ("freeze=[encode]", "the parts of DAC are: encoder, quantizer, decoder"),
         ("freeze=[encoder, quantizer, decoder]", "nothing to learn"),
     ],
@@ -213,6 +221,51 @@ def test_a_slip_in_a_users_module_is_named(store, change, message):
         task = make_task(store, change)
         task.evaluate()
         task.train_batch(0, task.batch(0))
+
+
+def test_a_module_of_the_same_name_never_stands_in_for_the_one_named(weights):
+    for folder in "ab":
+        Path(folder).mkdir()
+        Path(folder, "twin.py").write_text(f"from own_parts import Scalar as Loss  # {folder}")
+        Path(folder, "c.yaml").write_text("base: tiny\nloss: {own: {type: 'twin:Loss', weight: 1}}")
+    load_config("a/c.yaml")
+    with pytest.raises(hvdac.UserError, match=r"b/twin\.py cannot be imported.*a/twin\.py"):
+        load_config("b/c.yaml")
+    with pytest.raises(hvdac.UserError, match=r"nowhere/twin\.py: No such file"):
+        hvdac.load(weights, trust="nowhere/twin.py")
+
+
+def test_a_subclass_that_computes_something_else_is_neither_exported_nor_chunked(store, weights):
+    frozen = {"init": weights, "partial_init": True, "freeze": ["encoder", "quantizer"]}
+    hvdac.train(MICRO, train=store, out="run", steps=1, model={"type": own_parts.Halved}, **frozen)
+    with pytest.raises(hvdac.UserError, match="Nothing was exported"):
+        hvdac.export("run", "weights.pth")
+    assert hvdac.load("run").module.receptive_field() is None
+    assert load_weights("run").encoder_digest() == load_weights(weights).encoder_digest()
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_buffers_count_each_micro_batch_once_and_only_while_the_codec_learns(store, trained):
+    task = make_task(store, "model.type=own_parts:Stateful", "micro_batch=1")
+    task._first_steps["generator"] = 0 if trained else 1
+    task.train_batch(0, task.batch(0))
+    assert task.generator.encoder[1].num_batches_tracked == (4 if trained else 0)
+
+
+def test_init_hands_on_what_matches_and_the_loudness(store, capsys):
+    train = "train", MICRO, "--train", store, "--steps", 1, *sets(keep=9)
+    teacher = sets(loss__teacher="{type: 'own_parts:Distilled', weight: 1}")
+    cli(capsys, *train, *teacher, "--out", "first", *sets(data__loudness=-30))
+    second = *train, *teacher, "--out", "second", "--init", "first"
+    said = cli(capsys, *second, *sets(discriminator__plain__type="own_parts:Plain")).err
+    assert "config's plain, so it is fresh" in said and "-30 LUFS, so this run" in said
+    before, after = final_state("first"), final_state("second", "0")
+    for key in ("losses/named_teacher.head.bias", "discriminator/discriminators.0.conv_post.bias"):
+        assert np.array_equal(before[key], after[key])
+    assert hvdac.load("second").loudness == -30
+    cli(capsys, *second, *sets(discriminator__plain__type="own_parts:Plain"), "--steps", 2)
+    said = cli(capsys, *train, "--out", "third", "--init", "first", *sets(data__loudness=-16)).err
+    assert "its codes will be others" in said and hvdac.load("third").loudness == -16
 
 
 def test_the_manuals_loss_trains_as_it_is_written(store, capsys):

@@ -92,6 +92,7 @@ def installed_variant() -> str:
 
 
 def mpi_version() -> str | None:
+    """Returns the first line of `mpirun --version`, or None if there is no mpirun."""
     if not shutil.which("mpirun"):
         return None
     found = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, check=False)
@@ -200,6 +201,7 @@ def _environment(variant: Variant, work: Path) -> dict[str, str]:
 
 
 def cuda_toolkit() -> Path | None:
+    """Returns the folder of the CUDA toolkit, if one with nvcc and headers is found."""
     homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
     if nvcc := shutil.which("nvcc"):
         homes.append(Path(nvcc).resolve().parents[1])

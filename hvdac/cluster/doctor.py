@@ -42,6 +42,7 @@ class Finding(NamedTuple):
 
 
 def examine() -> Iterator[Finding]:
+    """Checks each part of the installation in turn."""
     gpu, mpi = has_gpu(), mpi_version()
     torch = _try("torch", _TORCH, "pip install --force-reinstall torch torchaudio")
     if gpu and torch.found.endswith("with 0 GPUs"):

@@ -55,6 +55,7 @@ def mpirun_flags(export: bool = True) -> list[str]:
 
 
 def launcher_command(horovodrun: bool, arguments: Sequence[str]) -> list[str]:
+    """Returns the command line of horovodrun or mpirun, with the flags that it needs."""
     if not horovodrun:
         return ["mpirun", *mpirun_flags(), *arguments]
     if not shutil.which("horovodrun", path=search_path()):

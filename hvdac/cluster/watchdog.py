@@ -24,6 +24,8 @@ _GRACE = 1.0  # seconds that rank 0 waits to hear whether the others failed alik
 
 
 class Watchdog:
+    """One rank's thread of heartbeats, on a communicator of its own."""
+
     def __init__(self, comm: Any) -> None:
         self._comm = comm
         self._hosts = comm.allgather(socket.gethostname())

@@ -62,6 +62,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), /, **values
         layers, folders = _with_bases(dict(source), Path(), [])
     else:
         layers, folders = _read(origin, Path(), [])
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     changes = [*map(split_override, overrides), *values.items()]
     if changes:
         origin += " with its overrides"
@@ -105,18 +106,16 @@ def _with_bases(
 
 
 def _merge_layers(layers: Sequence[Mapping[str, Any]], kind: Any, origin: str) -> dict[str, Any]:
-    """Later layers win. The task's `Config` may drop what a layer makes obsolete."""
+    """Later layers win. A built-in task's `Config` may have rules of its own for that."""
     merged: dict[str, Any] = {}
     for layer in layers:
         if layer.get("steps") or layer.get("epochs"):  # a new length replaces either kind
             merged.pop("steps", None)
             merged.pop("epochs", None)
-        if hasattr(kind, "inherited_by"):
-            try:
-                merged = kind.inherited_by(layer, merged)
-            except ValueError as error:
-                raise UserError(f"{origin}: {error}.") from error
-        merged = merge(merged, layer)
+        try:
+            merged = getattr(kind, "merge_layer", merge)(merged, layer)
+        except ValueError as error:
+            raise UserError(f"{origin}: {error}.") from error
     return merged
 
 

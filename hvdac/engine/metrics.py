@@ -90,6 +90,7 @@ def summary(numbers: Mapping[str, float]) -> str:
 
 
 def append_line(path: Path, step: int, numbers: Mapping[str, float]) -> None:
+    """Adds a step's line to metrics.jsonl, with null for a value that is not finite."""
     finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
     with path.open("a") as file:
         file.write(json.dumps({"step": step} | finite) + "\n")

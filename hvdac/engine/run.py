@@ -154,6 +154,7 @@ def different_run(folder: Path, saved: Mapping[str, Any], given: Mapping[str, An
 
 @contextmanager
 def run_writer(folder: Path, schedule: Schedule, rank: int) -> Iterator[RunWriter | None]:
+    """Yields the run's writer on rank 0, and None on the other ranks."""
     writer = None if rank else RunWriter(folder, schedule)
     try:
         yield writer
@@ -186,6 +187,7 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 
 def ask_to_stop(folder: Path) -> None:
+    """Leaves a file that makes the run save and stop after its present step."""
     if not is_locked(folder):
         raise UserError(f"No job is training in {folder}. See `hvdac status`.")
     with writing(folder / STOP):

@@ -15,6 +15,8 @@ _GAIN, _LOSS = 0.01, 0.05  # changes of the score that are taken for more than n
 
 
 class Curve(NamedTuple):
+    """A metric's values at the steps at which it was logged."""
+
     steps: np.ndarray
     values: np.ndarray
 
@@ -24,6 +26,8 @@ class Curve(NamedTuple):
 
 
 class History(NamedTuple):
+    """A run's curves by name, and its validation clips."""
+
     curves: dict[str, Curve]
     first_sounds: dict[str, bytes]  # WAV files, from step 0
     best_sounds: dict[str, bytes]
@@ -33,6 +37,7 @@ class History(NamedTuple):
 
 
 def read_history(run: Path, best_step: int) -> History:
+    """Reads a run's logs, with the clips of step 0 and of `best_step`."""
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     best: dict[str, bytes] = {}
     lines, first = list(read_lines(run / METRICS)), {}

@@ -23,6 +23,8 @@ _SHOWN_ELSEWHERE = (
 
 
 class Chart(NamedTuple):
+    """A picture, as a data URI, with its title and caption."""
+
     title: str
     picture: str
     note: str = ""

@@ -79,6 +79,7 @@ def curve(line: Curve, best: int | None = None, large: bool = False, percent: bo
 
 
 def rate_distortion(kilobits: Sequence[float], distances: Mapping[str, Sequence[float]]) -> str:
+    """Plots the mel distance against the bitrate, with a line for each checkpoint."""
     with _chart(svg := io.BytesIO(), (5, 2.9), "kbit/s") as axes:
         for (label, values), colour in zip(distances.items(), (BLUE, GREY), strict=False):
             axes.plot(kilobits, values, "o-", color=colour, label=label, lw=1.4, ms=4)
@@ -90,6 +91,7 @@ def rate_distortion(kilobits: Sequence[float], distances: Mapping[str, Sequence[
 
 
 def codebooks(used: Sequence[float], entropy: Sequence[float]) -> str:
+    """Plots each codebook's share of codes in use, and its entropy over its bits."""
     with _chart(svg := io.BytesIO(), (5, 2.9), "codebook") as axes:
         places = np.arange(1, len(used) + 1)
         axes.bar(places - 0.2, used, 0.38, color=GREY, label="codes in use")

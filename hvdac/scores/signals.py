@@ -18,12 +18,14 @@ _EXTRAS = {"pesq": "pesq", "visqol": "'visqol-python[accel]'"}  # module: what p
 
 
 def mel_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns the DAC paper's multi-scale mel distance."""
     if len(real) <= spectral.LONGEST_WINDOW // 2 or not real.any():
         return math.nan
     return float(spectral.mel_distance(torch.tensor(fake)[None], torch.tensor(real)[None], rate))
 
 
 def stft_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns the DAC paper's multi-scale STFT distance."""
     if len(real) <= spectral.LONGEST_WINDOW // 2 or not real.any():
         return math.nan
     return float(spectral.stft_distance(torch.tensor(fake)[None], torch.tensor(real)[None]))
@@ -40,6 +42,7 @@ def si_sdr(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
 
 
 def stoi(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns the short-time objective intelligibility, from 0 to 1."""
     import pystoi  # resamples to 10 kHz itself
 
     if len(real) < 0.4 * rate or not real.any():  # it needs 30 frames of sound

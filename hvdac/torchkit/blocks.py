@@ -26,7 +26,7 @@ class Sequential(FastLayer, nn.Sequential):
         while layers:
             layer = layers.popleft()
             activation = _take(layers, nn.LeakyReLU) if _is_exactly(layer, NormedConv) else None
-            x = layer(x, activation) if activation else layer(x)
+            x = layer(x, activation) if activation else _call(layer, x)
         return x
 
 
@@ -93,7 +93,7 @@ def _run_fused(layers: deque[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
         elif _take(layers, _Skip.END):
             x = skips.pop() + x
         else:
-            x = layers.popleft()(x)
+            x = _call(layers.popleft(), x)
     return x
 
 
@@ -112,6 +112,13 @@ def _activate(
     residual = None if residual is None else residual.expand_as(x).movedim(1, -1)
     out, total = Activate.apply(x.movedim(1, -1), bias, residual, alpha, slope, dtype, keep_total)
     return out.movedim(-1, 1), None if total is None else total.movedim(-1, 1)
+
+
+def _call(layer: nn.Module, x: Tensor) -> Tensor:
+    """A layer that is not ours gets the usual memory layout, in which `view` works."""
+    is_ours = isinstance(layer, FastLayer) or type(layer) in (nn.Tanh, nn.LeakyReLU)
+    result: Tensor = layer(x if is_ours else x.contiguous())
+    return result
 
 
 def _take(layers: deque[Any], wanted: type | _Skip) -> Any:

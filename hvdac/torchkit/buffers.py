@@ -1,6 +1,7 @@
 """Keeps modules' buffers, such as batch norm's running statistics, equal on all ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -34,15 +35,23 @@ class SharedBuffers:
                 self._after.zero_()
             self._allreduces.start("buffers", self._after)
 
-    @torch.no_grad()
     def finish(self, all_finite: Tensor) -> None:
         """A skipped update leaves the buffers as they were before it."""
         if self._places:
-            buffers = [model.get_buffer(name) for model, name in self._places]
-            chosen = self._after.where(all_finite, self._before)
-            sizes = [buffer.numel() for buffer in buffers]
-            for buffer, values in zip(buffers, chosen.split(sizes), strict=True):
-                buffer.copy_(values.view(buffer.shape))
+            self._assign(self._after.where(all_finite, self._before))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undoes what the block does to the buffers."""
+        before = self._flattened() if self._places else None
+        yield
+        if before is not None:
+            self._assign(before)
+
+    def _assign(self, flat: Tensor) -> None:
+        buffers = [model.get_buffer(name) for model, name in self._places]
+        for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+            buffer.data.copy_(values.view(buffer.shape))
 
     @torch.no_grad()
     def _flattened(self) -> Tensor:

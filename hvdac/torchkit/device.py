@@ -136,6 +136,7 @@ def choose_dtype(cluster: Cluster, compute: Compute, device: torch.device) -> to
 
 
 def cpu_has_bf16() -> bool:
+    """Tells whether this CPU computes in bf16 in hardware."""
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_facts())
 
 

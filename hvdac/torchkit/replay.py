@@ -151,7 +151,7 @@ class RecordedCapture(TorchDispatchMode):
         ]
         writes = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
         if writes or any(one is not None for one in outputs):  # a view needs no replay
-            self._operations.append((operator, *inputs, outputs))
+            self._operations.append((operator, inputs[0], inputs[1], outputs))
         return result
 
 

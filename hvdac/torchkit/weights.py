@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def shared_weights(model: nn.Module) -> Iterator[None]:
     for group in _groups(layers):
         prepare = functools.cache(functools.partial(_prepare, group))
         for place, layer in enumerate(group):
-            layer.shared_weight = lambda prepare=prepare, place=place: prepare()[place]  # type: ignore[misc]
+            layer.shared_weight = functools.partial(_pick, prepare, place)
     try:
         yield
     finally:
@@ -84,3 +84,7 @@ def _prepare(group: Sequence[NormedConv]) -> Sequence[Tensor]:
     if key not in tables:
         tables[key] = WeightTable(pairs, first.dtype)
     return tables[key].weights()
+
+
+def _pick(prepare: Callable[[], Sequence[Tensor]], place: int) -> Tensor:
+    return prepare()[place]

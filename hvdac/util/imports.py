@@ -5,6 +5,7 @@ file that the user has named is being read. A name from a checkpoint is only eve
 the modules that are already imported.
 """
 
+import filecmp
 import importlib
 import re
 import sys
@@ -40,12 +41,24 @@ def import_module(name: str, folders: Sequence[Path]) -> ModuleType:
             host.undo_later(_remove_from_path, folder)
     importlib.invalidate_caches()  # a notebook may have written the file a moment ago
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ImportError as error:
+        cure = "Install what it needs"
+        if f"{name}.".startswith(f"{error.name}."):
+            cure = "Install it, or put it beside the config or in the working directory"
+        raise ValueError(f"{name} cannot be imported ({error}). {cure}") from error
+    nearby = (folder / f"{name.replace('.', '/')}.py" for folder in folders)
+    meant, found = next(filter(Path.is_file, nearby), None), getattr(module, "__file__", None)
+    if meant and name != "__main__" and not (found and _are_alike(meant, Path(found))):
         raise ValueError(
-            f"{name} cannot be imported ({error}). Install it, or put it beside the config or in "
-            "the working directory"
-        ) from error
+            f"{meant} cannot be imported, since Python already has a module {name}, from "
+            f"{found or 'its standard library'}. Rename one of them"
+        )
+    return module
+
+
+def _are_alike(meant: Path, found: Path) -> bool:
+    return found.is_file() and filecmp.cmp(meant, found, shallow=False)
 
 
 def find_class(name: str) -> Any:
@@ -61,6 +74,11 @@ def find_class(name: str) -> Any:
             f"config. In Python, import {module_name} first"
         )
     if (found := vars(sys.modules[module_name]).get(class_name)) is None:
+        if module_name == "__main__":
+            raise ValueError(
+                f"{class_name} was defined in the script or notebook that trained it. Define it "
+                f"here too, or run `from ... import {class_name}`, and then call hvdac.load"
+            )
         raise ValueError(f"the module {module_name} has no {class_name}. Check the name")
     return found
 

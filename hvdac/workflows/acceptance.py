@@ -137,10 +137,11 @@ class _Trial:
         for ours, theirs in pairs:
             theirs.load_state_dict(ours.state_dict())
         with cudnn_flag("allow_tf32", False):
-            found, wanted = task.train_batch(0, batch), stock(batch["audio"].to(self.device))
-        losses = max(abs(float(found[k].total) / float(v) - 1) for k, v in wanted.items())
-        ours, theirs = (_gradients(model) for model in pairs[0])
-        gradients = float((ours - theirs).norm() / theirs.norm())
+            found = gather(alone, task.train_batch(0, batch))[0]
+            wanted = stock(batch["audio"].to(self.device))
+        losses = max(abs(found[k] / float(v) - 1) for k, v in wanted.items())
+        ours_flat, theirs_flat = _gradients(task.generator), _gradients(stock.generator)
+        gradients = float((ours_flat - theirs_flat).norm() / theirs_flat.norm())
         text = f"losses within {losses:.0e} of the dac package's, gradients within {gradients:.0e}"
         return text, losses < 5e-3 and gradients < 5e-2
 

@@ -183,7 +183,7 @@ def _run_stock(
     if kind == "compile":
         models = [torch.compile(model) for model in models]
     update.generator, update.gan.discriminator = models
-    times = []
+    times: list[float] = []
     for batch in batches:
         if len(times) == _WARM_UP and device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()  # cuDNN's tuning is over

@@ -18,7 +18,7 @@ from hvdac.tasks.ctc.model import Recogniser
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, writing
-from hvdac.workflows.common import Device, PathLike, workflow
+from hvdac.workflows.common import Device, PathLike, model_name, workflow
 from hvdac.workflows.load import on_device, rank_device, share_weights
 
 
@@ -57,7 +57,7 @@ def evaluate(
         if csv and cluster.rank == 0:
             _check_writable(Path(csv))
 
-        if recogniser := _find_recogniser(cluster, Path(model), str(checkpoint)):
+        if recogniser := _find_recogniser(cluster, Path(model_name(model)), str(checkpoint)):
             if metrics or codebooks:
                 raise UserError(f"{model} is a recogniser. Leave --metric and --codebooks out.")
             recogniser.to(rank_device(cluster, device))

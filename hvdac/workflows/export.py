@@ -1,6 +1,5 @@
 """Writes a trained DAC in the format of another library."""
 
-import os
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +7,7 @@ from hvdac.models.dac.export import export_dac, export_transformers
 from hvdac.tasks.codec.weights import load_weights
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.workflows.common import PathLike, workflow
+from hvdac.workflows.common import PathLike, model_name, workflow
 from hvdac.workflows.load import import_trusted
 
 _WRITERS = {"dac": export_dac, "transformers": export_transformers}
@@ -38,7 +37,7 @@ def export(
             raise UserError(f"There is no format {format!r}. Choose from: {', '.join(_WRITERS)}.")
         if cluster.rank == 0:
             import_trusted(trust)
-            weights = load_weights(os.fspath(model), str(checkpoint), sample_rate)
+            weights = load_weights(model_name(model), str(checkpoint), sample_rate)
             if sample_rate not in (None, stated := weights.model["sample_rate"]):
                 raise UserError(f"{model} is a model for {stated} Hz. Leave --sample-rate out.")
             found = _WRITERS[format](weights.build_dac(), weights.loudness, Path(out))

@@ -14,7 +14,7 @@ from hvdac.torchkit.device import set_up_device
 from hvdac.util import host, imports
 from hvdac.util.errors import UserError, explaining_paths
 from hvdac.util.settings import parse
-from hvdac.workflows.common import Device, PathLike
+from hvdac.workflows.common import Device, PathLike, model_name
 
 
 def load(
@@ -36,9 +36,14 @@ def load(
     """
     with explaining_paths(), host.restored():
         import_trusted(trust)
-        weights = load_weights(os.fspath(model), str(checkpoint))
+        weights = load_weights(model_name(model), str(checkpoint))
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError) as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise UserError(f"The device {device} cannot be used ({cause}). Try cpu.") from error
         return TrainedCodec(weights.build().to(device), weights.loudness)
 
 
@@ -49,6 +54,7 @@ def import_trusted(trust: PathLike | None) -> None:
     name, path = os.fspath(trust), Path(trust)
     try:
         if path.suffix == ".py":
+            path.open().close()  # or a module of the same name elsewhere would be imported
             imports.import_module(path.stem, [path.parent])
         elif path.is_file() or name in presets() or not name.replace(".", "_").isidentifier():
             load_config(name)
@@ -65,7 +71,7 @@ def share_weights(
     import_trusted(trust)
 
     def read() -> Weights:
-        return load_weights(os.fspath(model), str(checkpoint))._replace(discriminator=None)
+        return load_weights(model_name(model), str(checkpoint))._replace(discriminator=None)
 
     return on_rank_zero(cluster, read)
 

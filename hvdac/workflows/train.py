@@ -24,7 +24,7 @@ from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import write_json
 from hvdac.util.settings import dotted
-from hvdac.workflows.common import PathLike, workflow
+from hvdac.workflows.common import PathLike, model_name, workflow
 
 
 def train(
@@ -59,6 +59,8 @@ def train(
     """
     with workflow(horovod=True) as cluster, ExitStack() as stores:
         request = Request.of(train, out, valid, test, init, partial_init)
+        if isinstance(settings.get("freeze"), str):
+            settings["freeze"] = [settings["freeze"]]
         loaded = load_config(config, overrides, **settings)
         share = -(-loaded.stream.batch_size // cluster.size)
         with explaining_out_of_memory(min(loaded.compute.micro_batch or share, share)):
@@ -95,7 +97,7 @@ class Request(NamedTuple):
             Path(out),
             None if valid is None else Path(valid),
             None if test is None else Path(test),
-            None if init is None else os.fspath(init),
+            None if init is None else model_name(init),
             partial_init,
         )
 
@@ -133,6 +135,7 @@ def check_request(
 def make_context(
     cluster: Cluster, config: Config, train: Sequence[Store], valid: Store | None
 ) -> Context:
+    """Returns what the config's task is built from."""
     _check_batch(config, cluster.size)
     return Context(
         cluster=cluster,

@@ -107,14 +107,16 @@ def _compare(
     ours, theirs = codec.encode(torch.nn.functional.pad(audio, (0, 1))[None, None]), to_codes(audio)
     agreeing = int((theirs == ours).all(1).sum()) if theirs.shape == ours.shape else 0
     wanted, decoded = (
-        codec.decoder(codec.quantizer.decode(ours)).flatten(),
+        codec.decode(ours).flatten(),
         to_audio(ours).flatten(),
     )
-    error = float((decoded - wanted).norm() / wanted.norm()) if len(decoded) == len(wanted) else 1
+    error = 1.0
+    if 0 <= len(wanted) - len(decoded) < codec.hop_length:  # an odd stride loses a few samples
+        error = float((decoded - wanted[: len(decoded)]).norm() / wanted.norm())
     found = f"the same codes in {agreeing} of {_FRAMES} frames, and audio within {error:.0e}"
     if agreeing < _AGREEING * _FRAMES or not error < 1e-3:
         raise UserError(
-            f"Nothing was exported: loaded again, the model gave {found}. Please report this, with "
-            "the output of `pip list`."
+            f"Nothing was exported: loaded again, the model gave {found}. If its class is your "
+            "own, that library cannot compute it. If not, please report this, with `pip list`."
         )
     return found

@@ -112,7 +112,11 @@ class DAC(Codec):
         return [stage.codebook.weight for stage in self.quantizer.stages()]
 
     def receptive_field(self) -> int | None:
-        """Adds up the reach of the convolutions. Returns None if a subclass has other layers."""
+        """Adds up the reach of the convolutions, or returns None if a subclass has changes."""
+        has_own_code = type(self).encode is not DAC.encode or type(self).decode is not DAC.decode
+        has_own_parts = len(self._modules) > 3 or type(self.quantizer) is not ResidualQuantizer
+        if has_own_code or has_own_parts:
+            return None
         reaches = []
         for part, step in ((self.encoder, 1), (self.decoder, self.hop_length)):
             reach = 0  # `step` is the number of samples between a layer's inputs

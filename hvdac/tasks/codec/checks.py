@@ -49,14 +49,31 @@ def check_codes(codec: Codec, method: str, audio: Tensor, codes: Any) -> None:
         raise UserError(f"{what} are {codes.dtype}. Return integers.")
 
 
+def check_range(codec: Codec, method: str, codes: Tensor) -> None:
+    """Checks that each code lies within its codebook. This reads from the device."""
+    for size, own in zip(codec.codebook_sizes, codes.unbind(1), strict=True):
+        least, most = map(int, own.aminmax())
+        if least < 0 or most >= size:
+            raise UserError(
+                f"{type(codec).__name__}.{method} gave codes from {least} to {most} for a codebook "
+                f"of {size}. Number the codes from 0 to {size - 1}."
+            )
+
+
 def check_decoded(codec: Codec, codes: Tensor, audio: Any) -> None:
     """Checks the audio that `decode` gave for `codes`."""
     shape = len(codes), 1, codes.shape[2] * codec.hop_length
     _check_shape(f"The audio of {type(codec).__name__}.decode", audio, shape)
 
 
-def check_loss(name: str, values: Any, examples: int) -> None:
+def check_loss(name: str, values: Any, examples: int, needs_gradient: bool) -> None:
+    """Checks what a loss returned."""
     _check_shape(f"The loss {name}, which has one value for each example,", values, (examples,))
+    if needs_gradient and not values.requires_grad:
+        raise UserError(
+            f"The loss {name} has no gradient, so it would train nothing. Compute it from the "
+            "codec's output without detaching that; or, only to log it, give it a weight of 0."
+        )
 
 
 def check_judgement(scale: nn.Module, judgement: Any, examples: int) -> None:

@@ -15,9 +15,20 @@ from hvdac.models.parts import Part
 from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.torchkit.optimizer import AdamW
 from hvdac.util.errors import UserError
-from hvdac.util.settings import Count, Decay, Positive, Share, Weight, Whole, plain, unknown_key
+from hvdac.util.settings import (
+    Count,
+    Decay,
+    Positive,
+    Share,
+    Weight,
+    Whole,
+    merge,
+    plain,
+    unknown_key,
+)
 from hvdac.util.settings import validate as validate_section
 
+DAC_DISCRIMINATOR = "dac"
 _LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
 _FROM_DISCRIMINATORS = "features", "adversarial"
 _DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"
@@ -78,14 +89,14 @@ class CodecConfig:
 
     def __post_init__(self) -> None:
         discriminators, losses = self.discriminator_parts(), self.loss_parts()
-        dac_settings = plain(discriminators.pop("").config)
+        dac_settings = plain(discriminators.pop(DAC_DISCRIMINATOR).config)
         if not discriminators and not any(dac_settings.values()):
             raise ValueError("discriminator: give at least one period, FFT size or named section")
         weights = self.loss_weights()
         sections = {
             name: {"weight": weights[name]} | part.section()
             for name, part in losses.items()
-            if isinstance(self.loss.get(name), dict)
+            if part.name != name or part.config != part.module_class.Config()
         }
         # A resume compares these values, so each has one spelling, with its defaults filled in.
         completed = {
@@ -99,23 +110,25 @@ class CodecConfig:
         self._check_lengths()
 
     @staticmethod
-    def inherited_by(layer: Mapping[str, Any], base: dict[str, Any]) -> dict[str, Any]:
-        """A layer that names another codec inherits only the `model` keys which that codec has."""
-        new, old = layer.get("model"), base.get("model")
-        if not (isinstance(new, dict) and isinstance(old, dict) and "type" in new):
-            return base
-        _, codec_class = parts.find_type(Codec, "model", new["type"])
-        keys = {one.name for one in dataclasses.fields(codec_class.Config)}
-        return base | {"model": {key: value for key, value in old.items() if key in keys}}
+    def merge_layer(base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+        """Applies a file or an override to the settings that it builds on."""
+        model = layer.get("model")
+        if isinstance(model, dict) and "type" in model:
+            base = _inherited_by(parts.find_type(Codec, "model", model["type"])[1], base)
+        merged = merge(_with_loss_sections(base), _with_loss_sections(layer))
+        for key in ("loss", "discriminator"):  # null removes an entry
+            if isinstance(merged.get(key), dict):
+                merged[key] = {k: v for k, v in merged[key].items() if v is not None}
+        return merged
 
     def codec_part(self) -> Part:
         return parts.codec_part(self.model)
 
     def discriminator_parts(self) -> dict[str, Part]:
-        """Returns the discriminators by name. DAC's own, which has no name, is under ""."""
+        """Returns the discriminators by name. DAC's has its keys directly in the section."""
         own = {k: v for k, v in self.discriminator.items() if k in _DAC_DISCRIMINATOR_KEYS}
         settings = validate_section(DacDiscriminator.Config, own, "discriminator.")
-        found = {"": Part("dac", DacDiscriminator, settings)}
+        found = {DAC_DISCRIMINATOR: Part("dac", DacDiscriminator, settings)}
         for name, section in self.discriminator.items():
             if name not in own:
                 found[name] = _named_part(
@@ -142,7 +155,8 @@ class CodecConfig:
         defaults = _LOSS_WEIGHTS | dict(self.codec_part().module_class.loss_weights)
         for name, value in (defaults | self.loss).items():
             section = value if isinstance(value, dict) else {"weight": value}
-            given = {key: inner for key, inner in section.items() if key == "weight"}
+            weight = section.get("weight", defaults.get(name))
+            given = {} if weight is None else {"weight": weight}
             weights[name] = validate_section(_Weighted, given, f"loss.{name}.").weight
         return weights
 
@@ -163,6 +177,36 @@ class CodecConfig:
             raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
 
 
+def state_name(name: str) -> str:
+    """Returns the prefix of a discriminator's or a loss's tensors in a checkpoint.
+
+    DAC's is that of the package. The others cannot collide with an attribute of a `ModuleDict`.
+    """
+    return "discriminators" if name == DAC_DISCRIMINATOR else f"named_{name}"
+
+
+def _inherited_by(codec_class: Any, base: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings without those that this class of codec does not have."""
+    inherited, keys = dict(base), {one.name for one in dataclasses.fields(codec_class.Config)}
+    if isinstance(base.get("model"), dict):
+        inherited["model"] = {key: value for key, value in base["model"].items() if key in keys}
+    if codec_class.codebooks is Codec.codebooks:
+        inherited.pop("codebooks", None)
+    return inherited
+
+
+def _with_loss_sections(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Writes each bare weight as a section, so that it merges with the loss's other settings."""
+    if not isinstance(values.get("loss"), dict):
+        return dict(values)
+    sections = {}
+    for name, value in values["loss"].items():
+        if value is None and name in _LOSS_WEIGHTS:
+            raise ValueError(f"loss.{name} cannot be removed. Give it a weight of 0")
+        sections[name] = value if value is None or isinstance(value, dict) else {"weight": value}
+    return {**values, "loss": sections}
+
+
 def _named_part(base: type, key: str, name: str, section: Any, others: Any) -> Part:
     """Reads the entry `name` of the section `key`, whose `others` entries are no modules."""
     built_in = parts.BUILT_IN[base]
@@ -175,7 +219,7 @@ def _named_part(base: type, key: str, name: str, section: Any, others: Any) -> P
         )
     if not isinstance(section, dict):
         raise ValueError(f"{key}.{name} is {section!r}, but it is a section: give it keys, or {{}}")
-    if not re.fullmatch(r"[\w-]+", name) or name == "discriminator":
+    if not re.fullmatch(r"[\w-]+", name) or name in ("discriminator", DAC_DISCRIMINATOR):
         raise ValueError(f"{key}.{name} needs another name, of letters, digits, - and _")
     return parts.read_part(base, f"{key}.{name}", section, name)
 

@@ -52,7 +52,9 @@ def check_codebooks(codec: Codec, count: int) -> None:
     if codec.scalable and not 1 <= count <= most:
         raise UserError(f"The model has {most} codebooks, not {count}. Give 1 to {most} of them.")
     if not codec.scalable and count != most:
-        raise UserError(f"This codec decodes only from all of its {most} codebooks, not {count}.")
+        raise UserError(
+            f"This codec decodes only from all of its codebooks: give {most}, not {count}."
+        )
 
 
 def at_bitrates(
@@ -104,6 +106,7 @@ def _encode(codec: Codec, samples: np.ndarray, length: int) -> Tensor:
     audio = F.pad(torch.tensor(samples, device=device_of(codec)), (0, length - len(samples)))
     codes = codec.encode(audio[None, None])
     checks.check_codes(codec, "encode", audio[None, None], codes)
+    checks.check_range(codec, "encode", codes)
     return codes
 
 

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic_core import to_jsonable_python
 from torch import nn
 
 from hvdac.cluster.protocol import Cluster
+from hvdac.data.sampler import Sampling
 from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.run import different_run
 from hvdac.models import parts
-from hvdac.tasks.codec.config import CodecConfig, Origin
-from hvdac.tasks.codec.weights import Weights, build_codec, load_weights, misfits
+from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, state_name
+from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
 from hvdac.tasks.context import Init
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
@@ -36,11 +38,14 @@ class Start:
         """Returns what a resume may not change, besides the config and the stores."""
         return {"--init": self.origin and self.origin.digest}
 
-    def load_into(self, codec: nn.Module, discriminator: nn.Module) -> None:
+    def load_into(self, codec: nn.Module, discriminator: nn.Module, losses: nn.Module) -> None:
+        """Gives the modules their starting weights. A loss takes those that still fit it."""
         assert self.weights
         codec.load_state_dict(self.weights.generator, strict=not self.partial)
-        if self.weights.discriminator:
-            discriminator.load_state_dict(self.weights.discriminator)
+        discriminator.load_state_dict(self.weights.discriminator or {}, strict=False)
+        learned = self.weights.losses or {}
+        unfit = misfits(losses, learned)
+        losses.load_state_dict({k: v for k, v in learned.items() if k not in unfit}, strict=False)
 
 
 def plan_start(config: CodecConfig, init: Init | None, run: Path, cluster: Cluster) -> Start:
@@ -53,9 +58,10 @@ def plan_start(config: CodecConfig, init: Init | None, run: Path, cluster: Clust
             _refuse_added_settings(config, begun, run, has_init=init is not None)
         if init:
             start = _find_origin(config, init, begun, run)
-    origin, model = cluster.broadcast((start.origin, start.config.model))
+    own = start.origin, start.config.model, start.config.data.loudness
+    origin, model, loudness = cluster.broadcast(own)
     if init and cluster.rank > 0:
-        return Start(_with_model(config, model, init.source), origin)
+        return Start(_with_model(_with_loudness(config, loudness), model, init.source), origin)
     return start
 
 
@@ -63,15 +69,19 @@ def _refuse_added_settings(
     config: CodecConfig, begun: Checkpoint, run: Path, has_init: bool
 ) -> None:
     """The engine compares the keys that a checkpoint has. Any other must have its default."""
-    if "loss.mel" not in begun.definition:  # the run of another task, which the engine refuses
+    if not is_codec(begun.state):  # the engine refuses the run of another task
         return
-    defaults, given = dotted(plain(CodecConfig())), dotted(plain(config))
+    defaults = dotted(plain(CodecConfig()))
+    for field in dataclasses.fields(config.codec_part().config):  # a user's class may have grown
+        if field.default is not dataclasses.MISSING:
+            defaults[f"model.{field.name}"] = to_jsonable_python(field.default)
+    sections: tuple[str, ...] = ("loss.", "discriminator.", "data.")
+    if not has_init:  # with --init, the model is that of the checkpoint
+        sections += ("model.",)
     added = {
         key: value
-        for key, value in given.items()
-        if key not in begun.definition and value != defaults.get(key)
-        if key.startswith(("loss.", "discriminator.", "data."))
-        or (key == "model.type" and not has_init)
+        for key, value in dotted(plain(config)).items()
+        if key.startswith(sections) and key not in begun.definition and value != defaults.get(key)
     }
     if added:
         raise different_run(run, {key: defaults.get(key) for key in added}, added)
@@ -81,23 +91,33 @@ def _find_origin(config: CodecConfig, init: Init, begun: Checkpoint | None, run:
     """A run that has begun needs its source no more, which may since have gone or trained on."""
     state = begun.state if begun else {}
     saved = Origin(**state["origin"]) if state.get("origin") else None
+    is_default = config.data.loudness == Sampling.loudness
+    takes_loudness = is_default and "loudness" not in init.overridden.get("data", {})
     weights = None
     if not (saved and saved.source == init.source):
         weights = load_weights(init.source, sample_rate=config.model["sample_rate"])
     if saved and (weights is None or weights.digest() == saved.digest):
+        if begun and takes_loudness:
+            config = _with_loudness(config, begun.definition["data.loudness"])
         resumed = config if init.partial else _with_model(config, state["model"], run)
         return Start(resumed, saved)
     assert weights
 
+    if weights.loudness != config.data.loudness:
+        trained = f"{init.source} was trained at {weights.loudness:g} LUFS"
+        if takes_loudness:
+            say(f"{trained}, so this run is too.")
+            config = _with_loudness(config, weights.loudness)
+        else:
+            say(f"Warning: {trained}. At this run's data.loudness, its codes will be others.")
     digest = weights.digest()
     if init.partial:
         weights = _what_fits(weights, config, init.source)
     else:
         _check_architecture(weights, config, init)
         config = _with_model(config, weights.model, init.source)
-    if weights.discriminator and not _discriminator_fits(weights, config):
-        say(f"The discriminator of {init.source} is not the config's, so a fresh one is trained.")
-        weights = weights._replace(discriminator=None, discriminator_updates=0)
+    if weights.discriminator:
+        weights = _with_matching_discriminators(weights, config, init.source)
     updates = weights.discriminator_updates
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained
         updates = config.phases.discriminator
@@ -137,6 +157,8 @@ def _what_fits(weights: Weights, config: CodecConfig, source: str) -> Weights:
                 f"{part} is frozen, but {unfit[0]} would keep random values, since {source} has "
                 "nothing that fits it. Do not freeze that part."
             )
+    if (rate := weights.model["sample_rate"]) != codec.sample_rate:
+        say(f"Warning: {source} was trained at {rate} Hz, and this run is at {codec.sample_rate}.")
     say(f"Loaded {len(fitting)} of the model's {len(wanted)} tensors from {source}.")
     unused = [name for name in problems if name not in wanted]
     for title, names in (("These start from random values", fresh), ("These are left out", unused)):
@@ -147,13 +169,32 @@ def _what_fits(weights: Weights, config: CodecConfig, source: str) -> Weights:
     return weights._replace(generator=fitting)
 
 
-def _discriminator_fits(weights: Weights, config: CodecConfig) -> bool:
-    if weights.discriminator_settings is not None:
-        return weights.discriminator_settings == config.discriminator
-    own, *named = config.discriminator_parts().values()
-    with torch.random.fork_rng(devices=[]):
-        built = own.build(config.model["sample_rate"])
-    return not named and not misfits(built, weights.discriminator or {})
+def _with_matching_discriminators(weights: Weights, config: CodecConfig, source: str) -> Weights:
+    """Keeps the discriminators that the config has too. Any other must first learn alone."""
+    tensors, theirs = weights.discriminator or {}, weights.discriminator_settings
+    kept: dict[str, torch.Tensor] = {}
+    fresh = []
+    for name, part in config.discriminator_parts().items():
+        own = {k: v for k, v in tensors.items() if k.startswith(f"{state_name(name)}.")}
+        if name != DAC_DISCRIMINATOR:
+            matches = theirs is not None and theirs.get(name) == part.section()
+        elif theirs is not None:
+            matches = all(theirs[key] == value for key, value in plain(part.config).items())
+        else:  # Descript's trainer does not record its settings, so go by the shapes
+            with torch.random.fork_rng(devices=[]):
+                matches = not misfits(part.build(config.model["sample_rate"]), own)
+        if matches:
+            kept |= own
+        else:
+            fresh.append(name)
+    if not fresh:
+        return weights._replace(discriminator=kept)
+    say(f"{source} has no discriminator like the config's {', '.join(fresh)}, so it is fresh.")
+    return weights._replace(discriminator=kept, discriminator_updates=0)
+
+
+def _with_loudness(config: CodecConfig, loudness: float) -> CodecConfig:
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, loudness=loudness))
 
 
 def _with_model(config: CodecConfig, model: dict[str, Any], source: object) -> CodecConfig:

@@ -7,6 +7,7 @@ gradients of ranks and of micro-batches add up to the gradient of the whole batc
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class AdversarialStep:
     allreduces: Allreduces
     options: Options
     batch_size: int  # over all ranks
+    checks_codes: bool  # whether the first pass makes sure that the codes lie in their codebooks
 
     def __call__(self, micro_batches: Sequence[Batch], phase: Phase) -> dict[str, Tensor]:
         """Takes one step, and returns the scalars to log. It never reads from the device."""
@@ -130,17 +132,26 @@ class AdversarialStep:
         """Runs the codec on whole frames, and returns fp32 audio of the batch's own length."""
         length = batch.audio.shape[2]
         padded = nn.functional.pad(batch.audio, (0, self.codec.padded_length(length) - length))
-        with autocast(padded.device, self.options.dtype), shared_weights(self.codec):
+        # A pass with no gradient is either repeated later, or made while the codec is not trained.
+        buffers = nullcontext() if torch.is_grad_enabled() else self.buffers.unchanged()
+        with autocast(padded.device, self.options.dtype), shared_weights(self.codec), buffers:
             output = self.codec(padded, batch.draws)
         checks.check_output(self.codec, padded, output)
+        if self.checks_codes:
+            self.checks_codes = False
+            checks.check_range(self.codec, "forward", output.codes)
         return dataclasses.replace(output, audio=output.audio[:, :, :length].float())
 
     def _reconstruction_loss(self, output: CodecOutput, batch: Batch, log: Log) -> Tensor:
         """Returns the weighted sum of every loss that needs no discriminator."""
         per_example = {name: loss(output, batch) for name, loss in self.losses.items()}
+        all_trainable = torch.is_grad_enabled() and all(
+            parameter.requires_grad for parameter in self.codec.parameters()
+        )
         weighted = []
         for name, values in (per_example | output.losses).items():
-            checks.check_loss(name, values, len(batch.audio))
+            trains = all_trainable and name in self.losses and self.loss_weights[name] > 0
+            checks.check_loss(name, values, len(batch.audio), needs_gradient=trains)
             loss = values.float().sum() / self.batch_size
             log[f"loss/{name}"].append(loss.detach())
             weighted.append(self.loss_weights[name] * loss)
@@ -166,7 +177,7 @@ class AdversarialStep:
                     roots += more
                     del features, real_features, more  # so that backward can free them as it goes
                 if fake.requires_grad:
-                    torch.autograd.backward(*zip(*roots, strict=True))
+                    torch.autograd.backward([root for root, _ in roots], [g for _, g in roots])
                 del roots
         log["loss/features"].append(share * _sum(distances or [fake.new_zeros(())]))
         return torch.zeros_like(fake) if fake.grad is None else fake.grad

@@ -19,7 +19,7 @@ from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.tasks.codec import checks
 from hvdac.tasks.codec.batches import Batches, Tensors
 from hvdac.tasks.codec.codebooks import CodebookTracker
-from hvdac.tasks.codec.config import CodecConfig, Origin, check_store
+from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, check_store, state_name
 from hvdac.tasks.codec.starting import Start, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
 from hvdac.tasks.codec.validation import validate
@@ -78,11 +78,10 @@ class CodecTask(ChecksStores, FineTunes):
         checks.check_codec(self.generator)
         named = {name: part.build(rate) for name, part in config.discriminator_parts().items()}
         self._discriminators = [one for one in named.values() if one.scales()]
-        # The prefixes keep a user's names apart from the attributes of a `ModuleDict`.
-        self.discriminator = nn.ModuleDict({"discriminators": named.pop("").discriminators})
-        self.discriminator.update({f"named_{name}": one for name, one in named.items()})
+        named[DAC_DISCRIMINATOR] = named[DAC_DISCRIMINATOR].discriminators
+        self.discriminator = nn.ModuleDict({state_name(name): one for name, one in named.items()})
         self._losses = {name: part.build(rate) for name, part in config.loss_parts().items()}
-        self.losses = nn.ModuleDict({f"named_{name}": one for name, one in self._losses.items()})
+        self.losses = nn.ModuleDict({state_name(name): one for name, one in self._losses.items()})
         for model in (self.generator, self.discriminator, self.losses):
             set_options(model.to(self.device), self.options)
         _freeze(self.generator, config.freeze)
@@ -125,6 +124,7 @@ class CodecTask(ChecksStores, FineTunes):
             allreduces=allreduces,
             options=self.options,
             batch_size=self.context.batch_size,
+            checks_codes=type(self.generator) is not DAC and self.device.type != "meta",
         )
 
     def _build_runner(self) -> StepRunner:
@@ -161,14 +161,14 @@ class CodecTask(ChecksStores, FineTunes):
         precision = "fp32" if self.options.dtype == torch.float32 else "bf16"
         mix = ", ".join(f"{name} {weight:g}" for name, weight in self._excerpts.mix.weights.items())
         text = (
-            f"A codec of {size:.1f}M parameters, in {precision} on {self.device.type} (threads for "
+            f"A codec of {size:.3g}M parameters, in {precision} on {self.device.type} (threads for "
             f"each rank: {torch.get_num_threads()}). Groups and weights: {mix}."
         )
         if any(store.header["channels"] == "keep" for store in self.context.train):
             text += f" It is mono, and takes kept channels by data.mono={self.config.data.mono}."
         for name, step in self._first_steps.items():
             if step:
-                text += f" The {name} starts to learn after {step:,} steps."
+                text += f" The {name} starts to learn after step {step:,}."
         return text
 
     # What `hvdac train` may ask of a task. See hvdac/tasks/hooks.py.
@@ -185,7 +185,7 @@ class CodecTask(ChecksStores, FineTunes):
     def start_from(self, start: Start, steps: int) -> None:
         self._set_origin(start.origin)
         if start.weights:
-            start.load_into(self.generator, self.discriminator)
+            start.load_into(self.generator, self.discriminator, self.losses)
             self._optimizers["generator"].restart_ema()
         if start.origin and self.context.cluster.rank == 0 and steps <= self.learns_from:
             say(

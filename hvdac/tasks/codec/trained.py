@@ -216,7 +216,7 @@ def _as_mono(audio: Any) -> np.ndarray:
         return channels[0]
     warnings.warn(
         f"This codec is mono, so {len(channels)} channels are averaged, as in a store. To code "
-        "each channel, give list(audio).",
+        "each row by itself, as for a batch, give list(audio).",
         stacklevel=4,
     )
     return np.ascontiguousarray(channels.T) @ np.full(len(channels), 1 / len(channels), np.float32)

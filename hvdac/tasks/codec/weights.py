@@ -28,12 +28,13 @@ class Weights(NamedTuple):
     discriminator: dict[str, Tensor] | None = None  # only a trained one
     discriminator_settings: dict[str, Any] | None = None  # None if its file does not say
     discriminator_updates: int | None = 0  # likewise
+    losses: dict[str, Tensor] | None = None  # what a run's losses have learned
 
     def build(self) -> Codec:
         """Returns the module, on the CPU and in eval mode."""
         codec = build_codec(self.model, "The weights")
         codec.load_state_dict(self.generator)
-        return codec.eval()
+        return codec.float().eval()
 
     def build_dac(self) -> DAC:
         """Returns the module, which an export needs to be a DAC."""
@@ -46,19 +47,18 @@ class Weights(NamedTuple):
 
     def digest(self) -> str:
         """Identifies the whole codec."""
-        return self._digest(self.generator)
+        # A DAC's tensors show all of its architecture but the sample rate.
+        settings = {} if self.model["type"] == "dac" else {"": self.model}
+        return self._digest(self.generator, settings)
 
     def encoder_digest(self) -> str:
-        """Identifies all that decides the codes, which is everything but the `decoder`."""
-        return self._digest(
-            {k: v for k, v in self.generator.items() if not k.startswith("decoder.")}
-        )
+        """Identifies the weights that decide the codes, which are all but the `decoder`'s."""
+        tensors = {k: v for k, v in self.generator.items() if not k.startswith("decoder.")}
+        return self._digest(tensors, {})
 
-    def _digest(self, tensors: Mapping[str, Tensor]) -> str:
-        # A DAC's tensors show all of its architecture but the sample rate.
-        is_dac = self.model["type"] == "dac"
-        settings = {"sample_rate": self.model["sample_rate"]} if is_dac else {"": self.model}
-        return checkpoints.digest({k: v.numpy() for k, v in tensors.items()} | settings)
+    def _digest(self, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> str:
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return checkpoints.digest(arrays | {"sample_rate": self.model["sample_rate"]} | settings)
 
 
 def load_weights(
@@ -140,6 +140,7 @@ def _from_checkpoint(path: Path) -> Weights:
     # Release 0.1.0 kept the loudness only among the run's settings.
     loudness = state.get("loudness", saved.definition.get("data.loudness", Sampling.loudness))
     weights = Weights(_completed(state["model"], path), generator, loudness, saved.step)
+    weights = weights._replace(losses=under("losses/"))
     earlier = state["origin"]["discriminator_updates"] if state["origin"] else 0
     if not (updates := earlier + int(state["discriminator_adamw/updates"])):
         return weights

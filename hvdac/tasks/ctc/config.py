@@ -8,6 +8,8 @@ from hvdac.util.settings import Count, Decay, Positive, Share, Whole
 
 @dataclass(frozen=True)
 class Model:
+    """The recogniser's architecture."""
+
     width: Count = 128
     layers: Count = 6
     context: Whole = 0  # frames on each side that are joined to each input frame
@@ -25,6 +27,8 @@ class Masks:
 
 @dataclass(frozen=True)
 class CtcConfig:
+    """The keys of the `ctc` task."""
+
     model: Model = Model()
     masks: Masks = Masks()
     vocabulary: str | None = None  # a file with a character a line

@@ -36,6 +36,7 @@ def from_checkpoint(state: State, path: Path) -> Recogniser:
 
 
 def check_store(features: Features, store: Store) -> None:
+    """Refuses a store on which a recogniser of these features cannot be scored."""
     features.check(store)
     if not any(normalised(store.recording(number).text) for number in range(len(store))):
         raise UserError(f"{store.path} has no transcripts. Extract a manifest that has `text`.")

@@ -25,6 +25,8 @@ def padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class Recogniser(nn.Module):
+    """Predicts a character, or a blank, for every `stride` input frames."""
+
     mean: Tensor
     deviation: Tensor
 

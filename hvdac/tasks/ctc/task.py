@@ -41,6 +41,8 @@ class MicroBatch(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """This rank's utterances, with the totals of the global batch."""
+
     parts: list[MicroBatch]  # none, if the batch has fewer utterances than there are ranks
     characters: int  # of the global batch
     frames: np.ndarray  # of each utterance in the global batch

@@ -17,6 +17,7 @@ _POINTS = (0, 1, -1, 1 / 2, -1 / 2, 2, -2, 3 / 4, -4 / 3)  # and infinity
 
 
 def conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+    """Returns the convolution of x, without a bias."""
     return _convolve(x, _at_points(weight, flipped=False).mT, dilation)
 
 
@@ -26,6 +27,7 @@ def conv_transpose(grad: Tensor, weight: Tensor, dilation: int) -> Tensor:
 
 
 def weight_gradient(x: Tensor, grad: Tensor, taps: int, dilation: int) -> Tensor:
+    """Returns the gradient of `conv` with respect to the weight."""
     for_input, for_weight, for_output = _transforms(taps)
     at_points = _tiles(grad, for_output, 0, dilation).mT @ _tiles(x, for_input, taps // 2, dilation)
     return (for_weight.T @ at_points.transpose(0, 1))[:, None]
