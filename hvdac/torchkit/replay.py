@@ -5,6 +5,7 @@ are recorded with their tensors. That is slow, but it fails in the same ways as 
 replay sees only what has changed in memory, and no Python value.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
@@ -68,6 +69,7 @@ class CudaCapture:
     @contextmanager
     def running(self) -> Iterator[None]:
         torch.cuda.synchronize()
+        gc.collect()  # an earlier graph that was destroyed during this capture would break it
         torch.cuda.empty_cache()  # the pool cannot use what the eager steps have left cached
         with on_stream(self._stream):
             try:

@@ -5,8 +5,9 @@ replayed as CUDA graphs. Before the first update of each phase, the two are comp
 """
 
 import functools
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, Protocol
 
 import torch
@@ -127,8 +128,10 @@ class StepRunner:
             plain, rounded = trial(eager), trial(functools.partial(self._with_rounding, eager))
         try:
             self._step.use_fused_kernels(self.fused)
-            with self._side_stream():
+            with self._as_in_a_capture():
                 trial(eager)  # compiles and tunes the kernels
+                if self.graphs and self._stream:
+                    trial(functools.partial(_without_reading, eager))
             self._forget_tuning_memory()
             fast = Replay(eager, self._allreduces, self.make_capture()) if self.graphs else eager
             restore()
@@ -149,14 +152,29 @@ class StepRunner:
             self._inputs[name].copy_(values)
         return outputs
 
-    def _side_stream(self) -> AbstractContextManager[None]:
-        """Libraries keep a workspace for each stream, so warm up on the capture's own."""
-        return on_stream(self._stream) if self._stream else nullcontext()
+    @contextmanager
+    def _as_in_a_capture(self) -> Iterator[None]:
+        """cuBLAS and cuDNN keep workspaces and tuning results for each thread and stream."""
+        stream = on_stream(self._stream) if self._stream else nullcontext()
+        with stream, torch.autograd.set_multithreading_enabled(False):
+            yield
 
     def _forget_tuning_memory(self) -> None:
         """cuDNN tries algorithms that fill the GPU, which would hide the step's own peak."""
         if self._stream:
             torch.cuda.reset_peak_memory_stats(self._device)
+
+
+def _without_reading(run: Callable[[], Tensors]) -> Tensors:
+    """Fails if the step reads from the GPU. Failing within a capture could leave CUDA unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 def _difference(fast: Tensors, plain: Tensors, rounded: Tensors) -> str | None:
