@@ -84,6 +84,15 @@ def test_a_new_source_alone_joins_the_old_ones(first):
         add("more")
 
 
+def test_a_corpus_that_has_moved_is_not_added_again_in_silence(first, capsys):
+    shutil.copytree("in", "moved/in")
+    assert add("moved/in", mel=4).header["digest"] == first.header["digest"]
+    assert "already has 3 of these" in capsys.readouterr().err
+    shutil.copytree("in", "copied/in", copy_function=shutil.copy)  # with new times
+    assert len(add("copied/in", mel=4)) == 6
+    assert "3 new recordings, such as 0.wav" in capsys.readouterr().err
+
+
 def test_a_failed_append_leaves_the_store_as_it_was(first, capsys):
     write("in/3.wav", np.tile(voice(1), 40))  # a shard of its own, which is finished
     Path("in/4.wav").write_text("not audio")
@@ -121,6 +130,7 @@ def test_the_split_and_the_cap_hold_across_appends():
     (train, valid), (more_train, more_valid) = grow(6), grow(30)
     assert (set(train), set(valid)) == (set(more_train), set(more_valid))
     assert (len(train), len(more_train), len(more_valid)) == (4, 7, 3)
+    assert grow(33) == [more_train, more_valid]
 
 
 def test_staging_brings_a_copy_up_to_date(first, capsys):

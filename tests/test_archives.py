@@ -172,6 +172,12 @@ def wiped(data):
     return data[: len(data) * 2 // 3] + bytes(300) + data[len(data) * 2 // 3 + 300 :]
 
 
+def with_a_short_list(data):
+    """Makes an entry in a zip's list of members claim the later ones as its comment."""
+    at = data.rindex(b"007.json") - 14
+    return data[:at] + b"\xff\x7f" + data[at + 2 :]
+
+
 @pytest.mark.parametrize(
     ("kind", "harm"),
     [
@@ -179,8 +185,10 @@ def wiped(data):
         ("tar", lambda data: data[: data.index(b"008.wav")]),  # exactly between two members
         ("tar", lambda data: data.replace(b"008.wav", b"00x.wav")),  # a header's checksum fails
         ("tar.gz", cut),
+        ("tar.gz", lambda data: data[:-40000] + data[-39000:]),
         ("tar.xz", wiped),
         ("zip", wiped),
+        ("zip", with_a_short_list),
         ("parquet", wiped),
     ],
 )

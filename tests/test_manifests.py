@@ -81,6 +81,26 @@ def test_common_voice_has_its_clips_apart_and_its_quotes_bare():
 
 
 @pytest.mark.parametrize(
+    ("body", "texts"),
+    [
+        ('a\t"one\n\n""two"""\t1\nb\tthree\t2\n', ['one\n\n"two"', "three"]),
+        ('a\t"Open\t1\nb\tclosed."\t2\n', ['"Open', 'closed."']),
+    ],
+)
+def test_a_quote_in_a_tsv_may_span_lines_or_be_plain_text(body, texts):
+    Path("m.tsv").write_text(f"path\ttext\tspeaker\n{body}")
+    assert [row.text for row in read_manifest(Path("m.tsv"))] == texts
+
+
+@pytest.mark.parametrize("text", ['sep=|\n"a"|"1"|"say ""one"""\n||\n', 'a|1|say "one"|\n'])
+def test_ljspeechs_table_after_a_spreadsheet(text):
+    Path("m.csv").write_text(text)
+    assert [(row.path, row.text) for row in read_manifest(Path("m.csv"))] == [
+        ("a.wav", 'say "one"')
+    ]
+
+
+@pytest.mark.parametrize(
     ("name", "data"),
     [
         ("m.jsonl", json_lines(offset=0.25, duration=0.5)),
@@ -111,6 +131,8 @@ def test_kaldi():
         ("m.jsonl", json_lines() + '{"audio_filepath": ', "line 3: .* not a JSON object"),
         ("m.jsonl", '{"clip": "a.wav"}', "line 1: no audio_filepath"),
         ("m.jsonl", json_lines(offset=-1), "line 1: offset is -1"),
+        ("m.jsonl", json_lines(offset=float("nan")), "line 1: offset is nan"),
+        ("m.csv", "path,start,end\na.wav,,2\n", "line 2: .* no start"),
         ("m.json", '[{"audio_filepath": "a.wav"}]', "one JSON list"),
         ("m.csv", "path,text\na.wav,one, two\n", "line 2: 3 cells under 2"),
         ("m.csv", 'path,text\na.wav,x\nb.wav,"open\nc.wav,y\n', "line 3: unbalanced"),

@@ -56,14 +56,42 @@ class Stored:
             if (key := _key_of_format_1(entry)) in stored:
                 segments[key].add((entry.offset or 0.0, printable(entry.text)))
         old_stamps = {key: _stamp_of_format_1(found) for key, found in segments.items()}
+        known_stamps = set(stored.values())
         extracted = (self.store.path / INDEX).stat().st_mtime_ns
 
         def is_stored(entry: Entry) -> bool:
             if old_stamps and (key := _key_of_format_1(entry)) in old_stamps:
                 return old_stamps[key] == stored[key] and entry.modified <= extracted
-            return bool(stored.get(entry.key) == stamps[entry.key])
+            return stamps[entry.key] in known_stamps
 
-        return [entry for entry in entries if not is_stored(entry)]
+        new, added, moved = [], [], []
+        for entry in entries:
+            is_known = entry.key in stored or _key_of_format_1(entry) in old_stamps
+            if not is_stored(entry):
+                new.append(entry)
+                if not is_known:
+                    added.append(entry)
+            elif not is_known:
+                moved.append(entry)
+        if moved:
+            say(
+                f"{self.store.path} already has {len(moved):,} of these, such as {moved[0].id}, "
+                "from another path: their names, sizes and times are the same. If they are other "
+                "audio, give them a group of another name."
+            )
+        self._warn_of_twins(added)
+        return new
+
+    def _warn_of_twins(self, added: Sequence[Entry]) -> None:
+        """A corpus that was copied elsewhere looks new, and would be in the store twice."""
+        names, wanted = list(self.store.groups), {(entry.group, entry.id) for entry in added}
+        groups, ids = (self.store.column(name) if added else () for name in ("group", "id"))
+        twins = [key for n, key in zip(groups, ids, strict=True) if (names[n], key) in wanted]
+        if twins:
+            say(
+                f"Warning: {len(twins):,} new recordings, such as {twins[0]}, have the same group "
+                f"and id as one that {self.store.path} has from another path. Both are kept."
+            )
 
     def has_only(self, entries: Sequence[Entry]) -> bool:
         """Tells whether every recording in the store comes from one of these entries' files."""
@@ -92,7 +120,7 @@ class Appending(StoreBuild):
     ) -> None:
         super().__init__(stored.store.path, request, jobs, room)
         self._stored, self._base = stored, stored.store
-        self.known_sources = known_sources
+        self.known_sources, self._filled_groups = known_sources, set(stored.store.groups)
 
     def is_finished(self, overwrite: bool) -> bool:
         self._compare(self._base.header["request"], "a store", _MAY_CHANGE)

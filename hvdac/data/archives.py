@@ -22,6 +22,7 @@ from hvdac.util.files import LFS_POINTER, is_lfs_pointer, raise_if_passing
 
 MAX_MEMBER_BYTES = 1 << 32  # a member is decoded from memory
 _MAX_ZERO_BLOCKS = 1 << 12  # tar pads its end with far fewer
+_ZIP_END_BYTES = 22
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -47,6 +48,10 @@ class Damaged(Exception):
 
 class Untrustworthy(Damaged):
     """The archive's own checksum has failed, which does not tell which of its members is wrong."""
+
+
+class Garbled(Damaged):
+    """A compressed tar has stopped making sense, so the members just before may be wrong too."""
 
 
 class File(NamedTuple):
@@ -98,7 +103,19 @@ def opened(path: str, part: Part | None = None) -> Iterator[Iterator[File]]:
             if decompressor := next(known, None):
                 file = stack.enter_context(decompressor(file))
             files = _tar_files(path, file, part, can_go_back=decompressor is None)
+            if decompressor:
+                files = _telling_garbled(files)
         yield (one for one in files if not _is_hidden(one.name))
+
+
+def _telling_garbled(files: Iterator[File]) -> Iterator[File]:
+    """A decompressor gives nonsense for a while before anything notices, unless it is cut short."""
+    try:
+        yield from files
+    except Damaged as error:
+        if isinstance(error, Untrustworthy) or isinstance(error.__cause__, EOFError):
+            raise
+        raise Garbled(str(error)) from error
 
 
 def _is_hidden(name: str) -> bool:
@@ -139,6 +156,14 @@ def _zip_files(path: str, file: Any, part: Part | None) -> Iterator[File]:
             opener = functools.partial(archive.open, member)
             read = functools.partial(_read, path, member.file_size, opener)
             yield File(_tidy(member.filename), member.file_size, position, read)
+    # zipfile stops without a word where a damaged list of members seems to end.
+    with explaining(path):
+        file.seek(-_ZIP_END_BYTES - len(archive.comment), os.SEEK_END)
+        end = file.read(_ZIP_END_BYTES)
+    stated = int.from_bytes(end[10:12], "little")  # a zip with more members says 0xFFFF
+    is_last_part = not part or part[1] > len(members)
+    if is_last_part and end.startswith(b"PK\x05\x06") and len(members) < stated < 0xFFFF:
+        raise Damaged(f"its list of members is damaged, and names {len(members)} of {stated}")
 
 
 class _StrictHeader(tarfile.TarInfo):

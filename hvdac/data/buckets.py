@@ -7,13 +7,13 @@ import numpy as np
 
 from hvdac.data.sampler import keyed
 
-_RATIO = 1.15  # of a bucket's longest to its shortest, so that padding stays under 13%
+_RATIO = 1.15  # of a bucket's longest recording to its shortest, so padding stays under 13%
 
 
 class Buckets:
-    """`buckets[step]` are indices into `lengths`. Each comes once an epoch.
+    """`buckets[step]` is a batch of indices into `lengths`. Each index comes once in an epoch.
 
-    A batch is as long in all as `batch_size` recordings of average length, or shorter.
+    A batch's total length is at most that of `batch_size` recordings of average length.
     """
 
     def __init__(self, lengths: np.ndarray, batch_size: int, seed: int) -> None:

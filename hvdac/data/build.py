@@ -66,7 +66,7 @@ class Job:
 
     def write_receipt(self, rows: Iterable[dict[str, Any]], **more: Any) -> None:
         """Records the finished shard's checksum and rows, and `more` in the summary."""
-        summary = {"key": self.key(), "file": _file_facts(self.path)} | _EMPTY_RECEIPT | more
+        summary = {"key": self.key(), "file": file_facts(self.path)} | _EMPTY_RECEIPT | more
         with atomic(self.receipt) as temporary, temporary.open("w") as file:
             file.writelines(json.dumps(line) + "\n" for line in itertools.chain([summary], rows))
 
@@ -96,6 +96,7 @@ class StoreBuild:
         self.store, self.request, self.jobs = store, request, jobs
         self.known_sources: set[str] = set()  # those that are known to have usable audio
         self._room = room
+        self._filled_groups: set[str] = set()  # any other gets one recording, even if too long
         self._request_file = store / UNFINISHED / "request.json"
 
     def is_finished(self, overwrite: bool) -> bool:
@@ -140,7 +141,7 @@ class StoreBuild:
             index = IndexWriter(file, mel=bool(header["mel"]), codes=bool(header["codes"]))
             self._fill(index, header, strict)
             index.flush()
-        header["files"][header["index"]] = _file_facts(self.store / header["index"])
+        header["files"][header["index"]] = file_facts(self.store / header["index"])
         write_json(self.store / HEADER, header)
         self._clean_up(header)
 
@@ -207,7 +208,8 @@ class StoreBuild:
                 return True
             room, before = self._room[row["group"]], used[row["group"]]
             used[row["group"]] += row["length"]
-            return bool(before + row["length"] <= room or before == 0 < room)
+            is_first = before == 0 and row["group"] not in self._filled_groups
+            return bool(is_first or before + row["length"] <= room)
 
         for job in self.jobs:
             rows = filter(fits, job.rows())
@@ -278,7 +280,8 @@ def _content(row: dict[str, Any]) -> bytes:
     return json.dumps(content).encode()
 
 
-def _file_facts(path: Path) -> dict[str, Any]:
+def file_facts(path: Path) -> dict[str, Any]:
+    """Returns what the header says about one of the store's files."""
     size = path.stat().st_size
     return {"bytes": size, "checksum": checksum(path), "chunk_map": locate_chunk_map(path)}
 

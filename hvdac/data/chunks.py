@@ -18,7 +18,8 @@ import xxhash
 
 CHUNK_MAP = "chunk_map"  # the name of the dataset that holds the map, as JSON
 _CHECKSUM_BYTES = 4  # HDF5 puts a Fletcher-32 checksum after each chunk
-_CHUNKS_PER_READ = 128
+_CHUNKS_PER_READ = 32
+_METADATA_BYTES = 1 << 15
 
 
 class BadChunk(Exception):
@@ -97,7 +98,11 @@ class ChunkFile:
     def layouts(self, where: dict[str, Any] | None) -> dict[str, Layout]:
         """Reads the map that `locate_chunk_map` found. A file of format 1 has none."""
         if where is None:
-            with h5py.File(self._file, "r") as file:
+            # Through a Python file, whose reads release the GIL, and whose buffer saves most.
+            with (
+                open(self.descriptor, "rb", _METADATA_BYTES, closefd=False) as buffered,
+                h5py.File(buffered, "r") as file,
+            ):
                 return find_layouts(file)
         data = os.pread(self.descriptor, where["bytes"], where["offset"])
         if xxhash.xxh3_128_hexdigest(data) != where["checksum"]:
@@ -138,7 +143,7 @@ class ChunkFile:
         if len(data) < count * size:
             raise BadChunk("it is cut short")
         words = np.frombuffer(data, "<u2").reshape(count, -1)
-        if (np.dot(words, _fletcher_weights(size // 2)) % 65535).any():
+        if (np.dot(_fletcher_weights(size // 2), words.astype(np.float64).T) % 65535).any():
             raise BadChunk("a chunk does not match its checksum")
         return words
 
@@ -150,11 +155,11 @@ def _chunk_bytes(dtype: str, *shape: int) -> int:
 
 @functools.cache
 def _fletcher_weights(words: int) -> np.ndarray:
-    """Returns weights [words, 2] under which an intact chunk sums to 0, modulo 65535.
+    """Returns weights [2, words] under which an intact chunk sums to 0, modulo 65535.
 
     Fletcher's two sums are linear in the data's big-endian words. Modulo 65535, swapping a word's
     bytes multiplies it by 256. The last two words are the stored sums, which are subtracted.
     """
     countdown = np.arange(words - 2, 0, -1)
-    sums = 256 * np.stack([np.ones_like(countdown), countdown], axis=1) % 65535
-    return np.concatenate([sums, -np.eye(2)])  # float64 holds these sums exactly
+    sums = 256 * np.stack([np.ones_like(countdown), countdown]) % 65535
+    return np.concatenate([sums, -np.eye(2)], axis=1)  # float64 holds these sums exactly

@@ -75,9 +75,12 @@ class Columns:
             path = path.get("path")
         if not isinstance(path, str | None):
             raise UserError(f"{where}: the path is {path!r}. Write it as text.")
+        has_start = any(name in rest for name in self.names["start"])
         offset, end = (self._time(rest, role, where, comma) for role in ("start", "end"))
         duration = seconds(rest.pop("duration", None), f"{where}: duration", comma)
         if end is not None and (offset is None or duration is None):
+            if offset is None and has_start:
+                raise UserError(f"{where}: the segment has an end, but no start. Fill it in.")
             offset = offset or 0.0
             if end <= offset:
                 raise UserError(f"{where}: the segment ends before it starts. Mend its times.")
@@ -148,7 +151,7 @@ def with_decimal_point(text: str, is_sure: bool = False) -> str:
 
 def seconds(value: object, where: str, decimal_comma: bool = False) -> float | None:
     """Reads a time, in seconds or as HOURS:MINUTES:SECONDS. A blank cell gives None."""
-    if _is_blank(value):
+    if value is None or not str(value).strip():
         return None
     text = with_decimal_point(str(value).strip(), decimal_comma)
     try:

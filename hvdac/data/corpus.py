@@ -14,7 +14,7 @@ from pathlib import Path
 from hvdac.data import lhotse
 from hvdac.data.archives import Damaged
 from hvdac.data.columns import Columns, Listed
-from hvdac.data.entries import AUDIO, CLUTTER, MANIFESTS, Entry, is_archive, suffix_of
+from hvdac.data.entries import AUDIO, CLUTTER, MANIFESTS, VIDEO, Entry, is_archive, suffix_of
 from hvdac.data.manifests import is_fairseq, read_manifest
 from hvdac.data.members import Members, is_table
 from hvdac.data.recipe import Recipe
@@ -219,7 +219,7 @@ class _Source:
                 files.append(path)
             elif not self._columns.as_format_1 and _is_known_manifest(path):
                 manifests.append(path)
-        has_audio = any(suffix_of(path) in AUDIO for path in files)
+        has_audio = any(suffix in AUDIO or suffix in VIDEO for suffix in map(suffix_of, files))
         if archives and not has_audio:
             yield from (self._archive(path, self._name(path)) for path in archives)
             files, manifests = [path for path in files if suffix_of(path)], []

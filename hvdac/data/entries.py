@@ -15,6 +15,7 @@ AUDIO = frozenset(
     ".aac .ac3 .aif .aifc .aiff .alac .amr .ape .au .caf .dff .dsf .flac .g722 .gsm .m4a .m4b .mka "
     ".mp2 .mp3 .mpc .oga .ogg .opus .pcm .raw .rf64 .sph .tta .w64 .wav .wave .wma .wv".split()
 )
+VIDEO = frozenset(".avi .mkv .mov .mp4 .webm".split())
 MANIFESTS = frozenset(".csv .gz .json .jsonl .list .lst .scp .tsv .txt".split())
 CLUTTER = MANIFESTS | frozenset(
     ".7z .asd .bmp .bz2 .cue .db .gif .h5 .htm .html .ini .jpeg .jpg .lab .log .m3u .m3u8 .md .mid "
@@ -59,11 +60,14 @@ def file_key(group: str, source: str, path: str) -> int:
 
 
 def file_stamps(entries: Iterable[Entry]) -> dict[int, int]:
-    """Returns, by each file's key, a number that changes with the file or with its entries."""
+    """Returns, by each file's key, a number that changes with the file or with its entries.
+
+    It stays the same when the corpus moves, if the file keeps its modification time.
+    """
     stamps: defaultdict[int, int] = defaultdict(int)
     for entry in entries:
-        key = entry.key
-        stamps[key] = (stamps[key] + xxhash.xxh3_64_intdigest(json.dumps(entry).encode())) % 2**64
+        key, facts = entry.key, json.dumps(entry._replace(path="", source=""))
+        stamps[key] = (stamps[key] + xxhash.xxh3_64_intdigest(facts.encode())) % 2**64
     return dict(stamps)
 
 

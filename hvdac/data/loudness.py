@@ -1,4 +1,4 @@
-"""Loudness in LUFS (ITU-R BS.1770), measured as the DAC recipe measures it."""
+"""Loudness in LUFS (ITU-R BS.1770), measured as Descript's trainer measures it."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ _RUN = 64  # samples that one row of a matrix product filters
 
 
 def _biquads(rate: int) -> list[np.ndarray]:
-    """A shelf of 4 dB from 1.5 kHz and a high-pass at 38 Hz, as [[b0, b1, b2], [1, a1, a2]]."""
+    """Returns a 4 dB shelf at 1.5 kHz and a 38 Hz high-pass, each [[b0, b1, b2], [1, a1, a2]]."""
     angle, gain = 2 * math.pi * min(1500 / rate, 0.25), 10 ** (4 / 40)
     cos, width = math.cos(angle), math.sqrt(2 * gain) * math.sin(angle)
     more, less = gain + 1, gain - 1
@@ -32,7 +32,10 @@ def _biquads(rate: int) -> list[np.ndarray]:
 
 @functools.cache
 def _matrices(rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
-    """What a run's samples, and the 4 values of state before it, add to its output and state."""
+    """Returns the filter as matrices that act on a run of samples and on its 4 values of state.
+
+    They take samples to output, state to output, samples to state, and state to later states.
+    """
     unit = np.eye(_RUN + 4)  # the filter is linear, so run it on each of those alone
     signal, state = unit[:_RUN], unit[_RUN:].reshape(2, 2, -1)
     for (b, a), held in zip(_biquads(rate), state, strict=True):
@@ -41,7 +44,7 @@ def _matrices(rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.nd
             held[:] = b[1] * x - a[1] * y + held[1], b[2] * x - a[2] * y
             signal[i] = y
     output, after = signal.T.astype(np.float32, order="C"), unit[_RUN:].T.copy()
-    carries = [after[_RUN:]]  # the state's own decay over 1, 2, 4, ... runs, until it is nothing
+    carries = [after[_RUN:]]  # the state's own decay over 1, 2, 4, ... runs, until it vanishes
     while abs(carries[-1]).max() > 1e-5:
         carries.append(carries[-1] @ carries[-1])
     return output[:_RUN], output[_RUN:], after[:_RUN].astype(np.float32), carries
@@ -50,7 +53,8 @@ def _matrices(rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.nd
 class Weighting:
     """The K-weighting filter, over a recording that comes in pieces of a multiple of 64 samples.
 
-    As matrix products: filtering sample by sample would take a third of extraction's time.
+    It uses matrix products, since filtering sample by sample would take a third of extraction's
+    time.
     """
 
     def __init__(self, rate: int) -> None:
@@ -69,7 +73,7 @@ class Weighting:
 
 
 def loudness(samples: np.ndarray, rate: int) -> float:
-    """Of mono samples, zero-padded to half a second."""
+    """Returns the loudness of mono audio [samples], which is padded to half a second if shorter."""
     length = max(len(samples), rate // 2)
     padded = np.zeros(length + -length % _RUN, np.float32)
     padded[: len(samples)] = samples
@@ -80,7 +84,7 @@ def loudness(samples: np.ndarray, rate: int) -> float:
 
 
 def loudness_of_blocks(power: np.ndarray, per_second: float) -> float:
-    """The same to the nearest block, from the mean squares of blocks of weighted samples."""
+    """Returns the loudness, to the nearest block, from the K-weighted mean squares of blocks."""
     window, hop = round(0.4 * per_second), round(0.1 * per_second)
     starts = _starts(max(len(power), window + hop), window, hop)
     return _gated(float(power[start : start + window].sum()) / window for start in starts)
@@ -91,7 +95,8 @@ def _starts(length: int, window: int, hop: int) -> range:
 
 
 def _gated(powers: Iterator[float]) -> float:
-    heard = array("d", (power for power in powers if power > _GATE))  # hours of them, at times
+    """Averages the windows' powers in LUFS, after the standard's absolute and relative gates."""
+    heard = array("d", (power for power in powers if power > _GATE))  # compact, for long recordings
     if not heard:
         return SILENCE
     floor = sum(heard) / len(heard) / 10
@@ -100,7 +105,7 @@ def _gated(powers: Iterator[float]) -> float:
 
 
 def level(samples: np.ndarray, rate: int, target: float) -> np.ndarray:
-    """Sets the loudness to `target`, or lower where the peak would pass 1."""
+    """Scales mono audio [samples] to `target` LUFS, or lower if its peak would pass 1."""
     gain = 10 ** ((target - loudness(samples, rate)) / 20)
     peak = float(np.abs(samples).max())
     return samples * np.float32(gain if gain * peak <= 1 else 1 / peak)

@@ -31,7 +31,7 @@ def read_manifest(
     if ".scp" in manifest.name.lower():
         return kaldi.read(manifest)
     lines = numbered_lines(manifest, data)
-    if manifest.name.endswith(".trans.txt"):
+    if manifest.name.lower().endswith(".trans.txt"):
         return _librispeech(lines)
     lines, ahead = itertools.tee(lines)
     top = list(itertools.islice(_filled(ahead), _TITLE_LINES))
@@ -110,7 +110,7 @@ def _table(manifest: Path, lines: Lines, delimiter: str, columns: Columns) -> It
     elif "client_id" in names and '"' not in header:  # Common Voice, which never quotes
         rows = ((number, line.split("\t")) for number, line in lines)
     else:
-        rows = ((number, _cells(line, "\t")) for number, line in lines)
+        rows = _tabbed_rows(lines, len(names))
     for number, cells in rows:
         where = f"{manifest}, line {number}"
         if not "".join(cells).strip():
@@ -136,6 +136,22 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return line.split(delimiter)
 
 
+def _tabbed_rows(lines: Lines, width: int) -> Iterator[tuple[int, list[str]]]:
+    """Splits lines at tabs. Some programs quote a cell with line breaks, and others never quote.
+
+    So a line goes on only if it leaves a quote open, and the next is too short to be a row.
+    """
+    number, text = next(lines, (0, ""))
+    for next_number, line in lines:
+        is_open = text.count('"') % 2 and '\t"' in text and len(text) < csv.field_size_limit()
+        if is_open and line.count("\t") < width - 1:
+            text += "\n" + line
+        else:
+            yield number, _cells(text, "\t")
+            number, text = next_number, line
+    yield number, _cells(text, "\t")
+
+
 def _quoted_rows(
     manifest: Path, lines: Lines, header_number: int, delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
@@ -157,15 +173,17 @@ def _quoted_rows(
 def _ljspeech(manifest: Path, lines: Lines, columns: Columns) -> Iterator[Listed]:
     """Reads ID|TEXT or ID|RAW TEXT|TEXT, which has no header and never quotes."""
     for number, line in _filled(lines):
-        if line.startswith("#"):
+        if line.startswith(("#", "sep=")) or not line.strip("|"):
             continue
-        key, *texts = (cell.strip() for cell in line.split("|"))
-        if not 1 <= len(texts) <= 2:
+        # Only if even the id is quoted has a spreadsheet been at work.
+        cells = _cells(line, "|") if line[0] == '"' else line.split("|")
+        key, *texts = (cell.strip() for cell in cells[:3])
+        if not texts or any(cells[3:]):
             raise UserError(
                 f"{manifest}, line {number}: write ID|TEXT or ID|RAW TEXT|TEXT, as LJSpeech does, "
                 "or give the table a header with a `path` column."
             )
-        row = {"text": texts[-1] or texts[0]} | ({"raw_text": texts[0]} if texts[1:] else {})
+        row = {"text": texts[-1] or texts[0]} | ({"raw_text": texts[0]} if any(texts[1:]) else {})
         text, metadata = columns.labels(row)
         path = key if suffix_of(key) in AUDIO else f"{key}.wav"
         yield Listed(path, number, text, metadata=metadata)
@@ -192,7 +210,10 @@ def is_fairseq(path: Path) -> bool:
 
 
 def _begins_as_fairseq(rows: list[str]) -> bool:
-    return len(rows) > 1 and "\t" not in rows[0] and bool(re.fullmatch(r".+\t\s*\d+", rows[1]))
+    if len(rows) < 2 or "\t" in rows[0] or suffix_of(rows[0]) in AUDIO:
+        return False
+    cells = _cells(rows[1], "\t")
+    return len(cells) == 2 and suffix_of(cells[0].strip()) in AUDIO
 
 
 def _fairseq(manifest: Path, lines: Lines, with_words: bool) -> Iterator[Listed]:
@@ -205,7 +226,7 @@ def _fairseq(manifest: Path, lines: Lines, with_words: bool) -> Iterator[Listed]
     )
     for number, line in rows:
         path, *count = _cells(line, "\t")
-        if len(count) != 1 or not count[0].strip().isdigit():
+        if len(count) > 1:
             raise UserError(
                 f"{manifest}, line {number}: write a path, a tab and a number of samples, as "
                 "fairseq does, or give the table a header with a `path` column."

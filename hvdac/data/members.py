@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdac.data import archives, lhotse, parquet
-from hvdac.data.archives import Damaged, File, Part, sample_key
+from hvdac.data.archives import Damaged, File, Garbled, Part, sample_key
 from hvdac.data.columns import Columns, column_name
 from hvdac.data.entries import AUDIO, CLUTTER, Entry, is_archive, suffix_of
 from hvdac.data.manifests import json_objects, numbered_lines, read_manifest
@@ -34,7 +34,7 @@ class Member(NamedTuple):
 
 def is_table(name: str) -> bool:
     """Tells whether a file of this name labels the audio around it."""
-    return name.lower() in ("metadata.csv", "metadata.jsonl") or name.endswith(".trans.txt")
+    return name.lower() in ("metadata.csv", "metadata.jsonl") or name.lower().endswith(".trans.txt")
 
 
 def parts_of(archive: Entry, part_bytes: int) -> list[Part]:
@@ -181,8 +181,9 @@ def _samples(files: Iterator[File]) -> Iterator[list[File]]:
                 yield sample
                 sample = []
             sample.append(file)
-    except Damaged:
-        yield sample
+    except Damaged as error:
+        if not isinstance(error, Garbled):
+            yield sample
         raise
     yield sample
 

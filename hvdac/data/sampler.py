@@ -13,6 +13,7 @@ from hvdac.data.loudness import level, loudness_of_blocks
 from hvdac.data.mix import Mix, keyed
 from hvdac.data.spectra import shift_phase
 from hvdac.data.store import Store
+from hvdac.util import host
 from hvdac.util.settings import Count, Decibels, Positive, Weight
 
 __all__ = ["Clips", "Draw", "Excerpts", "Sampling", "keyed"]
@@ -58,6 +59,8 @@ class Excerpts:
         self._sampling, self._seed = sampling, seed
         self.mix = Mix(stores, sampling.weights, seed, sampling.by)
         self.length = int(sampling.seconds * stores[0].sample_rate)
+        self._readers = ThreadPoolExecutor(_READERS, "read")  # its threads start on first use
+        host.undo_later(self._readers.shutdown)
 
     def __getitem__(self, position: int) -> np.ndarray:
         return self.read(self.draw(position))
@@ -81,13 +84,12 @@ class Excerpts:
             draw = self._draw_in(store, recording, position)
             return draw, _samples(draw, self.length)
 
-        with ThreadPoolExecutor(_READERS, "read") as pool:
-            futures = [pool.submit(fetch, position, *self.mix[position]) for position in positions]
-            draws, audio = [], np.empty((len(futures), self.length), np.float32)
-            for row, future in enumerate(futures):
-                draw, samples = future.result()
-                draws.append(draw)
-                audio[row] = self._finished(draw, samples)
+        futures = [self._readers.submit(fetch, at, *self.mix[at]) for at in positions]
+        draws, audio = [], np.empty((len(futures), self.length), np.float32)
+        for row, future in enumerate(futures):
+            draw, samples = future.result()
+            draws.append(draw)
+            audio[row] = self._finished(draw, samples)
         return draws, audio
 
     def _draw_in(self, store: Store, recording: int, position: int) -> Draw:

@@ -1,4 +1,4 @@
-"""Short-time spectra: mel filters, log-mel frames and the recipe's phase shift."""
+"""Short-time spectra: mel filters, log-mel frames and the phase shift of training excerpts."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ def _windowed(samples: np.ndarray, size: int, hop: int) -> np.ndarray:
 
 @functools.cache
 def mel_filters(rate: int, fft_size: int, bands: int) -> np.ndarray:
-    """Slaney's filters [bands, bins], equal to librosa's, which takes seconds to import."""
+    """Returns Slaney's filters [bands, bins]. librosa has the same, but takes seconds to import."""
     step = math.log(6.4) / 27  # the scale is linear up to 1 kHz (mel 15), and logarithmic above
     mels = np.linspace(0, 15 + math.log(rate / 2000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))[:, None]
@@ -41,6 +41,7 @@ class LogMel:
         self._held = np.zeros(self.window // 2, np.float32)
 
     def __call__(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        """Returns the frames [frames, bands] that this piece completes, or all if it is `last`."""
         tail = np.zeros((self.window - self.window // 2 - 1) * last, np.float32)
         held = np.concatenate([self._held, samples, tail])
         count = max((len(held) - self.window) // self.hop + 1, 0)
@@ -53,7 +54,7 @@ class LogMel:
 
 
 def shift_phase(samples: np.ndarray, rate: int, angle: float) -> np.ndarray:
-    """Adds `angle` to the phase of every bin of a short-time spectrum of about 32 ms."""
+    """Adds `angle` to every phase in an STFT of about 32 ms, and returns float32 [samples]."""
     size = 2 ** math.ceil(math.log2(0.032 * rate))
     padded = np.concatenate(
         [samples[size // 2 : 0 : -1], samples, samples[-2 : -2 - size // 2 : -1]]
