@@ -1,15 +1,17 @@
-"""Extraction beside a bare decode-and-resample loop, and how stores scale.
+"""Extraction beside a bare decode-and-resample loop, from archives, and at large sizes.
 
 Each measurement is a process of its own, and its time includes its start.
 """
 
 import argparse
+import io
 import json
 import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -20,19 +22,6 @@ import soundfile
 import soxr
 
 RATE = 44100
-OPEN_AND_DRAW = """
-import sys, time, psutil
-from hvdac import Store
-from hvdac.data.sampler import Excerpts, Sampling
-before, began = psutil.Process().memory_info().rss, time.perf_counter()
-excerpts = Excerpts([Store(sys.argv[1])], Sampling(), 0)
-excerpts[0]
-seconds = time.perf_counter() - began
-for position in range(3000):
-    excerpts[position]
-own = psutil.Process()
-print([seconds, (own.memory_info().rss - before) / 1e6, own.num_fds()])
-"""
 
 
 def bare(path: Path) -> float:
@@ -96,16 +85,67 @@ def million(work: Path) -> None:
         for file in range(1000):
             os.link(work / "noise.wav", work / f"{file}.wav")
             table.writelines(f"{file}.wav,{i * 0.016:.3f},0.016,some words\n" for i in range(1000))
-    figures = extract(work / "million.csv", work / "store", 16000)
-    opened = subprocess.check_output([sys.executable, "-c", OPEN_AND_DRAW, work / "store"])
-    names = "open_seconds", "reader_mb", "open_files"
-    print(json.dumps({"extraction": figures} | dict(zip(names, json.loads(opened), strict=True))))
+    print(json.dumps(extract(work / "million.csv", work / "store", 16000)))
+
+
+def pack(members: list[tuple[str, Path]], archive: Path) -> None:
+    """Writes a WebDataset tar, or a Parquet file with the 100 rows a group that datasets uses."""
+    if archive.suffix == ".parquet":
+        import pyarrow.parquet
+
+        writer = None
+        for start in range(0, len(members), 100):
+            rows = [
+                {"audio": {"bytes": path.read_bytes(), "path": name}, "text": "some words"}
+                for name, path in members[start : start + 100]
+            ]
+            table = pyarrow.Table.from_pylist(rows)
+            writer = writer or pyarrow.parquet.ParquetWriter(archive, table.schema)
+            writer.write_table(table)
+        writer.close()
+        return
+    with tarfile.open(archive, "w") as tar:
+        for name, path in members:
+            tar.add(path, name)
+            label = tarfile.TarInfo(f"{Path(name).stem}.txt")
+            label.size = len(b"some words")
+            tar.addfile(label, io.BytesIO(b"some words"))
+
+
+def archives(folders: list[Path], work: Path, copies: int) -> None:
+    """The same files and transcripts in a folder, in one archive, and in 32 archives."""
+    files = sorted(path for folder in folders for path in folder.rglob("*.*") if path.is_file())
+    members = [(f"{n:06}{path.suffix}", path) for n, path in enumerate(files * copies)]
+    (work / "folder").mkdir()
+    for name, path in members:
+        shutil.copy(path, work / "folder" / name)
+    rows = "".join(f"{name},some words\n" for name, _ in members)
+    (work / "folder/metadata.csv").write_text(f"file_name,text\n{rows}")
+    sources = ["folder"]
+    for kind in ("tar", "parquet"):
+        sources += [f"one.{kind}", f"32-{kind}s"]
+        (work / sources[-1]).mkdir()
+        parts = {work / sources[-1] / f"{n}.{kind}": members[n::32] for n in range(32)}
+        # In another process, since a child's peak memory starts from that of its parent.
+        with multiprocessing.Pool(1) as pool:
+            pool.starmap(pack, [(members, work / sources[-2]), *((v, k) for k, v in parts.items())])
+    os.sync()
+    runs = {source: [] for source in sources}
+    for source in sources * 3:
+        runs[source].append(extract(work / source, work / "store"))
+        shutil.rmtree(work / "store")
+    seconds = {source: np.median([run["seconds"] for run in runs[source]]) for source in sources}
+    for source in sources:
+        figures = {"seconds": seconds[source], "ratio": seconds["folder"] / seconds[source]}
+        peak = max(run["peak_mb"] for run in runs[source])
+        print(json.dumps({"source": source, "files": len(members)} | figures | {"peak_mb": peak}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["throughput", "long", "million", "bare"])
-    parser.add_argument("paths", nargs="*", type=Path, help="for throughput: folders of audio")
+    parser.add_argument("what", choices=["throughput", "archives", "long", "million", "bare"])
+    parser.add_argument("paths", nargs="*", type=Path, help="folders of audio, for the first two")
+    parser.add_argument("--copies", type=int, default=10, help="of each file, in the archives")
     args = parser.parse_args()
     if args.what == "bare":
         with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
@@ -114,6 +154,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         if args.what == "throughput":
             throughput(args.paths, Path(work))
+        elif args.what == "archives":
+            archives(args.paths, Path(work), args.copies)
         else:
             {"long": long_recording, "million": million}[args.what](Path(work))
 

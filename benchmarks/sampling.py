@@ -41,18 +41,18 @@ def stock_loader(folders: list[str]) -> Callable[[range], object]:
         transforms.RescaleAudio(),
         transforms.ShiftPhase(),
     )
-    recipe = transforms.Compose(*steps)
+    finish = transforms.Compose(*steps)
     groups = []
     for folder in folders:
         files = datasets.AudioLoader([folder], ext=[".flac", ".ogg", ".wav"])
         groups.append(
-            datasets.AudioDataset(files, RATE, duration=Sampling.seconds, transform=recipe)
+            datasets.AudioDataset(files, RATE, duration=Sampling.seconds, transform=finish)
         )
     mix = datasets.ConcatDataset(groups)
 
     def make_batch(positions: range) -> object:
         batch = mix.collate([mix[position] for position in positions])
-        return recipe(batch["signal"], **batch["transform_args"])
+        return finish(batch["signal"], **batch["transform_args"])
 
     return make_batch
 
@@ -69,7 +69,7 @@ def main() -> None:
         torch.set_num_threads(1)
         threadpoolctl.threadpool_limits(1)
         excerpts = Excerpts([Store(store)], Sampling(), seed=0)
-        ours = per_second(lambda positions: [excerpts[at] for at in positions], 60)
+        ours = per_second(excerpts.batch, 60)
         stock = per_second(stock_loader(folders), 4)
     print(json.dumps({"hvdac": ours, "stock": stock, "ratio": ours / stock}))
 

@@ -15,7 +15,7 @@ RATE = 16000
 
 
 def synthesise(folder: Path) -> None:
-    """Gliding notes with overtones, in bursts."""
+    """Writes files of gliding notes with overtones, in bursts."""
     random, time = np.random.default_rng(0), np.arange(4 * RATE) / RATE
     for number in range(100):
         pitch = np.interp(time, np.linspace(0, 4, 9), random.uniform(90, 400, 9))
@@ -35,7 +35,7 @@ def fraction(folder: Path) -> None:
 
 
 def clips(store: Path, folder: Path) -> None:
-    """Up to ten seconds of each of the four longest recordings."""
+    """Writes up to ten seconds of each of the four longest recordings."""
     folder.mkdir(parents=True, exist_ok=True)
     with Store(store) as opened:
         for place, number in enumerate(np.argsort(-opened.lengths)[:4], 1):
