@@ -245,10 +245,11 @@ def test_archives_beside_audio_are_not_read_and_that_is_said(capsys):
     assert "download.tar.gz" in capsys.readouterr().err
 
 
-def test_selecting_and_splitting_inside_archives():
+@pytest.mark.parametrize("fraction", [0.001, 0.4])
+def test_selecting_and_splitting_inside_archives(fraction):
     pack("in/a.tar", samples(range(10)))
     pack("in/b.parquet", samples(range(10, 20)))
-    settings = {"sample_rate": 16000, "valid_fraction": 0.4, "split_by": "speaker"}
+    settings = {"sample_rate": 16000, "valid_fraction": fraction, "split_by": "speaker"}
     train = extract("in", "store", where="speaker != 3", **settings)
     sides = [numbers_in(train), numbers_in(Store("store-valid"))]
     assert sorted(sides[0] + sides[1]) == [number for number in range(20) if number % 5 != 3]

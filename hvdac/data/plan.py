@@ -1,20 +1,23 @@
 """Plans the stores that a recipe asks for: splits the corpus, and cuts it into shards."""
 
+import itertools
 import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from hvdac.data.append import Appending, Stored, first_free_shard
-from hvdac.data.archives import Part
+from hvdac.data.archives import Damaged, Part
 from hvdac.data.build import StoreBuild
+from hvdac.data.columns import Columns
 from hvdac.data.corpus import list_corpus
 from hvdac.data.entries import Entry, file_stamps
 from hvdac.data.folder import HEADER, read_header
 from hvdac.data.index import spans_of
-from hvdac.data.members import parts_of
+from hvdac.data.members import Members, parts_of
 from hvdac.data.recipe import Recipe
 from hvdac.data.selection import Selection, selection_of, split_point
 from hvdac.data.shard import ShardJob
@@ -57,22 +60,37 @@ def split(
 def _threshold(recipe: Recipe, selection: Selection, entries: Sequence[Entry]) -> float:
     """Returns the validation fraction, moved if need be so that each side has a value."""
     fraction, name = recipe.valid_fraction, selection.split_by
-    if any(entry.is_archive for entry in entries):
+    lowest, highest, count = 1.0, 0.0, 0
+    for entry in _recordings(recipe, selection, entries):
+        if selection.passes(entry) and not entry.problem and (entry.claimed or not name):
+            point = split_point(entry, name)
+            lowest, highest, count = min(lowest, point), max(highest, point), count + 1
+            if lowest < fraction <= highest:  # so archives are read only until both sides are seen
+                return fraction
+    if not count:
         return fraction
-    wanted = (entry for entry in entries if selection.passes(entry) and not entry.problem)
-    points = sorted(split_point(entry, name) for entry in wanted if entry.claimed or not name)
-    held = sum(point < fraction for point in points)
-    if 0 < held < len(points) or not points:
-        return fraction
+    holds_all = highest < fraction
     if not name:
         raise UserError(
-            f"A validation fraction of {fraction} holds out {held} of the {len(points)} "
-            f"recordings. {'Lower' if held else 'Raise'} it, or extract a validation store of its "
-            "own."
+            f"A validation fraction of {fraction} holds out {count if holds_all else 0} of the "
+            f"{count} recordings. {'Lower' if holds_all else 'Raise'} it, or extract a validation "
+            "store of its own."
         )
-    if points[0] == points[-1]:
+    if lowest == highest:
         raise UserError(f"All recordings have the same {name}. Give --split-by another column.")
-    return points[-1] if held else math.nextafter(points[0], 1)
+    return highest if holds_all else math.nextafter(lowest, 1)
+
+
+def _recordings(recipe: Recipe, selection: Selection, entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Yields the entries, with each archive replaced by its members."""
+    for entry in entries:
+        if not entry.is_archive:
+            yield entry
+            continue
+        # The extraction will report any damage.
+        with suppress(Damaged), closing(iter(Members(entry, Columns(recipe.columns)))) as members:
+            passing = (one.entry for one in members if selection.passes(one.entry))
+            yield from itertools.islice(passing, entry.take)
 
 
 def plan_store(
