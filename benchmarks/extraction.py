@@ -113,7 +113,7 @@ def pack(members: list[tuple[str, Path]], archive: Path) -> None:
 
 
 def archives(folders: list[Path], work: Path, copies: int) -> None:
-    """The same files and transcripts in a folder, in one archive, and in 32 archives."""
+    """The same files and transcripts in a folder, in one archive, and in 32, at 16 kHz."""
     files = sorted(path for folder in folders for path in folder.rglob("*.*") if path.is_file())
     members = [(f"{n:06}{path.suffix}", path) for n, path in enumerate(files * copies)]
     (work / "folder").mkdir()
@@ -132,7 +132,7 @@ def archives(folders: list[Path], work: Path, copies: int) -> None:
     os.sync()
     runs = {source: [] for source in sources}
     for source in sources * 3:
-        runs[source].append(extract(work / source, work / "store"))
+        runs[source].append(extract(work / source, work / "store", 16000))
         shutil.rmtree(work / "store")
     seconds = {source: np.median([run["seconds"] for run in runs[source]]) for source in sources}
     for source in sources:

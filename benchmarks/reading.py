@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -86,6 +87,18 @@ def read_batches(store: str, size: str, seconds: str) -> dict:
     return {"a_second": round(done / wall), "a_cpu_second": round(done / cpu)}
 
 
+def wait_for_the_gil(store: str) -> dict:
+    """Measures how late the main thread wakes from sleeps of 1 ms, while another thread reads."""
+    reader = threading.Thread(target=read_batches, args=(store, "9", "4"))
+    reader.start()
+    late = []
+    while reader.is_alive():
+        began = time.perf_counter()
+        time.sleep(0.001)
+        late.append(1000 * (time.perf_counter() - began) - 1)
+    return {"mean_wait_ms": round(np.mean(late), 2), "p99_ms": round(np.percentile(late, 99), 2)}
+
+
 def first_batch(by: str, *stores: str) -> dict:
     """The time counts from the start of the process, so it includes the imports."""
     own = psutil.Process()
@@ -132,11 +145,13 @@ def latency(work: Path, against: Path | None) -> None:
     subprocess.run(compiler, input=SLOW_FILES.encode(), check=True)
     for writer, reader in dict.fromkeys([(None, None), (against, against), (against, None)]):
         store = store_of(work, RECORDINGS, SECONDS, 2000, writer)
+        slow = {"checkout": reader, "LD_PRELOAD": str(library)}
+        case = {"writer": str(writer or "this"), "reader": str(reader or "this")}
         for batch in (9,) if writer else (9, 72):
-            slow = {"checkout": reader, "LD_PRELOAD": str(library)}
-            figure = child("read_batches", store, batch, 8, **slow)["a_second"]
-            case = {"writer": str(writer or "this"), "reader": str(reader or "this")}
-            print(json.dumps(case | {"batch": batch, "a_second": figure}))
+            local = child("read_batches", store, batch, 5, checkout=reader)["a_second"]
+            delayed = child("read_batches", store, batch, 5, **slow)["a_second"]
+            print(json.dumps(case | {"batch": batch, "local": local, "delayed": delayed}))
+        print(json.dumps(case | child("wait_for_the_gil", store, **slow)))
 
 
 def enlarge(small: Path, large: Path, recordings: int, shard_count: int) -> None:
@@ -181,7 +196,8 @@ def index(work: Path, against: Path | None) -> None:
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (write_store, read_batches, first_batch)}
+    functions = write_store, read_batches, wait_for_the_gil, first_batch
+    steps = {step.__name__: step for step in functions}
     if sys.argv[1:2] and sys.argv[1] in steps:
         print(json.dumps(steps[sys.argv[1]](*sys.argv[2:])))
         return

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -119,6 +121,21 @@ def test_a_batch_equals_its_excerpts(store, positions, by):
     draws, audio = excerpts.batch(positions)
     assert draws == [excerpts.draw(position) for position in positions]
     np.testing.assert_array_equal(audio, np.reshape([excerpts[at] for at in positions], (-1, 1600)))
+
+
+def test_slow_reads_are_made_side_by_side(store, monkeypatch):
+    excerpts, readers, pread = Excerpts([Store(store)], Sampling(), 0), set(), os.pread
+    wanted = [excerpts[position] for position in range(30)]
+
+    def slowly(*arguments):
+        readers.add(threading.get_ident())
+        time.sleep(0.01)
+        return pread(*arguments)
+
+    monkeypatch.setattr(os, "pread", slowly)
+    monkeypatch.setattr("hvdac.data.sampler._THREADED_SECONDS", 600)
+    np.testing.assert_array_equal(excerpts.batch(range(30))[1], wanted)
+    assert len(readers) > 2
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """Training excerpts and validation clips, as pure functions of the seed and a position."""
 
 import math
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -19,6 +20,8 @@ from hvdac.util.settings import Count, Decibels, Positive, Weight
 __all__ = ["Clips", "Draw", "Excerpts", "Sampling", "keyed"]
 
 _READERS = 16  # threads, which mostly wait for the file system
+_SLOW_READ_SECONDS = 0.001  # of waiting, for one excerpt
+_THREADED_SECONDS = 0.5  # after which reading without threads is tried again
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Excerpts:
         self.mix = Mix(stores, sampling.weights, seed, sampling.by)
         self.length = int(sampling.seconds * stores[0].sample_rate)
         self._readers = ThreadPoolExecutor(_READERS, "read")  # its threads start on first use
+        self._threads_until = -math.inf
         host.undo_later(self._readers.shutdown)
 
     def __getitem__(self, position: int) -> np.ndarray:
@@ -76,21 +80,32 @@ class Excerpts:
     def batch(self, positions: Iterable[int]) -> tuple[list[Draw], np.ndarray]:
         """Returns the draws at these positions and their samples, as float32 [positions, length].
 
-        Threads wait for the reads side by side. The arithmetic stays in the calling thread, so
-        that they seldom compete for the GIL with the thread that launches kernels.
+        Where reads are slow, threads wait for them side by side. The arithmetic stays in the
+        calling thread, so that they seldom compete for the GIL with the one that launches kernels.
         """
-
-        def fetch(position: int, store: Store, recording: int) -> tuple[Draw, np.ndarray]:
-            draw = self._draw_in(store, recording, position)
-            return draw, _samples(draw, self.length)
-
-        futures = [self._readers.submit(fetch, at, *self.mix[at]) for at in positions]
-        draws, audio = [], np.empty((len(futures), self.length), np.float32)
-        for row, future in enumerate(futures):
-            draw, samples = future.result()
+        places = [(position, *self.mix[position]) for position in positions]
+        draws, audio = [], np.empty((len(places), self.length), np.float32)
+        for row, (draw, samples) in enumerate(self._fetched(places)):
             draws.append(draw)
             audio[row] = self._finished(draw, samples)
         return draws, audio
+
+    def _fetched(self, places: list[tuple[int, Store, int]]) -> Iterator[tuple[Draw, np.ndarray]]:
+        """Threads add a quarter to the CPU time, so they are used only after a read has waited."""
+        done = 0
+        while done < len(places) and time.monotonic() > self._threads_until:
+            began, cpu_began = time.monotonic(), time.thread_time()
+            fetched = self._fetch(places[done])
+            if time.monotonic() - began - (time.thread_time() - cpu_began) > _SLOW_READ_SECONDS:
+                self._threads_until = time.monotonic() + _THREADED_SECONDS
+            done += 1
+            yield fetched
+        yield from self._readers.map(self._fetch, places[done:])
+
+    def _fetch(self, place: tuple[int, Store, int]) -> tuple[Draw, np.ndarray]:
+        position, store, recording = place
+        draw = self._draw_in(store, recording, position)
+        return draw, _samples(draw, self.length)
 
     def _draw_in(self, store: Store, recording: int, position: int) -> Draw:
         random = keyed(self._seed, "excerpt", position)
