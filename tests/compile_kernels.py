@@ -1,4 +1,4 @@
-"""Compiles each form of each Triton kernel that a bf16 step launches, with no GPU.
+"""Compiles one tile shape of each Triton kernel for each set of types in a bf16 step, with no GPU.
 
 A small codec takes a step on the meta device, and each launch is compiled instead of run. It needs
 a process of its own, since Triton chooses between compiling and interpreting when it is imported.

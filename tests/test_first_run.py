@@ -10,6 +10,7 @@ from support import HVDAC, MICRO, TOY, cli, mpirun, run
 
 from hvdac import UserError
 from hvdac.cluster import build, gpus
+from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags
 from hvdac.config.loading import load_config
 from hvdac.tasks.codec.task import CodecTask
@@ -58,10 +59,10 @@ def test_a_gpu_that_torch_has_no_code_for_is_refused(capability, built_for, cure
 
 def test_a_first_allreduce_that_hangs_ends_the_job_with_the_cure():
     code = """
-import time, torch, hvdac
+import contextlib, io, time, torch, hvdac
 from hvdac.torchkit import allreduce
 allreduce._START_SECONDS = 2
-with hvdac.joined() as cluster:
+with hvdac.joined() as cluster, contextlib.redirect_stderr(io.StringIO()):  # as the doctor does
     if cluster.rank == 1:
         cluster.allreduce = lambda *_: time.sleep(600)
     allreduce.check_allreduce(cluster, torch.device("cpu"))
@@ -147,8 +148,14 @@ def test_the_acceptance_test_passes_on_two_cpu_ranks():
     assert report["ok"] and parts[2:] == ["allreduce", "stock step", "replay", "resume", "speed"]
 
 
+def test_a_check_that_fails_with_no_message_is_reported():
+    def check():
+        raise AssertionError
+
+    assert acceptance._attempt(check, OneProcess()) == ("AssertionError", False)
+
+
 def test_the_acceptance_test_notices_a_wrong_step(tmp_path, monkeypatch):
-    from hvdac.cluster.protocol import OneProcess
     from hvdac.torchkit.layers import Snake
 
     monkeypatch.setattr(Snake, "forward", lambda self, x: x + self.alpha * x.sin())

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from hvdac.util.console import say
 from hvdac.util.errors import CRASHED
 
 _TICK = 0.25
@@ -108,10 +107,10 @@ class Watchdog:
 
     def _abort(self, failures: list[tuple[int, str, int]]) -> NoReturn:
         rank, message, status = failures[0]  # later ones are often its consequences
-        if sum(other == message for _, other, _ in failures) == self._comm.size:
-            say(f"Error: {message}")
-        else:
-            say(f"Error on rank {rank} ({self._hosts[rank]}): {message}")
+        is_shared = sum(other == message for _, other, _ in failures) == self._comm.size
+        where = "" if is_shared else f" on rank {rank} ({self._hosts[rank]})"
+        # Not through `sys.stderr`, which the main thread may have redirected.
+        os.write(2, f"Error{where}: {message}\n".encode(errors="backslashreplace"))
         time.sleep(0.1)  # for the launcher to forward the message
         self._comm.Abort(status)
         os._exit(status)

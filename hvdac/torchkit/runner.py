@@ -5,8 +5,10 @@ replayed as CUDA graphs. Before the first update of each phase, the two are comp
 """
 
 import functools
+import itertools
+import statistics
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, Protocol
 
@@ -18,11 +20,16 @@ from hvdac.torchkit.replay import Capture, CudaCapture, RecordedCapture, Replay,
 from hvdac.util.console import say
 
 Tensors = dict[str, Tensor]
+Run = Callable[[], Tensors]
 
 # The fast step may differ from the plain one by this share, plus so many times what the plain one
-# differs from itself when its input changes by one rounding error.
+# differs from itself when each sample of its input changes by one rounding error.
 _TOLERANCE, _TIMES_ROUNDING = 0.02, 4
+_MOST = 0.5  # the share that is never allowed to be exceeded, however noisy the plain step is
 _ROUNDING = 2**-9  # of bf16; TF32's is a little smaller
+# Rounding may flip a quantizer's code, which moves the gradients far more than it otherwise does.
+# So the steps are compared on several variants of the batch, of which the first is the batch.
+_VARIANTS = 3
 
 
 class StaticStep(Protocol):
@@ -64,7 +71,8 @@ class StepRunner:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._inputs: Tensors = {}
         self._phase: Hashable = None
-        self.run: Callable[[], Tensors] | None = None
+        self._is_undecided = False  # whether the check is waiting for a batch that is finite
+        self.run: Run | None = None
 
     def __call__(self, batch: Tensors, phase: Hashable) -> Tensors:
         """Takes one step. The tensors that it returns may be overwritten by the next one."""
@@ -72,7 +80,7 @@ class StepRunner:
             self._inputs = {k: torch.empty_like(v, device=self._device) for k, v in batch.items()}
         for name, buffer in self._inputs.items():
             buffer.copy_(batch[name], non_blocking=True)
-        is_new_phase = self.run is None or phase != self._phase
+        is_new_phase = self.run is None or phase != self._phase or self._is_undecided
         if is_new_phase:
             self._begin(phase)
         assert self.run
@@ -93,7 +101,13 @@ class StepRunner:
             return
         with self._allreduces.local():
             fast, problem = self._try_fast(plain)
-        problems = self._allreduces.cluster.allgather(problem)
+        problems, lacking = zip(
+            *self._allreduces.cluster.allgather((problem, fast is None)), strict=True
+        )
+        self._is_undecided = any(lacking) and not any(problems)
+        if self._is_undecided:
+            self._step.use_fused_kernels(False)
+            return
         if not any(problems):
             self.run = fast
             return
@@ -106,8 +120,11 @@ class StepRunner:
             "--train`. --set fast_step=false skips the check."
         )
 
-    def _try_fast(self, eager: Callable[[], Tensors]) -> tuple[Callable[[], Tensors], str | None]:
-        """Prepares the fast step, and returns it with anything that is wrong with it."""
+    def _try_fast(self, eager: Run) -> tuple[Run | None, str | None]:
+        """Prepares the fast step, and returns it with anything that is wrong with it.
+
+        There is no step if the plain one is not finite, since such a batch shows nothing.
+        """
         saved = {
             name: one.detach().to("cpu", copy=True) for name, one in self._step.tensors().items()
         }
@@ -116,16 +133,23 @@ class StepRunner:
             for name, tensor in self._step.tensors().items():
                 tensor.detach().copy_(saved[name])
 
-        def trial(run: Callable[[], Tensors]) -> Tensors:
+        def trial(run: Run, variant: int = 0) -> Tensors:
             self._step.reseed()
-            found = {k: v.to("cpu", copy=True) for k, v in run().items() if k.startswith("loss")}
-            found |= self._step.gradients(self._phase)
+            with self._varied(variant):
+                scalars = run()
+            # The norms are from before clipping, which would hide a gradient of the wrong scale.
+            compared = (name for name in scalars if name.startswith(("loss", "gradient_norm")))
+            found = {name: scalars[name].to("cpu", copy=True) for name in compared}
+            found = self._step.gradients(self._phase) | found
             restore()
             return found
 
         if self._checks:
             self._step.use_fused_kernels(False)
-            plain, rounded = trial(eager), trial(functools.partial(self._with_rounding, eager))
+            with self._as_in_a_capture():
+                plain = [trial(eager, variant) for variant in range(_VARIANTS)]
+            if not all(one.isfinite().all() for found in plain for one in found.values()):
+                return None, None
         try:
             self._step.use_fused_kernels(self.fused)
             with self._as_in_a_capture():
@@ -135,26 +159,35 @@ class StepRunner:
             self._forget_tuning_memory()
             fast = Replay(eager, self._allreduces, self.make_capture()) if self.graphs else eager
             restore()
-            return fast, _difference(trial(fast), plain, rounded) if self._checks else None
+            trials = (trial(fast, variant) for variant in range(_VARIANTS))
+            return fast, _difference(trials, plain) if self._checks else None
         except Exception as error:  # Triton, CUDA and the user's modules share no type of error
             if not self._checks:
                 raise
             restore()
-            cause = str(error).strip().partition("\n")[0][:300]
-            return eager, f"the fast step failed ({type(error).__name__}: {cause})"
+            return eager, f"the fast step failed ({summary(error)})"
 
-    def _with_rounding(self, run: Callable[[], Tensors]) -> Tensors:
-        exact = {name: one.clone() for name, one in self._inputs.items() if one.is_floating_point()}
-        for name in exact:
-            self._inputs[name].mul_(1 + _ROUNDING)
-        outputs = run()
-        for name, values in exact.items():
-            self._inputs[name].copy_(values)
-        return outputs
+    @contextmanager
+    def _varied(self, variant: int) -> Iterator[None]:
+        """Moves each input value up or down by a rounding error. A gain would be normalised."""
+        varied = [one for one in self._inputs.values() if variant and one.is_floating_point()]
+        exact, random = [one.clone() for one in varied], torch.Generator().manual_seed(variant)
+        for one in varied:
+            signs = 2 * torch.randint(2, one.shape, generator=random) - 1
+            one.mul_((1 + _ROUNDING * signs).to(one.device))
+        try:
+            yield
+        finally:
+            for one, values in zip(varied, exact, strict=True):
+                one.copy_(values)
 
     @contextmanager
     def _as_in_a_capture(self) -> Iterator[None]:
-        """cuBLAS and cuDNN keep workspaces and tuning results for each thread and stream."""
+        """cuBLAS and cuDNN keep workspaces and tuning results for each thread and stream.
+
+        An autograd node also keeps the stream that it was made on, and some outlive their step, as
+        with `torch.nn.utils.weight_norm`. So every step before a capture must be within this.
+        """
         stream = on_stream(self._stream) if self._stream else nullcontext()
         with stream, torch.autograd.set_multithreading_enabled(False):
             yield
@@ -165,7 +198,7 @@ class StepRunner:
             torch.cuda.reset_peak_memory_stats(self._device)
 
 
-def _without_reading(run: Callable[[], Tensors]) -> Tensors:
+def _without_reading(run: Run) -> Tensors:
     """Fails if the step reads from the GPU. Failing within a capture could leave CUDA unusable."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
@@ -177,12 +210,28 @@ def _without_reading(run: Callable[[], Tensors]) -> Tensors:
             torch.cuda.set_sync_debug_mode(before)
 
 
-def _difference(fast: Tensors, plain: Tensors, rounded: Tensors) -> str | None:
-    """Names the first loss or kind of gradient in which the fast step is too far from the plain."""
-    for name, wanted in plain.items():
-        size = wanted.norm()
-        error, rounding = ((other[name] - wanted).norm() for other in (fast, rounded))
-        # A batch whose plain step is not finite is skipped anyway, and shows nothing.
-        if size.isfinite() and not error <= _TOLERANCE * size + _TIMES_ROUNDING * rounding:
-            return f"the fast step's {name} differs from the plain step's by {error / size:.1%}"
-    return None
+def summary(error: Exception) -> str:
+    """Returns an error's type, with the first line of any message."""
+    message = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def _difference(fast: Iterable[Tensors], plain: Sequence[Tensors]) -> str | None:
+    """Names the first result in which the two steps are too far apart on every variant."""
+    noise = {
+        name: statistics.median(
+            float((a[name] - b[name]).norm()) for a, b in itertools.combinations(plain, 2)
+        )
+        for name in plain[0]
+    }
+    suspects = dict.fromkeys(noise, 0.0)
+    for found, wanted in zip(fast, plain, strict=True):
+        for name in list(suspects):
+            size, error = wanted[name].norm(), (found[name] - wanted[name]).norm()
+            suspects[name] = float(error / size)
+            if error <= min(_TOLERANCE * size + _TIMES_ROUNDING * noise[name], _MOST * size):
+                del suspects[name]
+        if not suspects:
+            return None
+    name, share = next(iter(suspects.items()))
+    return f"the fast step's {name} differs from the plain step's by {share:.1%}"

@@ -1,5 +1,6 @@
 """`hvdac doctor --train`: real training steps on this machine's device, checked in five ways."""
 
+import faulthandler
 import platform
 import socket
 import statistics
@@ -7,7 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
@@ -29,6 +30,7 @@ from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import check_allreduce
 from hvdac.torchkit.compute import Compute
 from hvdac.torchkit.device import cudnn_flag, processor, set_up_device
+from hvdac.torchkit.runner import summary
 from hvdac.util.errors import UserError
 from hvdac.workflows.benchmark import GPU_BATCH, noise_store
 from hvdac.workflows.common import workflow
@@ -43,6 +45,7 @@ _SMALL = [
     "optimizer={learning_rate: 1.0e-4, warmup: 0}",
 ]
 _STEPS = 3
+_SECONDS = 1200  # that one check may take, with its compiling and tuning
 _REPORT = "Please report this, with all of this output."
 
 
@@ -65,8 +68,7 @@ def examine_training() -> Iterator[Finding]:
         if cluster.size > 1:  # alone, `hvdac doctor` starts ranks of its own for this
             checks = {"allreduce": trial.allreduce} | checks
         for name, check in checks.items():
-            with redirect_stderr(StringIO()), warnings.catch_warnings():  # the runs' own logs
-                warnings.simplefilter("ignore")
+            with _quiet_and_limited():
                 results = cluster.allgather(_attempt(check, cluster))
             failures = [
                 f"rank {i}: {text}" for i, (text, passed) in enumerate(results) if not passed
@@ -78,13 +80,25 @@ def examine_training() -> Iterator[Finding]:
             )
 
 
+@contextmanager
+def _quiet_and_limited() -> Iterator[None]:
+    """Hides the runs' own logs. A block that hangs ends the process, with each thread's stack."""
+    faulthandler.dump_traceback_later(_SECONDS, exit=True, file=2)
+    try:
+        with redirect_stderr(StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def _attempt(check: Callable[[], tuple[str, bool]], cluster: Cluster) -> tuple[str, bool]:
     try:
         return check()
     except Exception as error:
         if cluster.size > 1:  # the other ranks may be waiting for this one, so the job must end
             raise
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:300]}", False
+        return summary(error), False
 
 
 def _describe(cluster: Cluster, device: torch.device) -> Iterator[Finding]:

@@ -21,8 +21,8 @@ _RECENT_STEPS = 100  # a code counts as used if it was chosen about this recentl
 class CodebookTracker:
     """Counts the codes of the global batch, and moves each dead code to one of its frames.
 
-    A step calls `observe` for each micro-batch from the last to the first, then `start_allreduce`,
-    and after the wait `finish`.
+    A step calls `begin`, `observe` for each micro-batch from the last to the first, then
+    `start_allreduce`, and after the wait `finish`.
     """
 
     def __init__(
@@ -57,6 +57,9 @@ class CodebookTracker:
         if self.revive_after:
             order = keyed(self._context.seed, "revival", step).permutation(len(self._order))
             self._order.copy_(pinned(order, self._order.device), non_blocking=True)
+
+    def begin(self) -> None:
+        self._observed = []  # in case the last step failed midway
 
     def observe(self, output: CodecOutput) -> None:
         if self.revive_after and output.queries is None:

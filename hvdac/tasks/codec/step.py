@@ -55,6 +55,7 @@ class AdversarialStep:
     def __call__(self, micro_batches: Sequence[Batch], phase: Phase) -> dict[str, Tensor]:
         """Takes one step, and returns the scalars to log. It never reads from the device."""
         log: Log = defaultdict(list)
+        self.codebooks.begin()
         self.buffers.remember()
         last_output = None
         if phase.discriminator:
