@@ -95,6 +95,23 @@ def test_frozen_and_recomputed_layers_work_among_fused_ones():
         assert_near(found, gradients[0], 2e-5)
 
 
+def test_snake_is_as_exact_as_fp32_over_many_periods():
+    x = torch.linspace(-300, 300, 2000, device=DEVICE)[:, None].requires_grad_()
+    alpha = torch.ones(1, device=DEVICE)
+    y = fused.Activate.apply(x, None, None, alpha, 1.0, torch.float32, False)[0]
+    y.sum().backward()
+    exact = x.detach().double()
+    torch.testing.assert_close(y.double(), exact + exact.sin() ** 2, rtol=1e-7, atol=1e-6)
+    torch.testing.assert_close(x.grad.double(), 1 + (2 * exact).sin(), rtol=0, atol=2e-6)
+
+
+def test_tied_weights_are_not_in_one_launch():
+    model = Sequential(conv(2, 2), conv(2, 2), conv(2, 2))
+    model[1].weight_v = model[0].weight_v
+    set_options(model, Options(fused=True))
+    assert list(weights._groups(list(model))) == [[model[1]], [model[0], model[2]]]
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS, ids=["fp32", "bf16"])
 def test_feature_matching(dtype, tolerance):
     shapes = (2, 9, 7, 5), (1, 1, 1, 1), (3, 40, 50, 2)

@@ -59,10 +59,12 @@ def _is_fused(layer: NormedConv) -> bool:
 
 def _groups(layers: Sequence[NormedConv]) -> Iterator[list[NormedConv]]:
     filling: dict[object, list[NormedConv]] = {}
+    grouped: set[Tensor] = set()  # one launch would race if it added twice to a tied gradient
     for layer in layers:
-        if not _is_fused(layer):
+        if not _is_fused(layer) or layer.weight_v in grouped:
             yield [layer]
             continue
+        grouped.add(layer.weight_v)
         kind = layer.dtype, layer.weight_v.requires_grad
         filling.setdefault(kind, []).append(layer)
         if sum(one.weight_v.numel() for one in filling[kind]) >= _GROUP:

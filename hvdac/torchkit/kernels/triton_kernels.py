@@ -17,6 +17,24 @@ def _tile(block, rows, channels, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
     return row[:, None] * channels + channel[None, :], exists
 
 
+@triton.jit
+def _reduced(angle):
+    """Subtracts the nearest multiple of pi, which changes neither Snake nor its derivatives."""
+    turns = tl.floor(angle * 0.3183098861837907 + 0.5)
+    return angle - turns * 3.140625 - turns * 9.67653589793e-4  # the first product is exact
+
+
+@triton.jit
+def _sine(x):
+    """Taylor's series, as exact as fp32 within pi / 2 of zero. `tl.sin` needs more registers."""
+    square = x * x
+    series = square * (-1 / 39916800) + 1 / 362880
+    series = series * square - 1 / 5040
+    series = series * square + 1 / 120
+    series = series * square - 1 / 6
+    return x * (series * square + 1)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def activate(
     x_ptr,
@@ -43,7 +61,7 @@ def activate(
         tl.store(sum_ptr + offsets, x, exists)
     if alpha_ptr is not None:
         alpha = tl.load(alpha_ptr + channel, channel < channels, 1)[None, :]
-        sine = tl.sin(alpha * x)
+        sine = _sine(_reduced(alpha * x))
         x += sine * sine * (1 / (alpha + 1e-9))
     else:
         x = tl.where(x > 0, x, slope * x)
@@ -83,8 +101,9 @@ def activate_backward(
                 x += tl.load(bias_ptr + channel, channel < channels, 0)[None, :]
             if alpha_ptr is not None:
                 alpha = tl.load(alpha_ptr + channel, channel < channels, 1)[None, :]
-                scaled_sine = tl.sin(alpha * x) * (1 / (alpha + 1e-9))
-                derivative = 2 * scaled_sine * tl.cos(alpha * x)
+                angle = _reduced(alpha * x)
+                scaled_sine = _sine(angle) * (1 / (alpha + 1e-9))
+                derivative = 2 * scaled_sine * _sine(1.5707963267948966 - tl.abs(angle))
                 alpha_grad += grad * (x * derivative - scaled_sine * scaled_sine)
                 grad *= 1 + alpha * derivative
             else:
