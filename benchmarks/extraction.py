@@ -37,14 +37,15 @@ def bare(path: Path) -> float:
 
 
 def measure(*command: object) -> dict[str, float]:
-    """Seconds, and the peak memory of the largest process."""
+    """Returns the time, the CPU time of all its processes, and the peak memory of the largest."""
     began = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)), env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
-    return {"seconds": time.perf_counter() - began, "peak_mb": usage.ru_maxrss / 1e3}
+    times = {"seconds": time.perf_counter() - began, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    return times | {"peak_mb": usage.ru_maxrss / 1e3}
 
 
 def extract(source: Path, store: Path, rate: int = RATE) -> dict[str, float]:
@@ -112,7 +113,7 @@ def pack(members: list[tuple[str, Path]], archive: Path) -> None:
             tar.addfile(label, io.BytesIO(b"some words"))
 
 
-def archives(folders: list[Path], work: Path, copies: int) -> None:
+def archives(folders: list[Path], work: Path, copies: int, repeats: int) -> None:
     """The same files and transcripts in a folder, in one archive, and in 32, at 16 kHz."""
     files = sorted(path for folder in folders for path in folder.rglob("*.*") if path.is_file())
     members = [(f"{n:06}{path.suffix}", path) for n, path in enumerate(files * copies)]
@@ -131,14 +132,16 @@ def archives(folders: list[Path], work: Path, copies: int) -> None:
             pool.starmap(pack, [(members, work / sources[-2]), *((v, k) for k, v in parts.items())])
     os.sync()
     runs = {source: [] for source in sources}
-    for source in sources * 3:
+    for source in sources * repeats:
         runs[source].append(extract(work / source, work / "store", 16000))
         shutil.rmtree(work / "store")
-    seconds = {source: np.median([run["seconds"] for run in runs[source]]) for source in sources}
-    for source in sources:
-        figures = {"seconds": seconds[source], "ratio": seconds["folder"] / seconds[source]}
-        peak = max(run["peak_mb"] for run in runs[source])
-        print(json.dumps({"source": source, "files": len(members)} | figures | {"peak_mb": peak}))
+    medians = {
+        source: {key: round(np.median([run[key] for run in own]), 1) for key in own[0]}
+        for source, own in runs.items()
+    }
+    for source, figures in medians.items():
+        ratio = medians["folder"]["seconds"] / figures["seconds"]
+        print(json.dumps({"source": source, "files": len(members), "ratio": ratio} | figures))
 
 
 def main() -> None:
@@ -146,6 +149,7 @@ def main() -> None:
     parser.add_argument("what", choices=["throughput", "archives", "long", "million", "bare"])
     parser.add_argument("paths", nargs="*", type=Path, help="folders of audio, for the first two")
     parser.add_argument("--copies", type=int, default=10, help="of each file, in the archives")
+    parser.add_argument("--repeats", type=int, default=3, help="of which the median is taken")
     args = parser.parse_args()
     if args.what == "bare":
         with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
@@ -155,7 +159,7 @@ def main() -> None:
         if args.what == "throughput":
             throughput(args.paths, Path(work))
         elif args.what == "archives":
-            archives(args.paths, Path(work), args.copies)
+            archives(args.paths, Path(work), args.copies, args.repeats)
         else:
             {"long": long_recording, "million": million}[args.what](Path(work))
 
