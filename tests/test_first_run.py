@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import HVDAC, MICRO, TOY, cli, mpirun, run
+from support import MICRO, TOY, cli, mpirun, run
 
 from hvdac import UserError
 from hvdac.cluster import build, gpus
@@ -141,8 +141,20 @@ def test_a_task_keeps_a_key_that_hvdac_has_since_taken():
     assert config.compute.fast_step == "auto"
 
 
+# Other tests cover the period discriminator, which has millions of weights, and torch.compile.
+SMALLER = ["discriminator.periods=[]", "model={encoder_dim: 2, decoder_dim: 16}"]
+
+
 def test_the_acceptance_test_passes_on_two_cpu_ranks():
-    said = run(*mpirun(2), *HVDAC, "doctor", "--train", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    code = f"""
+import functools, runpy
+from hvdac.workflows import acceptance
+acceptance._SMALL += {SMALLER}
+acceptance._Trial.task = functools.partialmethod(acceptance._Trial.task, compile=False)
+runpy.run_module("hvdac", run_name="__main__")
+"""
+    doctor = sys.executable, "-c", code, "doctor", "--train", "--json"
+    said = run(*mpirun(2), *doctor, env={"CUDA_VISIBLE_DEVICES": ""})
     (report,) = (json.loads(line) for line in said.splitlines() if line.startswith("{"))
     parts = [check["part"] for check in report["checks"]]
     assert report["ok"] and parts[2:] == ["allreduce", "stock step", "replay", "resume", "speed"]
@@ -159,5 +171,6 @@ def test_the_acceptance_test_notices_a_wrong_step(tmp_path, monkeypatch):
     from hvdac.torchkit.layers import Snake
 
     monkeypatch.setattr(Snake, "forward", lambda self, x: x + self.alpha * x.sin())
+    monkeypatch.setattr(acceptance, "_SMALL", acceptance._SMALL + SMALLER)
     trial = acceptance._Trial(OneProcess(), torch.device("cpu"), tmp_path)
     assert not trial.against_stock()[1]

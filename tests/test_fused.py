@@ -132,7 +132,10 @@ def test_feature_matching(dtype, tolerance):
 def test_the_whole_fused_step_equals_the_plain_step(store, monkeypatch):
     monkeypatch.setattr(fused, "_TILE", 1 << 16 if DEVICE == "cpu" else fused._TILE)  # for speed
     changes = f"device={DEVICE}", "batch_size=2", "micro_batch=1", "fast_step=false"
-    changes += ("discriminator={fft_sizes: [], stft: {fft_sizes: [256], channels: 4}}",)
+    changes += (  # the interpreter's time grows with the number of layers and of their channels
+        "model={encoder_rates: [5], decoder_rates: [5], decoder_dim: 4, n_codebooks: 2}",
+        "discriminator={fft_sizes: [], stft: {fft_sizes: [256], channels: 2}}",
+    )
     tasks = [make_task(store, *changes) for _ in range(2)]
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     tasks[0].use_fused_kernels(True)

@@ -1,12 +1,11 @@
 """The step is static: a record of its operations and addresses can stand in for it."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support import MICRO, ROOT, cli, final_digest, losses, make_task, mpirun, run, saved, sets
+from support import MICRO, ROOT, cli, final_digest, losses, make_task, mpirun, run, sets
 
 import hvdac
 from hvdac.cluster.protocol import OneProcess
@@ -101,13 +100,21 @@ def test_the_example_codec_can_be_replayed(store):
 
 
 def test_three_ranks_replay_with_allreduces_between_their_graphs(store):
-    train = ["hvdac", "train", MICRO, "--train", store, "--save-every", 1, *sets(keep=9)]
-    train += [f"--set={change}" for change in (*MOVING, *SMALL, "phases.reconstruction=1")]
-    run(*mpirun(3), *train, "--out", "eager")
-    shutil.copytree("eager", "replayed")
-    for later in saved("replayed")[1:]:
-        later.path.unlink()
-    run(*mpirun(3), *train, "--out", "replayed", *sets(fast_step=True))
+    changes = [*MOVING, *SMALL, "phases.reconstruction=1"]
+    Path("both.py").write_text(f"""
+import shutil, hvdac
+from hvdac.cluster.protocol import on_rank_zero
+
+def train(out, **settings):
+    hvdac.train({str(MICRO)!r}, train={str(store)!r}, out=out, overrides={changes}, **settings)
+
+with hvdac.joined() as cluster:
+    train("eager", steps=1)
+    on_rank_zero(cluster, lambda: shutil.copytree("eager", "replayed"))
+    train("eager")
+    train("replayed", fast_step=True)
+""")
+    assert run(*mpirun(3), "python", "both.py").count("Finished at step 4") == 2
     assert losses("replayed") == losses("eager")
     assert final_digest("replayed") == final_digest("eager")
 
