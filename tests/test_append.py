@@ -185,3 +185,66 @@ def test_overwriting_removes_the_earlier_contents(first):
     assert set(stamps()) == {"index.h5", "shard-00000.h5"}
     with pytest.raises(UserError, match="has been replaced"):
         Store("store", digest=first.header["digest"])
+
+
+def eight_in_a_tar():
+    with tarfile.open("a.tar", "w") as archive:
+        for n in range(8):
+            archive.add(write(f"{n}.wav", voice(1, seed=n)))
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(10, 8), (5, 5)])
+def test_replaced_recordings_give_their_room_back(seconds, count, capsys):
+    eight_in_a_tar()
+    add("a.tar", max_hours=seconds / 3600)
+    os.utime("a.tar", (1, 1))
+    assert len(add("a.tar", max_hours=seconds / 3600)) == count
+    assert f"{count} recordings were replaced by {count}" in capsys.readouterr().err
+
+
+def test_a_file_that_is_read_in_part_replaces_nothing():
+    eight_in_a_tar()
+    header = add("a.tar").header
+    with pytest.raises(UserError, match="--limit cuts it short"):
+        add("a.tar", limit=2)
+    os.truncate("a.tar", 80000)
+    with pytest.raises(UserError, match=r"a\.tar again would lose audio .* damaged"):
+        add("a.tar")
+    assert Store("store").header == header
+
+
+def test_a_changed_file_in_a_full_group_is_replaced_or_refused():
+    for n in range(3):
+        write(f"in/{n}.wav", voice(1, seed=n))
+    add("in", max_hours=2 / 3600)
+    write("in/1.wav", voice(0.5))
+    write("in/00.wav", voice(0.75))
+    assert add("in", max_hours=2 / 3600).lengths.tolist() == [16000, 8000]
+    write("in/1.wav", voice(1.5))
+    with pytest.raises(UserError, match="--max-hours leaves no room"):
+        add("in", max_hours=2 / 3600)
+
+
+def test_a_corrected_row_leaves_the_store_that_it_no_longer_belongs_in():
+    speakers = {write(f"{n}.wav", voice(0.1, seed=n)).name: f"s{n}" for n in range(10)}
+
+    def sides():
+        Path("m.csv").write_text("path,who\n" + "".join(f"{p},{s}\n" for p, s in speakers.items()))
+        store = add("m.csv", valid_fraction=0.3, split_by="who", where="who != nobody")
+        return [list(side.column("id")) for side in (store, Store("store-valid"))]
+
+    train, valid = sides()
+    speakers |= {train[0]: speakers[valid[0]], train[1]: "nobody"}
+    assert sides() == [train[2:], [*valid, train[0]]]
+    speakers |= dict.fromkeys(train, speakers[valid[0]])
+    with pytest.raises(UserError, match="with no recording"):
+        sides()
+
+
+def test_renaming_the_root_adds_nothing():
+    write("audio/a.wav", voice(0.1))
+    Path("lists").mkdir()
+    Path("lists/m.csv").write_text("path\na.wav\n")
+    add("lists/m.csv", root="audio")
+    os.rename("audio", "renamed")
+    assert list(add("lists/m.csv", root="renamed").column("id")) == ["a.wav"]

@@ -1,5 +1,7 @@
 """Corpora in tar, zip and Parquet files."""
 
+import datetime
+import decimal
 import gzip
 import io
 import json
@@ -273,3 +275,87 @@ def test_memory_does_not_grow_with_an_archive():
         patch.setattr("hvdac.data.build.BATCH", 20)
         small = peak(40)
         assert peak(240) < small + 1e6  # the further transcripts alone take 4 MB
+
+
+def skips(source, **settings):
+    """Returns the ids and the reasons for skipping, which have to be fatal under --strict."""
+    with pytest.raises(UserError, match="--strict"):
+        extract(source, "strict", sample_rate=16000, strict=True, workers=1, **settings)
+    store = extract(source, "lenient", sample_rate=16000, workers=1, **settings)
+    return list(store.column("id")), " ".join(map(": ".join, notes_of(store, "skipped")))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "reason"),
+    [
+        ("inner.tar", b"", "inner.tar: an archive within an archive"),
+        ("metadata.csv", b"file_name\na.wav\ngone.wav\n", "not in it, such as gone"),
+        ("metadata.csv", b"file_name,start,end\nb.wav,0,0.1\nb.wav,0.1,0.2\n", "into segments"),
+    ],
+)
+def test_what_an_archive_does_not_give_is_named(name, data, reason):
+    ids, notes = skips(pack("a.tar", [(name, data), ("a.wav", packed(0)), ("b.wav", packed(1))]))
+    assert reason in notes and ids == ["a.wav", "b.wav"][: 1 if "segments" in reason else 2]
+
+
+def test_a_short_zeroed_tail_is_named():
+    with tarfile.open(path := pack("a.tar", samples(range(4)))) as archive:
+        start = archive.getmember("002.wav").offset
+    path.write_bytes(path.read_bytes()[:start].ljust(path.stat().st_size, b"\0"))
+    ids, notes = skips(path)
+    assert ids == ["000.wav", "001.wav"] and "all zeros" in notes
+
+
+def test_cuts_without_their_audio_are_named():
+    pack("in/recording.000000.tar", [("a.wav", packed(0))])
+    Path("in/cuts.000000.jsonl").write_text('{"id": "a"}\n{"id": "gone"}\n')
+    Path("in/cuts.000001.jsonl").write_text('{"id": "b"}\n')
+    _, notes = skips("in")
+    assert "such as gone" in notes and "cuts.000001.jsonl: its recording tar is missing" in notes
+
+
+def test_shards_beside_one_audio_file_are_named():
+    pack("in/a.tar", samples(range(4)))
+    write("in/sample.wav", clip(0))
+    assert "a.tar: an archive beside audio files" in skips("in")[1]
+
+
+def test_a_found_manifest_is_used_up_to_its_bad_row(monkeypatch):
+    write("in/a.wav", clip(0))
+    rows = '{"file_name": "a.wav", "start": 0, "end": 0.1}\n{"file_name": "b.wav"}\n{"file_na'
+    Path("in/metadata.jsonl").write_text(rows)
+    ids, notes = skips("in")
+    assert ids == ["a.wav@0.000"] and "b.wav: there is no such file" in notes and "line 3" in notes
+    monkeypatch.setattr("hvdac.data.corpus.MAX_RECORDINGS", 1)
+    with pytest.raises(UserError, match=r"metadata\.jsonl, the corpus passes the limit"):
+        extract("in", "store", sample_rate=16000)
+
+
+def test_a_late_table_is_refused_for_where_even_with_sidecars():
+    pack("a.tar", [*samples(range(2)), ("metadata.csv", b"file_name,speaker\n000.wav,9\n")])
+    with pytest.raises(UserError, match="too late"):
+        extract("a.tar", "store", sample_rate=16000, where="speaker != 9")
+
+
+def test_an_append_with_another_column_reads_an_archive_again():
+    extract(pack("a.tar", samples([3])), "store", sample_rate=16000)
+    store = extract("a.tar", "store", sample_rate=16000, append=True, columns={"text": "speaker"})
+    assert list(store.column("text")) == ["3"]
+
+
+def test_dates_and_decimals_in_parquet_are_kept_as_text():
+    row = {"audio": packed(0), "day": datetime.date(2020, 1, 2), "mos": decimal.Decimal("3.5")}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
+    store = extract("a.parquet", "store", sample_rate=16000, where="mos > 3")
+    assert store.metadata(0) == {"day": "2020-01-02", "mos": "3.5"}
+
+
+def test_errors_give_the_cure_for_late_labels_unknown_durations_and_odd_times():
+    pack("a.tar", [("1-1-0.flac", packed(0)), ("1-1.trans.txt", b"1-1-0 HI\n")])
+    with pytest.raises(UserError, match="unpack the archive"):
+        extract("a.tar", "one", sample_rate=16000, valid_fraction=0.5, split_by="speaker")
+    with pytest.raises(UserError, match="raise --limit"):
+        extract("a.tar", "two", sample_rate=16000, limit=1, where="duration > 2")
+    Path("m.csv").write_text("path,start\na.wav,Paris\n")
+    with pytest.raises(UserError, match="--column start="):
+        extract("m.csv", "three", sample_rate=16000)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from hvdac.util.files import LFS_POINTER, is_lfs_pointer, raise_if_passing
 
 MAX_MEMBER_BYTES = 1 << 32  # a member is decoded from memory
-_MAX_ZERO_BLOCKS = 1 << 12  # tar pads its end with far fewer
+_MAX_ZERO_BLOCKS = 21  # tar ends with two, and pads them to a multiple of 20
 _ZIP_END_BYTES = 22
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -177,7 +177,9 @@ class _StrictHeader(tarfile.TarInfo):
         except errors.EOFHeaderError:  # a block of zeros
             archive.zero_blocks = getattr(archive, "zero_blocks", 0) + 1
             if archive.zero_blocks > _MAX_ZERO_BLOCKS:
-                raise tarfile.ReadError("a long part of it is all zeros") from None
+                raise tarfile.ReadError(
+                    "a part of it is all zeros, and longer than tar's padding"
+                ) from None
             raise
         except (errors.EmptyHeaderError, errors.TruncatedHeaderError):
             if not getattr(archive, "zero_blocks", 0):

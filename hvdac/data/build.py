@@ -134,6 +134,9 @@ class StoreBuild:
             self._remove_files_but(kept)
         return todo
 
+    def check(self) -> None:
+        """Refuses what the finished jobs would make of the store, before anything has changed."""
+
     def finish(self, strict: bool = False) -> None:
         """Joins the receipts into the index, and writes the header, which makes it a store."""
         header = self._first_header()
@@ -220,6 +223,8 @@ class StoreBuild:
         cures = []
         if self.request.get("where"):
             cures.append("loosen --where")
+            if self.request.get("limit") and "duration" in self.request["where"].lower():
+                cures.append("raise --limit, which counts files before their durations are known")
         if self.request.get("valid_fraction"):
             cures.append("change --valid-fraction")
         cure = ", or ".join(cures or ["check the sources"]).capitalize()

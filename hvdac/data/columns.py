@@ -124,7 +124,10 @@ class Columns:
         value = row.pop(name)
         if role == "end" and re.fullmatch(r"-1([.,]0*)?", str(value).strip()):  # to the file's end
             return None
-        return seconds(value, f"{where}: {name}", comma)
+        try:
+            return seconds(value, f"{where}: {name}", comma)
+        except UserError as error:
+            raise UserError(f"{error} If the column is no time, give --column {role}=") from error
 
     def report(self) -> str:
         """Says which columns were used for what, or returns "" if there were none."""

@@ -25,6 +25,7 @@ from hvdac.util.files import raise_if_passing
 MAX_RECORDINGS = 10_000_000
 _PEEKED = 32  # recordings of an archive, to see which columns it has
 _MISSING_FIRST = 1000  # if a manifest's first files are all missing, a limit looks no further
+_SHAR_CUTS = re.compile(r".*/cuts\.\d+\.jsonl(\.gz)?")
 _CUTS = re.compile(r"(.*[._-])?cuts([._-].*)?\.jsonl(\.gz)?")
 
 
@@ -121,7 +122,7 @@ class _Source:
     def _noting_columns(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         missing = self._selection.columns()
         for entry in entries:
-            if missing:
+            if missing and not entry.is_archive:
                 self._seen_columns |= dict.fromkeys(json.loads(entry.metadata))
                 missing -= self._seen_columns.keys()
             yield entry
@@ -141,6 +142,11 @@ class _Source:
             missing |= {name for role, name in chosen if name and not self._columns.used[role]}
         if missing:
             cure = "Correct the name, or extract this source apart and add the rest with --append."
+            if archive:
+                cure += (
+                    " If the labels come after the audio, as in LibriSpeech's tars, unpack the "
+                    "archive and give its folder."
+                )
             raise UserError(
                 f"{self._path} has no column `{min(missing)}`. Its other columns are: "
                 f"{', '.join(others) or 'none'}. {cure}"
@@ -152,9 +158,15 @@ class _Source:
 
     def _archive(self, path: str, name: str) -> Entry:
         entry = self._file(path, name)._replace(claimed=True, is_archive=True)
-        if cuts := lhotse.shar_cuts(path):  # so that a change to them is noticed too
-            entry = entry._replace(metadata=json.dumps({"cuts": _size_and_time(cuts)}))
-        return entry
+        facts: dict[str, object] = {}  # what else decides its labels, so that a change is noticed
+        if cuts := lhotse.shar_cuts(path):
+            facts["cuts"] = _size_and_time(cuts)
+        if self._columns.chosen:
+            facts["columns"] = sorted(self._columns.chosen.items())
+        return entry._replace(metadata=json.dumps(facts))
+
+    def _skipped(self, path: str, problem: str) -> Entry:
+        return self._file(path, self._name(path))._replace(claimed=True, problem=problem)
 
     def _from_manifest(self, manifest: Path, limit: int | None) -> Iterator[Entry]:
         rows = read_manifest(manifest, self._columns)
@@ -178,13 +190,14 @@ class _Source:
 
     def _from_row(self, row: Listed, manifest: Path) -> Entry:
         folder = str(manifest.parent)
-        for path in _spellings(row.path, folder, self._other_roots):
+        for root, path in _spellings(row.path, folder, self._other_roots):  # noqa: B007
             size, modified = _size_and_time(path)
             if size >= 0:
                 break
         else:
-            path = os.path.join(folder, row.path) if row.path else str(manifest)
-        base = self._source if self._is_folder else folder
+            root, path = folder, os.path.join(folder, row.path) if row.path else str(manifest)
+        is_inside = root == folder or path.startswith(os.path.join(self._source, ""))
+        base = self._source if self._is_folder and is_inside else root
         name = os.path.normpath(path.removeprefix(os.path.join(base, "")))
         return Entry(
             id=row.id or (name if row.offset is None else f"{name}@{row.offset:.3f}"),
@@ -220,15 +233,23 @@ class _Source:
             elif not self._columns.as_format_1 and _is_known_manifest(path):
                 manifests.append(path)
         has_audio = any(suffix in AUDIO or suffix in VIDEO for suffix in map(suffix_of, files))
+        skipped: list[Entry] = []
         if archives and not has_audio:
             yield from (self._archive(path, self._name(path)) for path in archives)
+            paired = set(map(lhotse.shar_cuts, archives))
+            lone = (path for path in manifests if _SHAR_CUTS.fullmatch(path) and path not in paired)
+            skipped += [self._skipped(path, "its recording tar is missing") for path in lone]
             files, manifests = [path for path in files if suffix_of(path)], []
         elif archives:
             self._report(
                 f"{self._path} has audio files, so its {len(archives):,} archives are not read. "
                 f"To read one, such as {self._name(archives[0])}, give it as a source."
             )
-        listed = self._found_in(manifests)
+            # Smaller ones may be what the files were unpacked from, and then nothing is lost.
+            if _total_size(archives) > 2 * _total_size(files):
+                problem = "an archive beside audio files is read only if it is given as a source"
+                skipped += [self._skipped(path, problem) for path in archives]
+        listed = self._found_in(manifests, skipped)
         if not (files or archives or listed):
             raise UserError(f"{self._path} holds no audio files. Check the path.")
         unlisted = 0
@@ -247,27 +268,48 @@ class _Source:
                 f"{self._path}: {unlisted:,} audio files are in none of its manifests, and are "
                 f"taken whole. {len(listed):,} files that they list lie outside it, and are not."
             )
+        yield from skipped
 
     def _name(self, path: str) -> str:
         return path[len(self._source) :].lstrip("/")
 
-    def _found_in(self, manifests: list[str]) -> dict[str, list[Entry]]:
-        """Returns the manifests' entries, by the real path of their file."""
+    def _rows_of_found(self, manifest: Path, room: int) -> list[Entry]:
+        """Returns a manifest's entries up to its first bad row, and then one for that row."""
+        entries: list[Entry] = []
+        try:
+            for row in itertools.islice(read_manifest(manifest, self._columns), room + 1):
+                entries.append(self._from_row(row, manifest))
+        except PassingFault:
+            raise
+        except UserError as error:
+            if all(entry.size < 0 for entry in entries):
+                # Nobody named it, and it may be some other table, so it must not stand in the way.
+                self._report(f"Warning: {manifest} is not used. {error}")
+                return []
+            problem = f"only its first {len(entries):,} rows are used: {error}".removesuffix(".")
+            entries.append(self._skipped(str(manifest), problem))
+        if len(entries) > room:
+            raise UserError(
+                f"With {manifest}, the corpus passes the limit of {MAX_RECORDINGS:,} listed files "
+                "and segments. Extract it as several stores, and give each to --train."
+            )
+        return entries
+
+    def _found_in(self, manifests: list[str], skipped: list[Entry]) -> dict[str, list[Entry]]:
+        """Returns the manifests' entries by their file's real path, and adds to `skipped`."""
         listed: defaultdict[str, dict[object, Entry]] = defaultdict(dict)
         read = missing = 0
         for manifest in map(Path, manifests):
-            try:
-                rows = read_manifest(manifest, self._columns)
-                entries = [self._from_row(row, manifest) for row in rows]
-            except PassingFault:
-                raise
-            except UserError as error:  # nobody named it, so it must not stand in the way
-                self._report(f"Warning: {manifest} is not used. {error}")
-                continue
-            read += 1
+            entries = self._rows_of_found(manifest, MAX_RECORDINGS - read)
+            read += len(entries)
+            is_of_this_audio = any(entry.size >= 0 for entry in entries)
             for entry in entries:
-                if entry.size < 0:
+                if entry.problem:
+                    skipped.append(entry)
+                elif entry.size < 0:
                     missing += 1
+                    if is_of_this_audio:
+                        skipped.append(entry._replace(problem="there is no such file"))
                 else:  # several manifests may list the same segment
                     segment = (
                         entry.offset,
@@ -320,15 +362,22 @@ def _walk(source: Path) -> Iterator[str]:
         yield from (os.path.join(folder, file) for file in sorted(files) if file[0] != ".")
 
 
-def _spellings(listed: str, folder: str, other_roots: list[str]) -> Iterator[str]:
-    """Yields where a listed file may be. Windows has its own slashes, and macOS its own accents."""
-    yield os.path.join(folder, listed)
-    yield os.path.join(folder, "clips", listed)  # Common Voice
+def _spellings(listed: str, folder: str, other_roots: list[str]) -> Iterator[tuple[str, str]]:
+    """Yields where a listed file may be, after the folder that its name would start from.
+
+    Windows has its own slashes, and macOS its own accents.
+    """
+    yield folder, os.path.join(folder, listed)
+    yield folder, os.path.join(folder, "clips", listed)  # Common Voice
     tidy = os.path.expanduser(listed.replace("\\", "/"))
-    for root in (folder, os.path.join(folder, "wavs"), *other_roots):  # wavs/ is LJSpeech's
-        yield from (
-            os.path.join(root, unicodedata.normalize(form, tidy)) for form in ("NFC", "NFD")
-        )
+    places = [(folder, ""), (folder, "wavs"), *((root, "") for root in other_roots)]  # LJSpeech
+    forms = unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)
+    for (root, below), form in itertools.product(places, forms):
+        yield root, os.path.join(root, below, form)
+
+
+def _total_size(paths: list[str]) -> int:
+    return sum(_size_and_time(path)[0] for path in paths)
 
 
 def _size_and_time(path: str) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Finds the recordings in an archive, and pairs each with its transcript and other columns."""
 
+import array
 import contextlib
 import itertools
 import json
@@ -39,6 +40,8 @@ def is_table(name: str) -> bool:
 
 def parts_of(archive: Entry, part_bytes: int) -> list[Part]:
     """Cuts an archive into parts that can be read apart. It returns none if that cannot be done."""
+    if lhotse.shar_cuts(archive.path):  # only a whole read shows that no cut lacks its audio
+        return []
     with contextlib.suppress(Damaged):  # reading it whole will report that
         if suffix_of(archive.path) == ".parquet":
             cuts = parquet.cut_into_parts(archive.path, part_bytes)
@@ -54,16 +57,15 @@ class Members:
 
     Labels normally lie next to their audio, as in WebDataset. Those that lie elsewhere wait in
     memory until their audio comes. If it has already passed, `late_labels` has them at the end,
-    and if `is_watched`, `late_columns` says which columns they have.
+    and `late_columns` says which columns they have.
     """
 
-    def __init__(
-        self, archive: Entry, columns: Columns, part: Part | None = None, is_watched: bool = False
-    ) -> None:
+    def __init__(self, archive: Entry, columns: Columns, part: Part | None = None) -> None:
         self._archive, self._columns, self._part = archive, columns, part
         self._apart: dict[str, Row] = {}  # labels, by the path of their audio without its suffix
-        self._unlabelled: set[str] = set()  # kept only if `is_watched`
-        self._is_watched = is_watched
+        self._listed: list[str] = []  # the keys of `_apart` that a table or a Shar's cuts gave
+        self._passed = array.array("q")  # the hash of that key for each recording so far
+        self.absent: list[str] = []  # what is listed and is not there, once the end is reached
         self._prefix = "" if archive.path == archive.source else f"{archive.name}/"
         self.last_name: str | None = None
         self.warnings: list[str] = []
@@ -78,17 +80,21 @@ class Members:
         cuts = lhotse.shar_cuts(path)
         if cuts:
             self._apart = _shar_labels(Path(cuts))
+            self._listed = list(self._apart)
         with archives.opened(path, self._part) as files:
             for sample in _samples(files):
                 yield from self._of_sample(sample, with_sidecars=not cuts)
+        passed = set(self._passed) if self._listed else set()
+        self.absent = [stem for stem in self._listed if hash(stem) not in passed]
 
     def has_late_labels(self) -> bool:
         return bool(self._apart)
 
     def late_columns(self) -> set[str]:
-        """Returns the columns that came too late for a recording that had no labels at its turn."""
-        rows = (row for stem, row in self._apart.items() if stem in self._unlabelled)
-        names = {name for row in rows for name in row} - {"duration"}
+        """Returns the columns that came after their recording."""
+        passed = set(self._passed)
+        rows = (row for stem, row in self._apart.items() if hash(stem) in passed)
+        names = {name for row in rows for name in row if row[name] != ""} - {"duration"}
         return names | ({"text"} if names.intersection(self._columns.names["text"]) else set())
 
     def late_labels(self, member_path: str) -> tuple[str, Row]:
@@ -108,7 +114,10 @@ class Members:
         for file in sample:
             if is_table(posixpath.basename(file.name)):
                 self._add_table(file)
-            elif suffix_of(file.name) not in _NOT_AUDIO and not is_archive(file.name):
+            elif is_archive(file.name):
+                problem = "an archive within an archive is not read; unpack the outer one"
+                yield self._member(file.name, {_PROBLEM: problem}, file.read)
+            elif suffix_of(file.name) not in _NOT_AUDIO:
                 audio.append(file)
             elif with_sidecars and suffix_of(file.name) in _SIDECARS:
                 sidecars.append(file)
@@ -124,8 +133,7 @@ class Members:
                 self._apart.setdefault(_home(stem), {}).update(_sidecar(file, "text"))
         for file in audio:
             row = shared | self._waiting(file.name)
-            if self._is_watched and not row:
-                self._unlabelled.add(_home(posixpath.splitext(file.name)[0]))
+            self._passed.append(hash(_home(posixpath.splitext(file.name)[0])))
             member = self._member(file.name, row, file.read)
             entry = member.entry._replace(claimed=suffix_of(file.name) in AUDIO)
             if suffix_of(file.name) == ".nodata":
@@ -133,11 +141,17 @@ class Members:
             yield Member(entry, file.read)
 
     def _add_table(self, file: File) -> None:
-        folder = posixpath.dirname(file.name)
+        folder, starts = posixpath.dirname(file.name), dict[str, set[float | None]]()
         try:
             for row in read_manifest(Path(file.name), self._columns, file.read()):
                 stem = posixpath.splitext(posixpath.normpath(posixpath.join(folder, row.path)))[0]
                 self._apart[_home(stem)] = {**row.metadata, self._text_column(): row.text}
+                starts.setdefault(stem, set()).add(row.offset)
+                if len(starts[stem]) > 1:
+                    problem = f"{file.name} cuts it into segments; unpack the archive for that"
+                    self._apart[_home(stem)] = {_PROBLEM: problem}
+                if suffix_of(row.path) in AUDIO and len(starts[stem]) == 1:
+                    self._listed.append(_home(stem))
         except (UserError, Damaged) as error:
             self.warnings.append(f"{file.name} gives no transcripts: {error}")
 

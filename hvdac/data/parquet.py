@@ -1,5 +1,7 @@
 """Reads the rows of a Parquet file with embedded audio, as Hugging Face's datasets writes them."""
 
+import datetime
+import decimal
 import functools
 import itertools
 import json
@@ -56,7 +58,7 @@ def rows(path: str, columns: Columns, part: Part | None) -> Iterator[Row]:
         import pyarrow
 
         audio = _audio_column(table.schema_arrow, columns)
-        labels = [field.name for field in table.schema_arrow if _is_label(field.type)]
+        labels = [field.name for field in table.schema_arrow if _is_kept(field.type)]
         classes = _class_names(table.schema_arrow)
         start, stop = part or (0, table.metadata.num_rows)
         sizes = (table.metadata.row_group(n).num_rows for n in range(table.num_row_groups))
@@ -93,7 +95,10 @@ def _split(row: dict[str, Any], audio: str, classes: dict[str, list[str]], numbe
     for column, names in classes.items():
         if row.get(column) in range(len(names)):
             row[column] = names[row[column]]
-    labels = {column_name(column): value for column, value in row.items()}
+    labels = {
+        column_name(name): str(cell) if isinstance(cell, datetime.date | decimal.Decimal) else cell
+        for name, cell in row.items()
+    }
     read: Callable[[], bytes] = functools.partial(bytes, data)
     if data is None:
         read = functools.partial(_refuse, "the row has no embedded audio")
@@ -126,6 +131,13 @@ def _holds_bytes(kind: Any) -> bool:
     if types.is_struct(kind):
         return any(field.name == "bytes" and _holds_bytes(field.type) for field in kind)
     return bool(types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind))
+
+
+def _is_kept(kind: Any) -> bool:
+    """A date or a decimal is kept too, as text."""
+    from pyarrow import types
+
+    return bool(_is_label(kind) or types.is_date(kind) or types.is_decimal(kind))
 
 
 def _is_label(kind: Any) -> bool:

@@ -16,7 +16,6 @@ from hvdac.data.columns import Columns
 from hvdac.data.corpus import list_corpus
 from hvdac.data.entries import Entry, file_stamps
 from hvdac.data.folder import HEADER, read_header
-from hvdac.data.index import spans_of
 from hvdac.data.members import Members, parts_of
 from hvdac.data.recipe import Recipe
 from hvdac.data.selection import Selection, selection_of, split_point
@@ -101,21 +100,31 @@ def plan_store(
 
 
 def plan_append(
-    base: Store, recipe: Recipe, selection: Selection, entries: Sequence[Entry]
+    base: Store,
+    recipe: Recipe,
+    selection: Selection,
+    entries: Sequence[Entry],
+    listed: Sequence[Entry],
 ) -> StoreBuild:
+    """`entries` are for this store, and `listed` are those of both sides of a validation split."""
     base.require_audio()
     stored, room = Stored(base), _room(recipe, selection)
     request = _request(recipe, selection, entries)
     if not stored.has_only(entries):  # then a plain extraction of these would give another store
         request["sources"] += " and earlier ones"
-    if room:
-        for group, _, _, samples in spans_of(base):
-            if (name := list(base.groups)[group]) in room:
-                room[name] -= samples
     new = stored.new_or_changed(entries)
+    outdated = stored.outdated(new, entries, listed)
+    if room:
+        staying = ~stored.are_from(outdated)
+        for number, name in enumerate(base.groups):
+            if name in room:
+                room[name] -= int(base.lengths[staying & (base.group_numbers == number)].sum())
+        # Changed files have the first claim on the room that their old recordings leave.
+        groups, changed = list(room), {entry.key for entry in outdated.values()}
+        new.sort(key=lambda entry: (groups.index(entry.group), entry.key not in changed))
     jobs = _jobs(base.path, recipe, selection, new, room, first_free_shard(base.header))
     known_sources = {entry.source for entry in set(entries).difference(new)}
-    return Appending(stored, request, jobs, room, known_sources)
+    return Appending(stored, request, jobs, room, known_sources, outdated)
 
 
 def plan_as_format_1(recipe: Recipe, root: Path, out: Path) -> list[StoreBuild] | None:

@@ -126,8 +126,7 @@ class _Shard:
             check_strict(self.skipped, self.warnings[-3:])
 
     def _add_archive(self, archive: Entry) -> None:
-        columns, has_conditions = Columns(self._recipe.columns), bool(self._selection.conditions)
-        members = Members(archive, columns, self._job.part, is_watched=has_conditions)
+        members = Members(archive, Columns(self._recipe.columns), self._job.part)
         mark, first_row, samples = self._writer.mark(), self._rows.tell(), self.counts["samples"]
         taken, key, was_usable = 0, archive.key, self.sources[archive.source]
         try:
@@ -152,16 +151,20 @@ class _Shard:
             else:
                 reason = f"what follows {members.last_name} cannot be read: {error}"
                 self.skipped.append((archive.path, f"{reason}; what precedes is kept"))
+        if members.absent and not self._selection.is_valid:  # one store has to report it
+            reason = f"{len(members.absent):,} listed recordings are not in it"
+            self.skipped.append((archive.path, f"{reason}, such as {members.absent[0]}"))
         if members.has_late_labels():
             self._add_late_labels(members, archive, first_row)
         self.warnings += [(archive.path, reason) for reason in members.warnings]
 
     def _add_late_labels(self, members: Members, archive: Entry, first_row: int) -> None:
         """Rewrites the archive's rows with the labels that came after their audio."""
-        if late := {one.column for one in self._selection.conditions} & members.late_columns():
+        deciding = {one.column for one in self._selection.conditions} | {self._selection.split_by}
+        if late := members.late_columns().intersection(deciding):
             raise UserError(
                 f"{archive.path} has the {min(late)} of some recordings after their audio, which "
-                "is too late for --where. Unpack the archive, and give its folder."
+                "is too late for --where or --split-by. Unpack the archive, and give its folder."
             )
         with tempfile.TemporaryFile("w+", dir=self._job.receipt.parent) as labelled:
             self._rows.seek(first_row)

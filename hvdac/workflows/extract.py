@@ -145,13 +145,14 @@ def _plan(
                     "may find more in its sources, such as transcripts and other columns."
                 )
                 return builds
-    sides = plan.split(recipe, out, list_corpus(recipe, root, say), append)
+    listed = list_corpus(recipe, root, say)
+    sides = plan.split(recipe, out, listed, append)
     lock()
     builds = []
     for folder, (selection, entries) in sides.items():
         if append and (folder / HEADER).exists():
             base = held.enter_context(Store(folder))
-            builds.append(plan.plan_append(base, recipe, selection, entries))
+            builds.append(plan.plan_append(base, recipe, selection, entries, listed))
         else:
             builds.append(plan.plan_store(folder, recipe, selection, entries))
     return builds
@@ -167,6 +168,8 @@ def _build(
     # If one of a pair of stores is already finished, so is this check.
     if all(build in unfinished or isinstance(build, Appending) for build in builds):
         plan.check_sources(builds)
+    for build in unfinished:
+        build.check()
     for build in builds:
         if build in unfinished:
             build.finish(strict)
