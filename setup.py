@@ -5,12 +5,16 @@ from setuptools import find_packages, setup
 
 here = Path(__file__).parent
 extras = {
+    "dnsmos": ["speechmos", "onnxruntime"],
     "jax": ["jax"],  # for examples/
+    "mlflow": ["mlflow-skinny"],
     "parquet": ["pyarrow>=17"],
     "pesq": ["pesq"],
     "s3": ["s3fs"],  # which brings fsspec
+    "speaker": ["resemblyzer"],
     "transformers": ["transformers>=5"],
     "visqol": ["visqol-python[accel]>=3.8"],
+    "wandb": ["wandb"],
 }
 
 setup(
@@ -41,6 +45,8 @@ setup(
         "pyyaml",
         "rich",
         "safetensors>=0.8",  # which writes a file without copying its arrays
+        "scipy",
+        "setuptools<81",  # the TensorBoard that audiotools' protobuf allows needs its pkg_resources
         "soundfile>=0.13",
         "soxr",
         "tabulate",

@@ -39,7 +39,7 @@ def on_each_rank(store: Path, run: Path) -> None:
         schedule = Schedule(steps=WARM_UP + 2 * PAIRS, log_every=1, keep=1)
         Trainer(Alternating(config.settings, context), run, schedule, cluster=cluster).run()
     if cluster.rank == 0:
-        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()[1:]]
         overlapped, blocking = (
             {
                 part: statistics.median(line[f"time/{part}"] for line in lines[WARM_UP + i :: 2])

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hvdac.data.store import Store
     from hvdac.engine.schedule import Schedule
     from hvdac.engine.task import Audio, Mean, Task
+    from hvdac.engine.trackers import Tracker
     from hvdac.engine.trainer import Trainer
     from hvdac.models.dac.model import DAC
     from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from hvdac.workflows.export import export
     from hvdac.workflows.extract import extract
     from hvdac.workflows.load import load
+    from hvdac.workflows.score import score
     from hvdac.workflows.tokenize import tokenize
     from hvdac.workflows.train import train
 
@@ -40,6 +42,7 @@ __all__ = [
     "Store",
     "Task",
     "Tokens",
+    "Tracker",
     "TrainedCodec",
     "Trainer",
     "UserError",
@@ -48,6 +51,7 @@ __all__ = [
     "extract",
     "joined",
     "load",
+    "score",
     "tokenize",
     "train",
 ]
@@ -68,6 +72,7 @@ _HOMES = {
     "Store": "data.store",
     "Task": "engine.task",
     "Tokens": "tasks.codec.trained",
+    "Tracker": "engine.trackers",
     "TrainedCodec": "tasks.codec.trained",
     "Trainer": "engine.trainer",
     "UserError": "util.errors",
@@ -76,6 +81,7 @@ _HOMES = {
     "extract": "workflows.extract",
     "joined": "cluster.launcher",
     "load": "workflows.load",
+    "score": "workflows.score",
     "tokenize": "workflows.tokenize",
     "train": "workflows.train",
 }

@@ -9,6 +9,9 @@ from hvdac.cluster.gpus import has_gpu
 
 # Tests run side by side, where OpenMP's spinning threads would slow each other tenfold.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+# The trackers write to local files only, and report to nobody.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_ALLOW_FILE_STORE="true")
 if not has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # so that the GPU's kernels run on CPU tensors
 

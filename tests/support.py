@@ -221,7 +221,7 @@ def is_gone(process):
 
 def logged(run_folder):
     lines = (Path(run_folder) / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines]
+    return [line for line in map(json.loads, lines) if line["step"]]  # step 0 has no loss
 
 
 def losses(run_folder):

@@ -1,6 +1,7 @@
 """The codec's whole update, in one process."""
 
 import json
+import re
 import time
 
 import numpy as np
@@ -169,7 +170,9 @@ def test_without_a_compiler_it_trains_and_says_that_it_is_slower(store, tmp_path
 def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
     stores = ["--train", store, "--valid", store, "--test", store]
     said = cli(capsys, "train", MICRO, *stores, "--out", "run", "--steps", 5, "--profile").err
-    assert "s of audio/s" in said and "communication" in said and "GiB" in said and "ETA" in said
+    assert re.search(
+        r"step 5/5 .* ETA .* \| mel [\d.]+ \| valid [\d.]+ \| .* s/step \| .* GiB", said
+    )
     assert "aten::convolution" in (tmp_path / "run/trace.json").read_text()
     last = logged("run")[-1]
     weighed = 15 * last["loss/mel"] + 2 * last["loss/features"] + last["loss/adversarial"]

@@ -22,10 +22,11 @@ from support import (
 
 from hvdac import Store
 from hvdac.data.buckets import Buckets
+from hvdac.scores.words import count_errors
 from hvdac.tasks.ctc.config import Model
 from hvdac.tasks.ctc.inputs import Features, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser
-from hvdac.tasks.ctc.text import count_errors, decode, frames_needed
+from hvdac.tasks.ctc.text import decode, frames_needed
 
 SMALL = sets(model__width=32, model__layers=2, batch_size=8, optimizer__warmup=10, device="cpu")
 

@@ -119,13 +119,17 @@ def test_a_store_by_group_and_codebooks_alone_and_on_ranks(weights, capsys):
     assert [json.loads(line) for line in said.splitlines() if line.startswith("{")] == [found]
 
 
-def test_mistakes_are_named(weights, store, corpus, capsys):
-    slow = make_store("slow", corpus / "low", sample_rate=8000)
+def test_mistakes_are_named(weights, store, capsys):
+    Path("slow").mkdir()
     for arguments, message in [
-        ((weights, slow), "--sample-rate 16000"),
         ((weights, store, "--codebooks", 4), "has 3 codebooks"),
         ((weights, store, "--csv", "slow"), "is a folder"),
         ((weights, store, "--checkpoint", "best"), "is not a run's folder"),
+        (("opus:1", store), "5 to 256 kbit/s"),
+        (("opus:6", "opus:6", store), "only once"),
+        (("opus:6", store, "--save"), "no model is one"),
+        (("opus:6", store, "--plot", "a.txt"), "is no picture"),
+        (("decoded:slow", store), "0 files for the recording 0.wav"),
         ((store, store), "holds no checkpoint"),
     ]:
         assert message in cli(capsys, "evaluate", *arguments, status=2).err

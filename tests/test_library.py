@@ -17,7 +17,7 @@ import hvdac
 from hvdac import UserError
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference
-from hvdac.workflows.decode import _file_names
+from hvdac.tasks.codec.systems import file_names
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +189,7 @@ def test_the_decode_command_writes_each_recording_and_refuses_another_encoder(
 
 def test_any_id_becomes_a_file_of_its_own_within_the_folder():
     ids = ["a.flac", "a.mp3", "../../b", "/etc/c.wav", "d.wav@1.500", "..", "e" * 300, "f/.g"]
-    assert list(map(str, _file_names(ids))) == [
+    assert list(map(str, file_names(ids))) == [
         *("a.wav", "a-1.wav", "b.wav", "etc/c.wav", "d.wav@1.500.wav", "unnamed.wav"),
         *("e" * 200 + ".wav", "f/g.wav"),
     ]

@@ -15,7 +15,8 @@ RELEASES = sorted(interface.HERE.glob("*.json"))
 def broken(released, today, path=()):
     """The paths at which `released` is not a subset of `today`."""
     if not (isinstance(released, dict) and isinstance(today, dict)):
-        return [] if released == today else [path]
+        takes_more = str(path[-1]).startswith("argument") and today == -1
+        return [] if released == today or takes_more else [path]
     found = []
     for key, value in released.items():
         if key in today:

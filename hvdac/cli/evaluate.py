@@ -7,20 +7,33 @@ import click
 
 from hvdac.cli.options import COUNT, PATH, as_json, checkpoint, device, trust
 from hvdac.cluster.launcher import joined
+from hvdac.report import tables
 from hvdac.util.console import table
 
-_SCORES = "mel_distance", "stft_distance", "si_sdr", "stoi", "pesq", "visqol"
+_SCORES = (
+    "mel_distance",
+    "stft_distance",
+    "si_sdr",
+    "stoi",
+    "pesq",
+    "visqol",
+    "visqol_speech",
+    "speaker_similarity",
+    "dnsmos",
+    "wer",
+    "cer",
+)
 
 
 @click.command()
-@click.argument("model")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.argument("store", type=PATH)
 @click.option(
     "--metric",
     "metrics",
     type=click.Choice(_SCORES),
     multiple=True,
-    help="A score to compute. May be repeated.  [default: all that are installed]",
+    help="A score to compute. May be repeated.  [default: the first six, if they are installed]",
 )
 @click.option(
     "--codebooks",
@@ -28,47 +41,54 @@ _SCORES = "mel_distance", "stft_distance", "si_sdr", "stoi", "pesq", "visqol"
     multiple=True,
     help="A number of codebooks to decode from. May be repeated.  [default: 1, 2, 4, ... and all]",
 )
+@click.option(
+    "--recogniser",
+    default="openai/whisper-small",
+    show_default=True,
+    help="The Whisper or CTC model that listens for wer and cer: a hub name or a folder.",
+)
+@click.option(
+    "--protocol",
+    type=click.Choice(["whole", "paper"]),
+    default="whole",
+    show_default=True,
+    help="Score whole recordings, or as the DAC paper did: 10 s of each, with matched loudness.",
+)
 @click.option("--limit", type=COUNT, help="Score only so many recordings, evenly spread.")
 @click.option("--csv", type=PATH, help="Write each recording's scores to this file.")
+@click.option("--plot", type=PATH, help="Plot the scores against the bitrate, as PNG, SVG or PDF.")
+@click.option("--save", is_flag=True, help="Keep the result in each run's folder, for its report.")
 @checkpoint
 @device
 @trust
 @as_json
-def evaluate(as_json: bool, **arguments: Any) -> None:
-    """Score MODEL on the recordings of STORE.
+def evaluate(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Score each MODEL on the recordings of STORE.
 
-    MODEL is a run, or anything else that `train --init` takes. A run of the `ctc` task gets its
-    error rates. Under horovodrun or mpirun, the recordings are spread over the ranks.
+    A MODEL is a run or anything else that `train --init` takes, a codec of transformers such as
+    kyutai/mimi, opus:KBPS, or decoded:FOLDER for the files that another system has made. A run of
+    the `ctc` task gets its error rates. Under a launcher, the recordings are spread over the ranks.
     """
     with joined(horovod=False) as cluster:
         from hvdac.workflows.evaluate import evaluate as score
 
-        summary = score(**arguments)
-        describe = _describe_codec if "codebooks" in summary else _describe_recogniser
+        result = score(list(models) if len(models) > 1 else models[0], **arguments)
         if cluster.rank == 0:
-            click.echo(json.dumps(summary) if as_json else describe(summary))
+            click.echo(json.dumps(result) if as_json else _describe(result, models))
+
+
+def _describe(result: dict[str, Any], models: tuple[str, ...]) -> str:
+    if len(models) == 1:
+        if "codebooks" not in result:
+            return _describe_recogniser(result)
+        result = {"models": {models[0]: result}, "differences": {}}
+    found = tables.score_rows(result, by_group=len(models) == 1), tables.difference_rows(result)
+    return "\n\n".join([*(table(rows) for rows in found if rows), "\n".join(tables.notes(result))])
 
 
 def _by_group(summary: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     groups = list(summary["groups"].items())
     return [("all", summary), *groups] if len(groups) != 1 else groups
-
-
-def _describe_codec(summary: dict[str, Any]) -> str:
-    names = list(summary["unscored"])
-    rows = [
-        [
-            *(group, kept, f"{one['bitrate'] / 1000:.2f}", str(one["recordings"])),
-            *("-" if one[name] is None else f"{one[name]:.3f}" for name in names),
-            f"{one['bitrate_efficiency']:.1%}",
-        ]
-        for kept, scores in summary["codebooks"].items()
-        for group, one in _by_group(scores)
-    ]
-    lines = [table([["group", "codebooks", "kbit/s", "recordings", *names, "efficiency"], *rows])]
-    if missed := [f"{name} {count}" for name, count in summary["unscored"].items() if count]:
-        lines.append(f"Too short or silent to score, and not in the means: {', '.join(missed)}.")
-    return "\n".join(lines)
 
 
 def _describe_recogniser(summary: dict[str, Any]) -> str:

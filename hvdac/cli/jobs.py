@@ -85,6 +85,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     """
     from hvdac.cluster import slurm
     from hvdac.config.loading import load_config
+    from hvdac.engine.services import named_tracker
     from hvdac.workflows.submit import job_script
     from hvdac.workflows.train import Request
 
@@ -94,6 +95,8 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
         flags = dict(parsed.params)
     request = Request.of(*(flags.pop(name) for name in Request._fields))
     del flags["profile"]
+    for name in flags.pop("trackers"):
+        named_tracker(name)  # which refuses one that is not installed
     config = load_config(flags.pop("config"), flags.pop("overrides"), **train.given(flags))
     run = Path(os.path.abspath(request.out))
     job = slurm.Job(resources.pop("name") or run.name, **resources)

@@ -21,6 +21,7 @@ _COMMANDS = (
     runs.stop,
     runs.logs,
     runs.report,
+    runs.compare,
     evaluate.evaluate,
     models.export,
     models.reconstruct,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hvdac.cli.options import PATH, as_json
-from hvdac.util.console import clock, say
+from hvdac.util.console import clock, say, table
 
 
 @click.command()
@@ -48,6 +48,24 @@ def report(run: Path, out: Path | None) -> None:
     from hvdac.workflows import runs
 
     say(f"Wrote {runs.report(run, out)}.")
+
+
+@click.command()
+@click.argument("folders", metavar="RUN...", nargs=-1, required=True, type=PATH)
+@click.option("--out", type=PATH, help="Also write one HTML page, with curves and sounds.")
+@as_json
+def compare(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
+    """Set runs side by side: their best scores, and the settings in which they differ."""
+    from hvdac.report import comparison
+    from hvdac.workflows import runs
+
+    summary = runs.compare(folders, out)
+    tables = comparison.score_rows(summary), comparison.setting_rows(summary)
+    click.echo(json.dumps(summary) if as_json else "\n\n".join(table(t) for t in tables if t))
+    if caveat := comparison.caveat(summary):
+        say(caveat)
+    if out:
+        say(f"Wrote {out}.")
 
 
 @click.command()

@@ -51,7 +51,9 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 )
 @click.option("--valid", type=PATH, help="The store on which checkpoints are ranked.")
 @click.option(
-    "--test", type=PATH, help="At the end, score the best checkpoint on this store, and export it."
+    "--test",
+    type=PATH,
+    help="At the end, validate the best checkpoint on this store, and export it.",
 )
 @click.option("--out", required=True, type=PATH, help="The run's folder.")
 @click.option(
@@ -82,6 +84,13 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 )
 @click.option("--max-time", type=Duration(), help="Save and stop after this long, as in 12h.")
 @click.option("--profile", is_flag=True, help="Write a torch trace of a few steps into the run.")
+@click.option(
+    "--tracker",
+    "trackers",
+    type=click.Choice(["wandb", "mlflow"]),
+    multiple=True,
+    help="Also send the metrics to Weights & Biases or to MLflow. May be repeated.",
+)
 @_config_options
 def train(config: str, **flags: Any) -> int:
     """Train CONFIG, which is a preset or a YAML file.

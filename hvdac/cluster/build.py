@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdac.util.errors import UserError
+from hvdac.util.files import cache_folder
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -105,10 +106,6 @@ def has_nccl() -> bool:
         return variant.startswith("nccl")
     code = "import horovod.torch as hvd; assert hvd.nccl_built()"
     return not subprocess.run([sys.executable, "-c", code], capture_output=True).returncode
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdac"
 
 
 def build_wheel(variant: Variant, report: Report, source: Path | None = None) -> Path:

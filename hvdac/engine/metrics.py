@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.engine.task import Audio, Mean, Metrics
 
 COMMUNICATION = "time/communication"
+_LINE_START = re.compile(rb'\{"step": (\d+)')
+_TAIL_BYTES = 1 << 20
 
 
 def gather(cluster: Cluster, metrics: Metrics) -> tuple[dict[str, float], dict[str, Audio | str]]:
@@ -76,16 +78,14 @@ def peak_gib() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
-def summary(numbers: Mapping[str, float]) -> str:
-    """Returns the loss, speed and memory, as a log line shows them."""
-    parts = [f"loss {numbers['loss']:.4g}"] if "loss" in numbers else []
-    split = ", ".join(
-        f"{name} {numbers[f'time/{name}']:.3f}" for name in ("data", "compute", "communication")
-    )
-    parts.append(f"{numbers['time/step']:.3f} s/step ({split})")
-    if "audio_per_second" in numbers:
-        parts.append(f"{numbers['audio_per_second']:.3g} s of audio/s")
-    parts.append(f"peak {numbers.get('memory/gpu_gib', numbers['memory/host_gib']):.1f} GiB")
+def summary(numbers: Mapping[str, float], score: float | None) -> str:
+    """Returns the loss, the last validation score, the speed and the memory, for a log line."""
+    name, key = ("mel", "loss/mel") if "loss/mel" in numbers else ("loss", "loss")
+    parts = [f"{name} {numbers[key]:.4g}"] if key in numbers else []
+    if score is not None:
+        parts.append(f"valid {score:.4g}")
+    parts.append(f"{numbers['time/step']:.3g} s/step")
+    parts.append(f"{numbers.get('memory/gpu_gib', numbers['memory/host_gib']):.1f} GiB")
     return " | ".join(parts)
 
 
@@ -99,22 +99,46 @@ def append_line(path: Path, step: int, numbers: Mapping[str, float]) -> None:
 def rewind(path: Path, step: int) -> None:
     """Drops the lines after `step`, and a torn last one."""
     if path.exists():
-        kept = 0
-        for end, line in _lines(path):
-            if line["step"] <= step:
-                kept = end
+        with path.open("rb") as file:
+            kept = max((end for end, own, _ in _lines(file) if own <= step), default=0)
         os.truncate(path, kept)
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    return (line for _, line in (_lines(path) if path.exists() else ()))
-
-
-def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each whole line, with the offset of its end."""
-    end = 0
+def read_lines(path: Path, about: int) -> Iterator[dict[str, Any]]:
+    """Yields `about` so many lines, evenly spread, and besides those every validation's."""
+    if not path.exists():
+        return
+    spacing, last_end = path.stat().st_size // about, -math.inf
     with path.open("rb") as file:
-        for line in file:
-            end += len(line)
-            if line.startswith(b'{"step"') and line.endswith(b"}\n") and b"\0" not in line:
-                yield end, json.loads(line)
+        for end, _, line in _lines(file):
+            if end - last_end >= spacing or b'"valid/' in line:
+                last_end = end
+                yield json.loads(line)
+
+
+def last_line(path: Path) -> dict[str, Any] | None:
+    """Returns the last whole line, and reads only the end of the file."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        lines = [line for _, _, line in _lines(file)]
+    return dict(json.loads(lines[-1])) if lines else None
+
+
+def shows_training(path: Path) -> bool:
+    """Tells whether the file holds more than the line of step 0, which precedes the first save."""
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return any(not re.match(rb'\{"step": 0[,}]', line) for line in file)
+
+
+def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
+    """Yields the offset of each whole line's end, its step, and the line."""
+    end = file.tell()
+    for line in file:
+        end += len(line)
+        found = _LINE_START.match(line)
+        if found and line.endswith(b"}\n") and b"\0" not in line:
+            yield end, int(found[1]), line

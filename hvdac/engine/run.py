@@ -5,8 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,12 +17,14 @@ from hvdac.engine import metrics
 from hvdac.engine.checkpoints import Checkpoint, Checkpoints
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Audio, State
+from hvdac.engine.trackers import Guarded, Tracker
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
 from hvdac.util.files import is_locked, locked, remove_partials, write_json, writing
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
-EVENTS = "tensorboard"
+EVALUATION = "evaluation.json"
+_COLUMNS = 100  # of a log line, which drops the memory if it would be longer
 
 
 class RunWriter:
@@ -35,6 +36,7 @@ class RunWriter:
         self._held = ExitStack()
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._trackers: list[Guarded] = []
 
     def open(self, definition: Mapping[str, Any]) -> Checkpoint | None:
         """Locks the folder, and returns the checkpoint to resume from, if there is one."""
@@ -44,7 +46,7 @@ class RunWriter:
         checkpoint = self.checkpoints.newest_good()
         if checkpoint:
             self._check_same_run(checkpoint.definition, json.loads(json.dumps(definition)))
-        elif (self._folder / METRICS).exists() and (self._folder / METRICS).stat().st_size:
+        elif metrics.shows_training(self._folder / METRICS):
             raise UserError(
                 f"{self._folder} holds a {METRICS}, but its checkpoints are gone. Restore "
                 f"{self.checkpoints.folder}, or choose a new --out to start over."
@@ -53,20 +55,30 @@ class RunWriter:
 
     def begin(self, step: int, steps: int, resumed: bool, state: State) -> None:
         """Checks the disk space, and cuts the logs back to `step`."""
-        from hvdac.engine.tensorboard import Events  # slow to import, and `status` needs none
-
         with writing(self._folder):
             remove_partials(self._folder)
             self.checkpoints.remove_leftovers()
             if step < steps:
                 self._check_space(state)
-            metrics.rewind(self._folder / METRICS, step)
-            self._events = Events(self._folder / EVENTS, step + 1 if resumed else step)
+            metrics.rewind(self._folder / METRICS, step if resumed else -1)
         self.bar = self._held.enter_context(Progress("step", steps, step, quiet_seconds=60))
         self.report("running")
 
+    def track(self, trackers: Sequence[Tracker], step: int, definition: Mapping[str, Any]) -> None:
+        """Starts TensorBoard and the other trackers, which are sent the steps from `step` on."""
+        from hvdac.engine.tensorboard import TensorBoard  # slow to import, and `status` needs none
+
+        # TensorBoard has no thread, since a checkpoint must follow the clips that the report shows.
+        self._tensorboard = TensorBoard()
+        self._trackers = [Guarded(self._tensorboard, say, in_thread=False)]
+        self._trackers += [Guarded(tracker, say, in_thread=True) for tracker in trackers]
+        for tracker in self._trackers:
+            tracker.call("begin", self._folder, step, definition)
+
     def close(self) -> None:
         self._writer.shutdown()
+        for tracker in self._trackers:
+            tracker.close()
         self._held.close()
 
     def note(self, text: str) -> None:
@@ -76,16 +88,22 @@ class RunWriter:
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def log(
-        self, step: int, numbers: Mapping[str, float], samples: Mapping[str, Audio | str]
+        self,
+        step: int,
+        numbers: Mapping[str, float],
+        samples: Mapping[str, Audio | str],
+        last_score: float | None,
     ) -> None:
         with writing(self._folder):
-            self._events.write(step, numbers, samples)
-            if step:
-                metrics.append_line(self._folder / METRICS, step, numbers)
-                self.note(f"{self.bar.line()} | {metrics.summary(numbers)}")
-                for name, text in sorted(samples.items()):
-                    if isinstance(text, str):
-                        self.note(f"  {name}: {text}")
+            metrics.append_line(self._folder / METRICS, step, numbers)
+        for tracker in self._trackers:
+            tracker.call("log", step, numbers, samples)
+        if step:
+            line = f"{self.bar.line()} | {metrics.summary(numbers, last_score)}"
+            self.note(line if len(line) <= _COLUMNS else line.rpartition(" | ")[0])
+            for name, text in sorted(samples.items()):
+                if isinstance(text, str):
+                    self.note(f"  {name}: {text}")
 
     def report(self, state: str) -> None:
         """Writes the progress that `hvdac status` shows."""
@@ -111,7 +129,7 @@ class RunWriter:
 
     def _write(self, checkpoint: Checkpoint, best: float | None) -> None:
         # A checkpoint must not outlive, in a power cut, the log lines that lead up to it.
-        for log in (self._folder / METRICS, self._events.path):
+        for log in filter(None, (self._folder / METRICS, self._tensorboard.path)):
             with writing(log), log.open("ab") as file:
                 os.fsync(file.fileno())
         for name, value in checkpoint.state.items():
@@ -182,7 +200,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         "checkpoints": [
             {"step": one.step, "path": str(one.path), "milestone": one.milestone} for one in saved
         ],
-        "metrics": next(iter(deque(metrics.read_lines(folder / METRICS), 1)), None),
+        "metrics": metrics.last_line(folder / METRICS),
     }
 
 

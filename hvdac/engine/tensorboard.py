@@ -12,6 +12,7 @@ import textwrap
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import soundfile
 from google.protobuf.message import DecodeError
@@ -22,22 +23,28 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvdac.engine.task import Audio
 
+EVENTS = "tensorboard"
 _FILES = "events.out.tfevents.*.hvdac"
 
 
-class Events:
-    """The event file of one launch of a run."""
+class TensorBoard:
+    """The tracker that every run has. It writes one event file for each launch."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        for earlier in sorted(folder.glob(_FILES), reverse=True):
-            if _cut(earlier, first_step):
+    path: Path | None = None
+
+    def begin(self, folder: Path, step: int, definition: Mapping[str, Any]) -> None:
+        (folder / EVENTS).mkdir(exist_ok=True)
+        for earlier in sorted((folder / EVENTS).glob(_FILES), reverse=True):
+            if _cut(earlier, step):
                 break
-        self.path = folder / f"events.out.tfevents.{time.time():.6f}.hvdac"
+        self.path = folder / EVENTS / f"events.out.tfevents.{time.time():.6f}.hvdac"
         self._last_wavs: dict[str, bytes] = {}
         self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def write(
+    def close(self) -> None:
+        """Nothing is held open."""
+
+    def log(
         self, step: int, numbers: Mapping[str, float], samples: Mapping[str, Audio | str]
     ) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in numbers.items()]
@@ -60,15 +67,20 @@ class Events:
         self._append(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
     def _append(self, event: Event) -> None:
+        assert self.path
         with self.path.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())
 
 
-def read_events(folder: Path) -> Iterator[tuple[int, dict[str, float], dict[str, bytes]]]:
-    """Yields each logged step, with its numbers and its WAV files."""
+def read_sounds(folder: Path) -> Iterator[tuple[int, dict[str, float], dict[str, bytes]]]:
+    """Yields step 0 and each step that has sounds, with its numbers and its WAV files."""
     for path in sorted(folder.glob(_FILES)):
         for _, event in _records(path):
             values = event.summary.value
+            if event.step and (
+                not values or values[-1].HasField("simple_value")
+            ):  # samples are last
+                continue
             numbers = {v.tag: v.simple_value for v in values if v.HasField("simple_value")}
             sounds = {v.tag: v.audio.encoded_audio_string for v in values if v.HasField("audio")}
             yield event.step, numbers, sounds

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Mean, Metrics, Task
+from hvdac.engine.trackers import Tracker
 from hvdac.util import signals
 from hvdac.util.errors import UserError
 
@@ -35,6 +36,7 @@ class _History:
     score: str  # the name of the metric that ranks checkpoints
     learns_from: int  # the step before which that metric cannot move
     best_score: float | None = None
+    last_score: float | None = None
     stale: int = 0  # scheduled validations since the best
     skips: int = 0  # updates skipped in a row
 
@@ -44,6 +46,7 @@ class Trainer:
 
     `definition` holds JSON values that identify the run, such as its settings: a resume with other
     values is refused. `clock` returns the seconds that `save_minutes` and `max_time` count.
+    `trackers` are sent the metrics, as TensorBoard always is.
     """
 
     def __init__(
@@ -55,10 +58,12 @@ class Trainer:
         cluster: Cluster | None = None,
         definition: Mapping[str, Any] | None = None,
         clock: Callable[[], float] | None = None,
+        trackers: Sequence[Tracker] = (),
     ) -> None:
         began = time.monotonic()
         self._task, self._folder, self._schedule = task, Path(folder), schedule
         self._cluster = cluster or OneProcess()
+        self._trackers = trackers
         self._definition = dict(definition or {})
         self._clock = clock or (lambda: time.monotonic() - began)
         self._steps = schedule.length(task.steps_per_epoch)
@@ -119,6 +124,8 @@ class Trainer:
         self._saved_at = self._clock()
         if writer:
             writer.begin(checkpoint.step, self._steps, resumed, checkpoint.state)
+            first_new_step = checkpoint.step + 1 if resumed else 0
+            writer.track(self._trackers, first_new_step, self._definition)
             verb = f"Resuming from step {checkpoint.step}" if resumed else "Starting"
             ranks = "1 rank" if cluster.size == 1 else f"{cluster.size} ranks"
             writer.note(f"{verb} on {ranks}.")
@@ -204,10 +211,11 @@ class Trainer:
             history.best_score, history.stale = score, 0
         elif score is not None and is_scheduled and step > history.learns_from:
             history.stale += 1
+        if score is not None and math.isfinite(score):
+            history.last_score = score
         if writer := self._writer:
-            writer.log(
-                step, numbers | {f"valid/{k}": v for k, v in scores.items()}, shown | samples
-            )
+            numbers |= {f"valid/{name}": value for name, value in scores.items()}
+            writer.log(step, numbers, shown | samples, history.last_score)
             if score is not None:
                 mark = " (best)" if is_best else ""
                 writer.note(f"Step {step}: {self._task.score} {score:.4f}{mark}")

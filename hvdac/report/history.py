@@ -1,15 +1,22 @@
 """What a run has logged, and whether it is still improving."""
 
+import json
+import math
+from array import array
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.metrics import read_lines
-from hvdac.engine.run import EVENTS, METRICS
-from hvdac.engine.tensorboard import read_events
+from hvdac.engine.run import EVALUATION, METRICS, read_status
+from hvdac.engine.tensorboard import EVENTS, read_sounds
+from hvdac.report import tables
+from hvdac.util.errors import UserError
 
+_LINES = 20_000  # of a long log, about so many are read, besides its validations
 _RECENT = 0.25  # of the run's steps
 _GAIN, _LOSS = 0.01, 0.05  # changes of the score that are taken for more than noise
 
@@ -35,35 +42,119 @@ class History(NamedTuple):
     def under(self, prefix: str) -> dict[str, Curve]:
         return {k.removeprefix(prefix): c for k, c in self.curves.items() if k.startswith(prefix)}
 
+    def seconds_at(self, steps: Any) -> np.ndarray:
+        """Returns the time that the training steps had taken by then, over all launches."""
+        if not (pace := self.curves.get("time/step")):
+            return np.zeros(np.shape(steps))
+        seconds = np.cumsum(np.diff(pace.steps, prepend=0) * pace.values)
+        return np.asarray(np.interp(steps, [0, *pace.steps], [0, *seconds]))
 
-def read_history(run: Path, best_step: int) -> History:
-    """Reads a run's logs, with the clips of step 0 and of `best_step`."""
-    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+
+class CodecFacts(NamedTuple):
+    """What a checkpoint says of its codec."""
+
+    sample_rate: int
+    hop_length: int
+    codebook_sizes: list[int]
+
+    def frame_rate(self) -> float:
+        return self.sample_rate / self.hop_length
+
+    def bitrate(self, codebooks: int | None = None) -> float:
+        return self.frame_rate() * sum(map(math.log2, self.codebook_sizes[:codebooks]))
+
+
+class Run(NamedTuple):
+    """All that a page shows of one run."""
+
+    saved: Checkpoint  # the newest, without its arrays
+    status: dict[str, Any]
+    history: History
+    step: int  # the last that was logged
+    best_step: int | None
+    score_name: str
+    score: Curve | None
+    codec: CodecFacts | None
+    evaluation: dict[str, Any] | None
+
+
+def read_run(folder: Path) -> Run:
+    """Reads a run's folder, which may still be training."""
+    if not (folder.is_dir() and (saved := peek(folder))):
+        raise UserError(f"{folder} holds no checkpoint. Give the --out folder of `hvdac train`.")
+    status, name = read_status(folder), saved.history["score"]
+    best = status["best"]["step"] if status["best"] else None
+    history = _read_history(folder, best or 0)
+    step = max(status["step"], (status["metrics"] or {}).get("step", 0))
+    score, codec = history.curves.get(f"valid/{name}"), _codec_facts(saved.state)
+    return Run(saved, status, history, step, best, name, score, codec, _read_evaluation(folder))
+
+
+def _read_history(run: Path, best_step: int) -> History:
+    steps: dict[str, array[int]] = defaultdict(lambda: array("i"))
+    values: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    start: dict[str, float] = {}
+    first: dict[str, bytes] = {}
     best: dict[str, bytes] = {}
-    lines, first = list(read_lines(run / METRICS)), {}
-    for step, numbers, sounds in read_events(run / EVENTS):
+    for step, numbers, sounds in read_sounds(run / EVENTS):
         if step > best_step:
             break
         best |= sounds  # a sound that has not changed is not written again
-        if step == 0:  # which is no line of metrics.jsonl
-            lines.insert(0, {"step": 0} | numbers)
-            first = sounds
-    for line in lines:
-        for name, value in line.items():
-            if name != "step" and value is not None and np.isfinite(value):
-                points[name].append((line["step"], value))
-    curves = {
-        name: Curve(*map(np.array, zip(*pairs, strict=True))) for name, pairs in points.items()
-    }
+        if step == 0:
+            start, first = numbers, sounds
+
+    def add(step: int, numbers: dict[str, Any]) -> None:
+        for name, value in numbers.items():
+            if name != "step" and value is not None and math.isfinite(value):
+                steps[name].append(step)
+                values[name].append(value)
+
+    for number, line in enumerate(read_lines(run / METRICS, about=_LINES)):
+        if number == 0 and line["step"] > 0:  # release 0.1.0 wrote step 0 only to TensorBoard
+            add(0, start)
+        add(line["step"], line)
+    curves = {name: Curve(np.asarray(steps[name]), np.asarray(values[name])) for name in steps}
     return History(curves, first, best)
 
 
-def verdict(score: Curve | None, first_step: int = 0) -> tuple[str, str, str]:
+def _codec_facts(state: dict[str, Any]) -> CodecFacts | None:
+    if not {"model", "discriminator", "origin"} <= state.keys():
+        return None
+    model = state["model"]
+    if "hop_length" in state:
+        return CodecFacts(model["sample_rate"], state["hop_length"], state["codebook_sizes"])
+    # Release 0.1.0 trained only DAC, and saved only its arguments.
+    sizes = [model["codebook_size"]] * model["n_codebooks"]
+    return CodecFacts(model["sample_rate"], math.prod(model["encoder_rates"]), sizes)
+
+
+def _read_evaluation(run: Path) -> dict[str, Any] | None:
+    """Returns what `evaluate --save` left, with this run's own summary under "own"."""
+    if not (path := run / EVALUATION).exists():
+        return None
+    try:
+        result = dict(json.loads(path.read_bytes()))
+        tables.score_rows(result, by_group=False)
+        return result | {"own": result["models"][result["run"]]}
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Remove it, or run `hvdac evaluate --save`.") from error
+
+
+def verdict(
+    score: Curve | None, first_step: int = 0, finished: bool = False
+) -> tuple[str, str, str]:
     """Judges the progress since `first_step`. Returns good, flat or bad, a headline and why."""
     if score is None:
         return "flat", "No validation", "Give a store to --valid, to see whether the run improves."
     first_step = max(first_step, int(score.steps[0]))  # a run may gain --valid late
-    if (score.steps > first_step).sum() < 2:
+    validations = (score.steps > first_step).sum()
+    if finished and validations == 1 and score.values[-1] < score.values[0]:
+        start, end = score.values[0], score.values[-1]
+        moved = f"The score went from {start:.4g} to {end:.4g}."
+        return "good", f"Improved by {1 - end / start:.0%}" if start > 0 else "Improved", moved
+    if finished and validations < 2:
+        return "bad", "No better than its start", "Train for longer, or at another learning rate."
+    if validations < 2:
         return "flat", "Too early to tell", "That takes two validations after learning has begun."
     steps, values = score
     cut = steps.searchsorted(steps[-1] - _RECENT * (steps[-1] - first_step), "right")

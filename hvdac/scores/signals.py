@@ -1,10 +1,9 @@
 """Scores mono audio `fake` against `real`. A score is NaN where its metric gives none."""
 
 import functools
-import importlib.util
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,6 @@ import soxr
 import torch
 
 from hvdac.scores import spectral
-from hvdac.util.errors import UserError
-
-_EXTRAS = {"pesq": "pesq", "visqol": "'visqol-python[accel]'"}  # module: what pip installs
 
 
 def mel_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
@@ -69,37 +65,35 @@ def pesq(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
 
 def visqol(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
     """Returns ViSQOL in audio mode, at 48 kHz, as in the DAC paper."""
+    return _visqol(fake, real, rate, "audio", 48000)
+
+
+def visqol_speech(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns ViSQOL in speech mode, at 16 kHz."""
+    return _visqol(fake, real, rate, "speech", 16000)
+
+
+def _visqol(fake: np.ndarray, real: np.ndarray, rate: int, mode: str, own_rate: int) -> float:
     if not (real.any() and fake.any()):
         return math.nan
-    signals = (soxr.resample(x.astype(np.float64), rate, 48000) for x in (real, fake))
+    signals = (soxr.resample(x.astype(np.float64), rate, own_rate) for x in (real, fake))
     try:
-        return float(_visqol().measure_from_arrays(*signals, 48000).moslqo)
+        return float(_visqol_meter(mode).measure_from_arrays(*signals, own_rate).moslqo)
     except ValueError:  # too short for one patch
         return math.nan
 
 
 @functools.cache
-def _visqol() -> Any:
+def _visqol_meter(mode: str) -> Any:
     from visqol import VisqolApi
 
     api = VisqolApi()
-    api.create(mode="audio")
+    # The library would choose speech mode's mapping to a score by what else is installed.
+    api.create(mode=mode, use_lattice_model=False)
     return api
 
 
 SCORES: dict[str, Callable[[np.ndarray, np.ndarray, int], float]] = {
-    score.__name__: score for score in (mel_distance, stft_distance, si_sdr, stoi, pesq, visqol)
+    score.__name__: score
+    for score in (mel_distance, stft_distance, si_sdr, stoi, pesq, visqol, visqol_speech)
 }
-
-
-def choose_scores(asked: Sequence[str]) -> tuple[list[str], str | None]:
-    """Returns the scores asked for, or else all that are installed and a notice of the others."""
-    if unknown := [name for name in asked if name not in SCORES]:
-        raise UserError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(SCORES)}.")
-    names = [name for name in SCORES if name in asked or not asked]
-    missing = [name for name in names if name in _EXTRAS and not importlib.util.find_spec(name)]
-    cure = f"`pip install {' '.join(_EXTRAS[name] for name in missing)}`"
-    if asked and missing:
-        raise UserError(f"{missing[0]} is not installed. Run {cure}.")
-    notice = f"For {' and '.join(missing)} too, run {cure}." if missing else None
-    return [name for name in names if name not in missing], notice

@@ -119,6 +119,11 @@ def _try_lock(descriptor: int, kind: int, folder: Path) -> bool:
     return True
 
 
+def cache_folder() -> Path:
+    """Returns the folder for what hvdac can make again, such as Horovod's wheels."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdac"
+
+
 def checksum(path: Path) -> str:
     """Returns the XXH3-128 digest of a file's bytes."""
     with path.open("rb") as file:

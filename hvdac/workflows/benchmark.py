@@ -111,7 +111,7 @@ def _time_hvdac(
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
-    lines = [json.loads(line) for line in text.splitlines()[_WARM_UP:]]
+    lines = [json.loads(line) for line in text.splitlines()[-timed:]]
     figures = {
         f"{part}_seconds": statistics.median(line[f"time/{part}"] for line in lines)
         for part in ("step", "data", "compute", "communication")

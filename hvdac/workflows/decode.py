@@ -1,9 +1,8 @@
 """Writes WAV files with a trained codec: from a token store, or from audio files."""
 
 import io
-import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -13,14 +12,13 @@ from hvdac.data.decode import read_whole
 from hvdac.data.recipe import Group, Recipe
 from hvdac.data.store import Store
 from hvdac.tasks.codec.inference import check_codebooks
+from hvdac.tasks.codec.systems import file_names
 from hvdac.tasks.codec.trained import Tokens, reconstruct_recording
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic
 from hvdac.workflows.common import Device, workflow
 from hvdac.workflows.load import on_device, share_weights
-
-_LONGEST_NAME = 200  # bytes; file systems take 255, and a temporary name needs some of those
 
 
 def decode(
@@ -44,7 +42,7 @@ def decode(
                 "that was tuned from that one with its encoder and quantizer frozen."
             )
         codec = on_device(weights, cluster, device)
-        gains, names = store.column("gain"), _file_names(store.column("id").tolist())
+        gains, names = store.column("gain"), file_names(store.column("id").tolist())
         own = range(cluster.rank, len(store), cluster.size)
         with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
             for done, number in enumerate(own, 1):
@@ -110,20 +108,6 @@ def _targets(sources: Sequence[Path], out: Path, rate: int) -> Mapping[Path, Pat
             )
         targets[target] = source
     return targets
-
-
-def _file_names(ids: Sequence[str]) -> list[Path]:
-    """Turns ids into distinct paths that stay within a folder, whatever text the ids hold."""
-    names: dict[Path, None] = {}
-    for number, text in enumerate(ids):
-        without_extension = re.sub(r"\.[A-Za-z][A-Za-z\d]{1,3}$", "", text)
-        parts = [part.lstrip(".") for part in PurePosixPath(without_extension.lstrip("/")).parts]
-        parts = [part.encode()[:_LONGEST_NAME].decode(errors="ignore") for part in parts if part]
-        name = Path("/".join(parts or ["unnamed"]) + ".wav")
-        while name in names:
-            name = name.with_stem(f"{name.stem}-{number}")
-        names[name] = None
-    return list(names)
 
 
 def _write_wav(path: Path, samples: np.ndarray, rate: int, original: str | Path) -> None:

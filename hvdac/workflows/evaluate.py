@@ -1,108 +1,223 @@
-"""Scores a codec or a speech recogniser on a store."""
+"""Scores codecs, baselines or a run of the speech recogniser on a store."""
 
 import csv as csv_format
+import functools
+import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
-from hvdac.scores.signals import choose_scores
-from hvdac.tasks.codec.config import check_store
-from hvdac.tasks.codec.evaluation import evaluate_codec
+from hvdac.engine.run import EVALUATION
+from hvdac.scores.judges import DEFAULT_RECOGNISER
+from hvdac.scores.scorer import Row, Scorer, choose_metrics
+from hvdac.tasks.codec.evaluation import differences, evaluate_system
 from hvdac.tasks.codec.inference import check_codebooks, usual_codebooks
+from hvdac.tasks.codec.systems import Decoded, Neural, Opus, System
+from hvdac.tasks.codec.trained import TrainedCodec
 from hvdac.tasks.ctc.evaluation import evaluate_recogniser, from_checkpoint, is_recogniser
 from hvdac.tasks.ctc.model import Recogniser
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.files import atomic, writing
+from hvdac.util.files import atomic, write_json, writing
 from hvdac.workflows.common import Device, PathLike, model_name, workflow
-from hvdac.workflows.load import on_device, rank_device, share_weights
+from hvdac.workflows.load import rank_device, share_weights
 
 
 def evaluate(
-    model: PathLike,
+    model: PathLike | Sequence[PathLike],
     store: PathLike,
     *,
     checkpoint: str | int = "latest",
     metrics: Sequence[str] = (),
     codebooks: Sequence[int] = (),
+    recogniser: str = DEFAULT_RECOGNISER,
+    protocol: Literal["whole", "paper"] = "whole",
     limit: int | None = None,
     csv: PathLike | None = None,
+    plot: PathLike | None = None,
+    save: bool = False,
     device: Device = "auto",
     trust: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Scores a model on a store's recordings, and returns what `hvdac evaluate --json` prints.
+    """Scores models on a store's recordings, and returns what `hvdac evaluate --json` prints.
 
     Under a launcher the recordings are spread over the ranks, and every rank gets the result.
 
     Args:
-        model: A codec, or a run of the `ctc` task. It, `checkpoint` and `trust` are as for `load`.
+        model: Anything that `load` takes, "opus:KBPS", "decoded:FOLDER", or a run of the `ctc`
+            task. For a list, the result has each one's under "models", and their paired
+            "differences" from the first. `checkpoint` and `trust` are as for `load`.
         store: The recordings to score.
-        metrics: The scores to compute. By default, all that are installed.
+        metrics: The scores to compute. By default, those that need no pretrained model.
         codebooks: The numbers of codebooks to decode from. By default 1, 2, 4, ... and all.
+        recogniser: The Whisper or CTC model that listens for "wer" and "cer".
+        protocol: "paper" scores an excerpt of 10 s with matched loudness, as Descript did.
         limit: Scores only so many recordings, evenly spread over the store.
         csv: A file to which each recording's scores are written.
+        plot: A PNG, SVG or PDF file to which the scores are plotted against the bitrate.
+        save: Keeps the result in the folder of each run among the models, for its report.
         device: "cpu", "cuda", or "auto" for one GPU for each rank if there are GPUs.
     """
+    is_several = isinstance(model, Sequence) and not isinstance(model, str)
+    names = [model_name(one) for one in (model if isinstance(model, list | tuple) else [model])]
     metrics = [metrics] if isinstance(metrics, str) else metrics
     codebooks = [codebooks] if isinstance(codebooks, int) else codebooks
     with workflow() as cluster, Store(store) as opened:
-        if limit is not None and limit < 1:
-            raise UserError(f"The limit is {limit}. Give at least 1 recording, or no limit.")
-        count = min(limit or len(opened), len(opened))
-        recordings = [i * len(opened) // count for i in range(count)]
-        if csv and cluster.rank == 0:
-            _check_writable(Path(csv))
+        recordings = _evenly_spread(len(opened), limit)
+        if protocol not in ("whole", "paper"):
+            raise UserError(f"There is no protocol {protocol!r}. Give whole or paper.")
+        runs = on_rank_zero(cluster, lambda: _check_request(names, csv, plot, save))
+        chosen_device = rank_device(cluster, device)
 
-        if recogniser := _find_recogniser(cluster, Path(model_name(model)), str(checkpoint)):
-            if metrics or codebooks:
-                raise UserError(f"{model} is a recogniser. Leave --metric and --codebooks out.")
-            recogniser.to(rank_device(cluster, device))
-            summary, rows = evaluate_recogniser(recogniser, opened, recordings, cluster)
-        else:
-            names, notice = on_rank_zero(cluster, lambda: choose_scores(metrics))
-            weights = share_weights(cluster, model, checkpoint, trust)
-            check_store(opened, weights.model["sample_rate"])
-            codec = on_device(weights, cluster, device)
-            kept = sorted(set(codebooks)) or usual_codebooks(codec.module)
-            for number in kept:
-                check_codebooks(codec.module, number)
-            if notice and cluster.rank == 0:
-                say(notice)
-            summary, rows = evaluate_codec(codec, opened, recordings, names, kept, cluster)
-            summary |= {"model": weights.digest(), "step": weights.step}
+        if ctc_model := on_rank_zero(cluster, lambda: _find_recogniser(names, str(checkpoint))):
+            if metrics or codebooks or plot or save or len(names) > 1:
+                raise UserError(f"{names[0]} is a recogniser. Give it alone, with no --metric.")
+            ctc_model.to(chosen_device)
+            result, rows = evaluate_recogniser(ctc_model, opened, recordings, cluster)
+            if csv and cluster.rank == 0:
+                _write_csv(Path(csv), rows)
+            return result
 
-        if csv and cluster.rank == 0:
-            _write_csv(Path(csv), rows)
-        return summary
-
-
-def _find_recogniser(cluster: Cluster, path: Path, checkpoint: str) -> Recogniser | None:
-    def read() -> Recogniser | None:
-        newest = checkpoints.peek(path)
-        if not (newest and is_recogniser(newest.state)):
-            return None
-        file = checkpoints.choose(path, checkpoint)
-        saved = checkpoints.read(file)
-        say(f"Using step {saved.step:,} of {path}.")
-        return from_checkpoint(saved.state, file)
-
-    return on_rank_zero(cluster, read)
-
-
-def _check_writable(path: Path) -> None:
-    """Fails now, and not after hours of scoring."""
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give --csv a file's name.")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        opened.require_audio()
+        wanted, notice = on_rank_zero(cluster, lambda: choose_metrics(metrics))
+        if notice and cluster.rank == 0:
+            say(notice)
+        # Every model is read before any is scored, so that a mistake in the last shows at once.
+        makers = {}
+        for name in names:
+            own_checkpoint = checkpoint if name in runs or not runs else "latest"
+            neural = functools.partial(
+                _neural, cluster, name, own_checkpoint, trust, codebooks, is_several
+            )
+            makers[name] = _baseline(name, opened, recordings) or neural(chosen_device, opened)
+        scorer, summaries, by_model = Scorer(wanted, recogniser, chosen_device), {}, {}
+        for name, make in makers.items():
+            system, facts = make()
+            summary, by_model[name] = evaluate_system(
+                system, opened, recordings, scorer, cluster, protocol == "paper"
+            )
+            summaries[name] = summary | facts
+        first = by_model[names[0]]
+        result = {
+            "store": os.fspath(store),
+            "protocol": protocol,
+            "models": summaries,
+            "differences": {name: differences(by_model[name], first, wanted) for name in names[1:]},
+        }
+        if cluster.rank == 0:
+            _write_outputs(result, by_model, csv, plot, runs if save else [])
+        return result if is_several else summaries[names[0]]
 
 
-def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+Maker = Callable[[], tuple[System, dict[str, Any]]]  # gives a system, and what identifies it
+
+
+def _baseline(name: str, store: Store, recordings: Sequence[int]) -> Maker | None:
+    kind, colon, argument = name.partition(":")
+    if not colon or kind not in ("opus", "decoded") or Path(name).exists():
+        return None
+    system: System
+    if kind == "opus":
+        system = Opus(argument)
+    else:
+        system = Decoded(Path(argument).expanduser(), store, recordings)
+    return lambda: (system, {"model": name, "step": None})
+
+
+def _neural(
+    cluster: Cluster,
+    name: str,
+    checkpoint: str | int,
+    trust: PathLike | None,
+    codebooks: Sequence[int],
+    is_one_of_several: bool,
+    device: torch.device,
+    store: Store,
+) -> Maker:
+    weights = share_weights(cluster, name, checkpoint, trust)
+    module, facts = weights.build(), {"model": weights.digest(), "step": weights.step}
+    most, kept = len(module.codebook_sizes), sorted(set(codebooks)) or usual_codebooks(module)
+    if is_one_of_several:  # each model takes as many of the codebooks asked for as it has
+        kept = sorted({min(count, most) for count in kept}) if module.scalable else [most]
+    for count in kept:
+        check_codebooks(module, count)
+    if module.sample_rate != store.sample_rate and cluster.rank == 0:
+        say(f"{name} takes {module.sample_rate} Hz, so the audio is resampled to that and back.")
+    loudness = weights.loudness
+    return lambda: (Neural(TrainedCodec(module.to(device), loudness), kept), facts)
+
+
+def _evenly_spread(available: int, limit: int | None) -> list[int]:
+    if limit is not None and limit < 1:
+        raise UserError(f"The limit is {limit}. Give at least 1 recording, or no limit.")
+    count = min(limit or available, available)
+    return [i * available // count for i in range(count)]
+
+
+def _check_request(
+    names: Sequence[str], csv: PathLike | None, plot: PathLike | None, save: bool
+) -> list[str]:
+    """Fails now, and not after hours of scoring. Returns the names that are runs' folders."""
+    if not names or len(set(names)) < len(names):
+        raise UserError("Give at least one model, and each only once.")
+    runs = [name for name in names if Path(name).is_dir() and checkpoints.peek(Path(name))]
+    if save and not runs:
+        raise UserError("--save keeps the result in a run's folder, but no model is one.")
+    if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"{plot} is no picture. Give --plot a .png, .svg or .pdf file.")
+    outputs = [Path(one) for one in (csv, plot) if one]
+    for path in outputs + [Path(run, EVALUATION) for run in runs if save]:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give a file's name.")
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+    return runs
+
+
+def _find_recogniser(names: Sequence[str], checkpoint: str) -> Recogniser | None:
+    path = Path(names[0])
+    if not ((newest := checkpoints.peek(path)) and is_recogniser(newest.state)):
+        return None
+    file = checkpoints.choose(path, checkpoint)
+    saved = checkpoints.read(file)
+    say(f"Using step {saved.step:,} of {path}.")
+    return from_checkpoint(saved.state, file)
+
+
+def _write_outputs(
+    result: dict[str, Any],
+    by_model: dict[str, list[Row]],
+    csv: PathLike | None,
+    plot: PathLike | None,
+    runs: Sequence[str],
+) -> None:
+    if csv:
+        is_several = len(by_model) > 1
+        rows = [
+            ({"model": name} if is_several else {}) | row
+            for name, own in by_model.items()
+            for row in own
+        ]
+        _write_csv(Path(csv), rows)
+    if plot:
+        from hvdac.report.evaluation import plot_scores
+
+        with atomic(Path(plot)) as temporary:
+            temporary.write_bytes(plot_scores(result, Path(plot).suffix[1:].lower()))
+        say(f"Wrote {plot}.")
+    for run in runs:
+        write_json(Path(run, EVALUATION), result | {"run": run})
+        say(f"Saved the result in {run}, for `hvdac report`.")
+
+
+def _write_csv(path: Path, rows: list[Row]) -> None:
     def as_text(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
         return f"'{value}" if is_formula else value  # or a spreadsheet would run it

@@ -1,5 +1,6 @@
-"""Looks at a run from outside: its status, its log and its report."""
+"""Looks at a run from outside: its status, its log, its report, and other runs beside it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +40,14 @@ def report(run: Path, out: Path | None) -> Path:
     with atomic(out) as temporary:
         temporary.write_text(page, "utf-8", "replace")
     return out
+
+
+def compare(runs: Sequence[Path], out: Path | None) -> dict[str, Any]:
+    """Returns the runs' scores, curves and differing settings, and writes any page of them."""
+    from hvdac.report import comparison
+
+    read = comparison.read_runs(runs)
+    if out:
+        with atomic(out) as temporary:
+            temporary.write_text(comparison.render(read), "utf-8", "replace")
+    return comparison.summarise(read)

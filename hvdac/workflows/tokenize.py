@@ -9,7 +9,6 @@ import torch
 from hvdac.data.folder import check_destination
 from hvdac.data.store import Store
 from hvdac.data.summary import describe
-from hvdac.tasks.codec.config import check_store
 from hvdac.tasks.codec.inference import device_of
 from hvdac.tasks.codec.tokens import plan_tokens, write_tokens
 from hvdac.torchkit.kernels.pointwise import compile_kernels
@@ -41,7 +40,7 @@ def tokenize(
 
     Args:
         model: The codec. It, `checkpoint` and `trust` are as for `load`.
-        store: A store of audio at the codec's sample rate.
+        store: A store of audio. It is resampled if its rate is not the codec's.
         out: The token store's folder.
         keep_level: Leaves each recording's level alone, instead of setting the codec's loudness.
         overwrite: Replaces a token store that was made from another model or other audio.
@@ -52,7 +51,9 @@ def tokenize(
         if source.path.resolve() == out.resolve():
             raise UserError(f"{out} is the store of the audio. Give another folder to --out.")
         weights = share_weights(cluster, model, checkpoint, trust)
-        check_store(source, weights.model["sample_rate"])
+        source.require_audio()
+        if (rate := weights.model["sample_rate"]) != source.sample_rate and cluster.rank == 0:
+            say(f"{model} takes {rate} Hz, so the audio is resampled to that.")
         codec, builds = on_device(weights, cluster, device), []
         if cluster.rank == 0:
             check_destination(out)

@@ -1,6 +1,9 @@
 """Trains a task: joins a config, stores and a cluster into a run."""
 
 import os
+import shlex
+import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -16,14 +19,16 @@ from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
+from hvdac.engine.services import named_tracker
+from hvdac.engine.trackers import Tracker
 from hvdac.engine.trainer import Outcome, Trainer
 from hvdac.tasks.context import Context, Init
 from hvdac.tasks.hooks import ChecksStores, FineTunes
 from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.files import write_json
-from hvdac.util.settings import dotted
+from hvdac.util.files import atomic, write_json
+from hvdac.util.settings import dotted, to_yaml
 from hvdac.workflows.common import PathLike, model_name, workflow
 
 
@@ -37,6 +42,7 @@ def train(
     init: PathLike | None = None,
     partial_init: bool = False,
     profile: bool = False,
+    trackers: Sequence[str | Tracker] = (),
     overrides: Sequence[str] = (),
     **settings: Any,
 ) -> Outcome:
@@ -51,6 +57,7 @@ def train(
         init: The weights to fine-tune: anything that `load` takes.
         partial_init: Keeps the config's architecture, and loads only the weights that fit it.
         profile: Writes a torch trace of a few steps into `out`.
+        trackers: Where metrics go besides TensorBoard: "wandb", "mlflow", or any `Tracker`.
         overrides: Settings as "KEY=VALUE", as for --set.
         **settings: Any top-level key of the config, such as `steps=100` or `loss={"stft": 1}`.
 
@@ -62,9 +69,11 @@ def train(
         if isinstance(settings.get("freeze"), str):
             settings["freeze"] = [settings["freeze"]]
         loaded = load_config(config, overrides, **settings)
+        trackers = [trackers] if isinstance(trackers, str) else trackers
+        own = [named_tracker(one) if isinstance(one, str) else one for one in trackers]
         share = -(-loaded.stream.batch_size // cluster.size)
         with explaining_out_of_memory(min(loaded.compute.micro_batch or share, share)):
-            return _run(cluster, loaded, request, profile, stores)
+            return _run(cluster, loaded, request, profile, own, stores)
 
 
 class Request(NamedTuple):
@@ -148,7 +157,12 @@ def make_context(
 
 
 def _run(
-    cluster: Cluster, config: Config, request: Request, profile: bool, stores: ExitStack
+    cluster: Cluster,
+    config: Config,
+    request: Request,
+    profile: bool,
+    trackers: Sequence[Tracker],
+    stores: ExitStack,
 ) -> Outcome:
     config, start = check_request(config, request, cluster, cluster.size)
     begun_on = on_rank_zero(cluster, lambda: _digests_of_run(request.out))
@@ -179,7 +193,14 @@ def _run(
         from hvdac.torchkit.profile import Profiled
 
         task = Profiled(task, request.out / "trace.json")
-    trainer = Trainer(task, request.out, config.schedule, cluster=cluster, definition=definition)
+    trainer = Trainer(
+        task,
+        request.out,
+        config.schedule,
+        cluster=cluster,
+        definition=definition,
+        trackers=[_Record(config), *trackers],
+    )
     outcome = trainer.run()
     if profile and cluster.rank == 0:
         task.finish()
@@ -187,6 +208,31 @@ def _run(
         del task, trainer  # frees their device memory
         _test_and_export(config, replace(context, valid=test), request.out)
     return outcome
+
+
+class _Record:
+    """A tracker that writes the config and each launch's command line into the run's folder."""
+
+    _HEADING = "# The settings of this run's latest launch, as hvdac wrote them.\n"
+
+    def __init__(self, config: Config) -> None:
+        self._text = self._HEADING + to_yaml(config.values())
+
+    def begin(self, folder: Path, step: int, definition: Mapping[str, Any]) -> None:
+        path = folder / "config.yaml"
+        if path.exists() and not path.read_bytes().startswith(self._HEADING.encode()):
+            path = folder / "config.hvdac.yaml"  # that one is the user's own
+        with atomic(path) as temporary:
+            temporary.write_text(self._text, "utf-8")
+        command = f"cd {shlex.quote(os.getcwd())} && {shlex.join(sys.orig_argv)}"
+        with (folder / "commands.txt").open("ab") as file:
+            file.write(os.fsencode(f"# {time.strftime('%Y-%m-%d %H:%M:%S')}\n{command}\n"))
+
+    def log(self, step: int, numbers: object, samples: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 def _check_batch(config: Config, ranks: int) -> None:

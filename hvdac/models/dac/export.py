@@ -13,6 +13,7 @@ from hvdac.models.dac import package_file, transformers_folder
 from hvdac.models.dac.model import DAC, DacConfig
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, writing
+from hvdac.util.hub import import_transformers
 
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
@@ -43,7 +44,7 @@ def export_dac(codec: DAC, loudness: float, path: Path) -> str:
 def export_transformers(codec: DAC, loudness: float, folder: Path) -> str:
     """Writes a folder for `DacModel.from_pretrained`, and returns what the check of it found."""
     config, tensors = _contents(codec)
-    transformers = transformers_folder.import_transformers()
+    transformers = import_transformers()
     if folder.exists() and not _may_replace(folder):
         raise UserError(f"{folder} holds something other than a DacModel. Choose a new folder.")
     with writing(folder), torch.random.fork_rng(devices=[]):

@@ -4,7 +4,6 @@ import json
 import math
 import pickle
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from hvdac.models.dac.model import DacConfig
 from hvdac.models.dac.tensors import Saved, prefixes, renamed
 from hvdac.util.errors import UserError
+from hvdac.util.hub import import_transformers
 
 _KEYS = {
     "sample_rate": "sampling_rate",
@@ -26,15 +26,6 @@ _KEYS = {
     "codebook_dim": "codebook_dim",
 }
 _LOUDNESS = "hvdac_loudness"
-
-
-def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UserError("This needs transformers. Run `pip install 'transformers>=5'`.") from error
-    transformers.utils.logging.disable_progress_bar()
-    return transformers
 
 
 def fetch(name: str) -> Path:
@@ -60,7 +51,10 @@ def read(folder: Path) -> Saved:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         if config["model_type"] not in ("dac", "dac_on_the_hub"):
-            raise UserError(f"{folder} holds a {config['model_type']} model, and no DAC.")
+            raise UserError(
+                f"{folder} holds a {config['model_type']} model, which hvdac lacks. Give a DAC, "
+                "Mimi or EnCodec, or score its output as decoded:FOLDER."
+            )
         saved = renamed(_read_tensors(folder))
         arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
         if prefixes(saved):  # the config of that layout leaves most of the architecture out

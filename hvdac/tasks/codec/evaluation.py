@@ -1,93 +1,141 @@
-"""Scores a trained codec on a store's recordings, whole."""
+"""Scores a system on a store's recordings."""
 
 import itertools
-import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from hvdac.cluster.protocol import Cluster
+from hvdac.data.loudness import loudness
+from hvdac.data.sampler import Sampling, keyed
 from hvdac.data.store import Store
-from hvdac.scores.signals import SCORES
+from hvdac.scores.intervals import estimate, paired_difference
+from hvdac.scores.scorer import Row, Scorer, counted, is_silent, pieces
 from hvdac.tasks.codec.codebooks import bits_per_frame, count_codes, entropy
-from hvdac.tasks.codec.inference import at_bitrates
-from hvdac.tasks.codec.trained import TrainedCodec, full_precision, stored_gain
+from hvdac.tasks.codec.systems import Piece, System
+from hvdac.tasks.codec.trained import gain_to, stored_gain
 from hvdac.util.console import Progress
 
-# Longer recordings are scored in equal pieces, since PESQ holds only 50 utterances of 0.4 s.
-_PIECE_SECONDS = 20
-
-Row = dict[str, Any]
+_PAPERS_SECONDS = 10
 
 
-def evaluate_codec(
-    codec: TrainedCodec,
+def evaluate_system(
+    system: System,
     store: Store,
     recordings: Sequence[int],
-    names: Sequence[str],
-    codebooks: Sequence[int],
+    scorer: Scorer,
     cluster: Cluster,
+    as_the_paper: bool,
 ) -> tuple[dict[str, Any], list[Row]]:
-    """Returns the summary, and a row for each recording and number of codebooks."""
-    rate, sizes = store.sample_rate, codec.codebook_sizes
-    own = recordings[cluster.rank :: cluster.size]
-    counts = np.zeros((len(store.groups), len(sizes), max(sizes)))
+    """Returns the summary, and a row for each recording and each of the system's settings."""
+    sizes, own = system.codebook_sizes, recordings[cluster.rank :: cluster.size]
+    counts = np.zeros((len(store.groups), len(sizes), max(sizes, default=0)))
     rows: list[Row] = []
-    with (
-        Progress("recordings", len(own), shown=cluster.rank == 0) as bar,
-        full_precision(codec.module),
-    ):
+    with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
         for done, number in enumerate(own, 1):
-            known, gain, pieces = (
-                store.recording(number),
-                stored_gain(store, number, codec.loudness),
-                [],
-            )
-            count = math.ceil(known.length / (_PIECE_SECONDS * rate))
-            cuts = (known.length * i // count for i in range(count + 1))
-            for start, stop in itertools.pairwise(cuts):
-                real = store.audio(number, start, stop) * gain
-                fakes, codes = at_bitrates(codec.module, real, codebooks)
-                used = count_codes(codes.cpu(), max(sizes))
-                counts[store.group_numbers[number]] += used.numpy()
-                pieces.append(
-                    {
-                        (kept, name): SCORES[name](fake.cpu().numpy(), real, rate)
-                        for kept, fake in fakes.items()
-                        for name in names
-                    }
-                )
-            facts = {"recording": number, "id": known.id, "group": known.group}
-            for kept in codebooks:
-                scores = {name: _mean([piece[kept, name] for piece in pieces]) for name in names}
-                rows.append(facts | {"seconds": known.length / rate, "codebooks": kept} | scores)
+            own_counts = counts[store.group_numbers[number]]
+            rows += _score_recording(system, store, number, scorer, as_the_paper, own_counts)
             bar.update(done)
     rows = sorted(itertools.chain(*cluster.allgather(rows)), key=lambda row: row["recording"])
     counts = np.sum(cluster.allgather(counts), axis=0)
 
-    def summary(kept: int, group: str | None = None) -> dict[str, Any]:
+    def summary(kept: int | None, group: str | None = None) -> dict[str, Any]:
         chosen = [r for r in rows if r["codebooks"] == kept and group in (None, r["group"])]
-        counted = counts.sum(0) if group is None else counts[list(store.groups).index(group)]
-        bits = bits_per_frame(sizes[:kept])
-        return {
-            **{name: _mean([row[name] for row in chosen]) for name in names},
-            "bitrate": bits * codec.frame_rate,
-            "bitrate_efficiency": float(entropy(torch.from_numpy(counted[:kept])).sum()) / bits,
-            "recordings": len(chosen),
-            "unscored": {name: sum(row[name] is None for row in chosen) for name in names},
-        }
+        found = _means(chosen, scorer) | {"bitrate_efficiency": None}
+        if kept:
+            used = counts.sum(0) if group is None else counts[list(store.groups).index(group)]
+            bits = float(entropy(torch.from_numpy(used[:kept])).sum())
+            found["bitrate_efficiency"] = bits / bits_per_frame(sizes[:kept])
+        return found
 
     groups = dict.fromkeys(row["group"] for row in rows)
-    by_codebooks = {
-        str(kept): summary(kept) | {"groups": {group: summary(kept, group) for group in groups}}
-        for kept in codebooks
+    summaries = {
+        kept: summary(kept) | {"groups": {group: summary(kept, group) for group in groups}}
+        for kept in system.settings
     }
-    return by_codebooks[str(max(codebooks))] | {"codebooks": by_codebooks}, rows
+    by_codebooks = {str(kept): one for kept, one in summaries.items() if kept}
+    return summaries[system.settings[-1]] | {
+        "codebooks": by_codebooks,
+        "judges": scorer.judges,
+    }, rows
 
 
-def _mean(scores: Sequence[float | None]) -> float | None:
-    found = [score for score in scores if score is not None and math.isfinite(score)]
-    return statistics.fmean(found) if found else None
+def differences(rows: Sequence[Row], others: Sequence[Row], metrics: Sequence[str]) -> Row:
+    """Returns one system's paired differences from another, each at its highest bitrate."""
+    highest = [[r for r in own if r["codebooks"] == own[-1]["codebooks"]] for own in (rows, others)]
+    return {
+        name: paired_difference(*([counted(row, name) for row in own] for own in highest))._asdict()
+        for name in metrics
+    }
+
+
+def _score_recording(
+    system: System,
+    store: Store,
+    number: int,
+    scorer: Scorer,
+    as_the_paper: bool,
+    counts: np.ndarray,
+) -> Iterator[Row]:
+    """Also adds the recording's codes to `counts` [codebooks, size]."""
+    known, rate = store.recording(number), store.sample_rate
+    if as_the_paper:
+        start, samples = _papers_excerpt(store, number)
+        spans = [(start, start + len(samples))]
+        gain = gain_to(system.loudness, loudness(samples, rate), float(np.abs(samples).max()))
+    else:
+        spans, gain = pieces(0, known.length, rate), stored_gain(store, number, system.loudness)
+    scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
+    bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
+    for start, stop in spans:
+        stored = store.audio(number, start, stop)
+        real = stored * gain
+        coded = system.code(Piece(real, gain, number, start), rate)
+        if coded.codes is not None:
+            counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
+        for kept, fake in coded.audio.items():
+            bits[kept].append(coded.bits[kept])
+            if as_the_paper:
+                fake = fake * np.float32(10 ** ((loudness(real, rate) - loudness(fake, rate)) / 20))
+            if not is_silent(stored, rate):
+                scored[kept].append(scorer.score_piece(fake, real, rate))
+    length = spans[-1][1] - spans[0][0]
+    facts = {"recording": number, "id": known.id, "group": known.group, "seconds": length / rate}
+    transcript = known.text if length == known.length else ""  # an excerpt lacks some of the words
+    for kept in system.settings:
+        spent = None if None in bits[kept] else sum(filter(None, bits[kept]))
+        yield facts | {"codebooks": kept} | scorer.row(scored[kept], transcript) | {"bits": spent}
+
+
+def _papers_excerpt(store: Store, number: int) -> tuple[int, np.ndarray]:
+    """Returns the start and samples of a random excerpt, which is drawn again if it is quiet."""
+    length = _PAPERS_SECONDS * store.sample_rate
+    room = max(int(store.lengths[number]) - length, 0)
+    for start in keyed(0, "test", number).integers(0, room, Sampling.tries, endpoint=True).tolist():
+        samples = store.audio(number, start, start + length)
+        if loudness(samples, store.sample_rate) > Sampling.min_loudness:
+            break
+    return start, samples
+
+
+def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:
+    estimates = {name: estimate([counted(row, name) for row in rows]) for name in scorer.metrics}
+    bitrate = None
+    if rows[0]["bits"] is not None:
+        bitrate = round(sum(row["bits"] for row in rows) / sum(row["seconds"] for row in rows), 6)
+    found = {
+        **{name: one.mean for name, one in estimates.items()},
+        "intervals": {name: one.interval for name, one in estimates.items()},
+        "originals": {
+            name: estimate([counted(row, f"original_{name}") for row in rows]).mean
+            for name in scorer.of_originals
+        },
+        "bitrate": bitrate,
+        "recordings": len(rows),
+        "unscored": {name: sum(row[name] is None for row in rows) for name in scorer.metrics},
+    }
+    if "wer" in scorer.metrics:
+        found["untranscribed"] = sum(not row["transcribed"] for row in rows)
+    return found

@@ -13,7 +13,7 @@ from hvdac.cluster.protocol import Cluster
 from hvdac.data.sampler import Sampling
 from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.run import different_run
-from hvdac.models import parts
+from hvdac.models import hub_codec, parts
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, state_name
 from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
 from hvdac.tasks.context import Init
@@ -102,6 +102,8 @@ def _find_origin(config: CodecConfig, init: Init, begun: Checkpoint | None, run:
         resumed = config if init.partial else _with_model(config, state["model"], run)
         return Start(resumed, saved)
     assert weights
+    if weights.model["type"] == hub_codec.TYPE:
+        raise UserError(f"hvdac can score and tokenize with {init.source}, but cannot train it.")
 
     if weights.loudness != config.data.loudness:
         trained = f"{init.source} was trained at {weights.loudness:g} LUFS"

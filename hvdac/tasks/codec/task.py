@@ -22,7 +22,7 @@ from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, check_store, state_name
 from hvdac.tasks.codec.starting import Start, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
-from hvdac.tasks.codec.validation import validate
+from hvdac.tasks.codec.validation import PREVIEWS, validate
 from hvdac.tasks.codec.weights import load_weights
 from hvdac.tasks.context import Context, Init
 from hvdac.tasks.hooks import ChecksStores, FineTunes
@@ -49,6 +49,8 @@ class CodecTask(ChecksStores, FineTunes):
         self.check_stores(config, context.train, [context.valid] if context.valid else [])
         self._excerpts = Excerpts(context.train, config.data, context.seed)
         self._clips = Clips(context.valid, config.data, LONGEST_WINDOW) if context.valid else None
+        previews = self._clips.recordings[:PREVIEWS] if self._clips else []
+        self._clip_names = [context.valid.recording(i).id for i in previews if context.valid]
         samples_per_step = self._excerpts.length * context.batch_size
         self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / samples_per_step)
 
@@ -246,6 +248,7 @@ class CodecTask(ChecksStores, FineTunes):
             "model": self.config.model,
             "discriminator": self.config.discriminator,
             "origin": self._origin and plain(self._origin),
+            "clips": self._clip_names,
             "loudness": self.config.data.loudness,
             "hop_length": int(self.generator.hop_length),
             "codebook_sizes": [int(size) for size in self.generator.codebook_sizes],

@@ -9,10 +9,11 @@ import numpy as np
 import xxhash
 
 from hvdac.data.build import COLUMNS, Job, StoreBuild
+from hvdac.data.extract import as_stored
 from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
-from hvdac.tasks.codec.inference import codes_in_chunks
-from hvdac.tasks.codec.trained import TrainedCodec, full_precision, stored_gain
+from hvdac.tasks.codec.inference import Read, codes_in_chunks
+from hvdac.tasks.codec.trained import TrainedCodec, full_precision, gain_to, stored_gain
 from hvdac.tasks.codec.weights import Weights
 from hvdac.util.files import fingerprint
 
@@ -37,6 +38,7 @@ def plan_tokens(
     request |= {"mel": None, "sources": fingerprint([source.header["digest"], _names(source)])}
     if request["channels"] == "keep":  # the codec is mono, and is given the channels' mean
         request["channels"] = "mix"
+    request["sample_rate"] = codec.sample_rate
     request["codes"] = {
         "model": weights.digest(),
         "encoder": weights.encoder_digest(),
@@ -70,12 +72,8 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
         codes = Column(file, "codes", np.uint16, 512, len(codec.codebook_sizes))
         for i, number in enumerate(job.recordings):
             row: dict[str, Any] = {name: values[i] for name, values in index.items()}
-            gain = stored_gain(source, number, codec.loudness) if levelled else 1.0
+            read, row["length"], gain = _prepared(codec, source, number, levelled)
             first, digest = codes.length, xxhash.xxh3_64()
-
-            def read(start: int, stop: int, number: int = number, gain: float = gain) -> np.ndarray:
-                return source.audio(number, start, stop) * np.float32(gain)
-
             for chunk in codes_in_chunks(codec.module, read, row["length"]):
                 codes.append(chunk)
                 digest.update(chunk.tobytes())
@@ -85,3 +83,17 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
             rows.append(row | {"group": group, "gain": gain, "digest": digest.intdigest()})
         codes.flush()
     job.write_receipt(rows)
+
+
+def _prepared(
+    codec: TrainedCodec, source: Store, number: int, levelled: bool
+) -> tuple[Read, int, float]:
+    """Returns a reader of the audio that the codec is given, its length, and its gain."""
+    if source.sample_rate == codec.sample_rate:
+        gain = stored_gain(source, number, codec.loudness) if levelled else 1.0
+        length = int(source.lengths[number])
+        return lambda a, b: source.audio(number, a, b) * np.float32(gain), length, gain
+    samples, loudness = as_stored(source.audio(number), source.sample_rate, codec.sample_rate)
+    peak = float(np.abs(samples).max(initial=0))
+    gain = gain_to(codec.loudness, loudness, peak) if levelled else 1.0
+    return lambda a, b: samples[a:b] * np.float32(gain), max(len(samples), 1), gain

@@ -111,7 +111,7 @@ class TrainedCodec:
             return self._decode(tokens, codebooks)
 
     def _encode(self, audio: Any, rate: int, keep_level: bool) -> Tokens:
-        mono = _as_mono(audio)
+        mono = as_mono(audio)
         samples, measured = as_stored(mono, rate, self.sample_rate)
         peak = float(np.abs(samples).max(initial=0))
         gain = 1.0 if keep_level else gain_to(self.loudness, measured, peak)
@@ -197,7 +197,8 @@ def reconstruct_recording(
     return result
 
 
-def _as_mono(audio: Any) -> np.ndarray:
+def as_mono(audio: Any) -> np.ndarray:
+    """Checks a user's audio, and returns it as float32 [samples]."""
     if isinstance(audio, torch.Tensor):
         audio = (audio.float() if audio.is_floating_point() else audio).detach().cpu().numpy()
     audio = np.asarray(audio)
@@ -215,7 +216,7 @@ def _as_mono(audio: Any) -> np.ndarray:
     if len(channels) == 1:
         return channels[0]
     warnings.warn(
-        f"This codec is mono, so {len(channels)} channels are averaged, as in a store. To code "
+        f"The audio's {len(channels)} channels are averaged, as in a store. To code "
         "each row by itself, as for a batch, give list(audio).",
         stacklevel=4,
     )

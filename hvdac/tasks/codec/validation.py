@@ -14,7 +14,7 @@ from hvdac.tasks.codec.codebooks import count_codes, usage_metrics
 from hvdac.tasks.codec.inference import at_bitrates, evaluating, usual_codebooks
 from hvdac.torchkit.device import cudnn_flag
 
-_PREVIEWS = 3  # clips that are logged for listening
+PREVIEWS = 3  # clips that are logged for listening
 _AT_ALL_BITRATES = 8  # clips; each lower bitrate costs one more pass of the decoder
 
 
@@ -38,7 +38,7 @@ def validate(codec: Codec, clips: Clips, dtype: torch.dtype, cluster: Cluster) -
                     distances["mel_distance"].append(distance)
                 if is_compared:
                     distances[f"mel_distance_with/{kept}"].append(distance)
-            if number < _PREVIEWS:
+            if number < PREVIEWS:
                 sounds[f"original/{number}"] = Audio(clip, rate)
                 sounds[f"reconstruction/{number}"] = Audio(fakes[len(sizes)].cpu().numpy(), rate)
     counts = torch.from_numpy(np.sum(cluster.allgather(counts.numpy()), axis=0))

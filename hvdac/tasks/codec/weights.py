@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hvdac.data.sampler import Sampling
 from hvdac.engine import checkpoints
-from hvdac.models import parts
+from hvdac.models import hub_codec, parts
 from hvdac.models.dac import sources
 from hvdac.models.dac.model import DAC
 from hvdac.models.interfaces import Codec
@@ -64,8 +64,10 @@ class Weights(NamedTuple):
 def load_weights(
     source: str | Path, checkpoint: str = "latest", sample_rate: int | None = None
 ) -> Weights:
-    """Loads a run, a checkpoint, or any form of a DAC. `sample_rate` is for files without one."""
+    """Loads a run, any form of a DAC, or a hub codec. `sample_rate` is for files without one."""
     path = sources.locate(str(source))
+    if hub_codec.recognises(path) and checkpoint == "latest" and not checkpoints.peek(path):
+        return Weights(*hub_codec.read(path))
     if checkpoints.peek(path) or not sources.recognises(path):
         file = checkpoints.choose(path, checkpoint)
         weights = _from_checkpoint(file)

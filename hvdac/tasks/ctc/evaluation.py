@@ -10,10 +10,11 @@ import torch
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.store import Store
 from hvdac.engine.task import State
+from hvdac.scores.words import count_errors
 from hvdac.tasks.ctc.config import Model
 from hvdac.tasks.ctc.inputs import Features
 from hvdac.tasks.ctc.model import Recogniser
-from hvdac.tasks.ctc.text import count_errors, decode, normalised
+from hvdac.tasks.ctc.text import decode, normalised
 from hvdac.util.errors import UserError
 from hvdac.util.settings import parse
 

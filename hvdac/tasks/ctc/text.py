@@ -1,11 +1,9 @@
-"""Transcripts as labels and back, and their error rates."""
+"""Turns transcripts into labels, and back."""
 
 import itertools
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-
-import jiwer
 
 from hvdac.util.errors import UserError
 from hvdac.util.files import read_text
@@ -40,15 +38,3 @@ def decode(labels: Iterable[int], vocabulary: str) -> str:
     """Turns each frame's likeliest label into text, by greedy CTC decoding."""
     runs = (label for label, _ in itertools.groupby(labels) if label != BLANK)
     return normalised("".join(vocabulary[label - 1] for label in runs))
-
-
-def count_errors(reference: str, heard: str) -> dict[str, tuple[int, int]]:
-    """Returns the number of edits and the reference's length, for `cer` and for `wer`."""
-    aligned: dict[str, jiwer.CharacterOutput | jiwer.WordOutput] = {
-        "cer": jiwer.process_characters(reference, heard),
-        "wer": jiwer.process_words(reference, heard),
-    }
-    return {
-        name: (one.substitutions + one.deletions + one.insertions, len(one.references[0]))
-        for name, one in aligned.items()
-    }

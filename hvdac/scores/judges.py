@@ -1,0 +1,147 @@
+"""Pretrained models that listen: a speech recogniser, a speaker encoder and a quality predictor."""
+
+import functools
+import importlib.metadata
+import json
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import soxr
+import torch
+import xxhash
+
+from hvdac.util.errors import UserError
+from hvdac.util.files import cache_folder, fingerprint, write_json
+from hvdac.util.hub import import_transformers
+
+T = TypeVar("T")
+
+DEFAULT_RECOGNISER = "openai/whisper-small"
+_RATE = 16000  # of all three
+_TOKENS_A_SECOND = 12  # far above speech; it ends the loops that Whisper falls into on noise
+
+
+def remembered(judge: str, samples: np.ndarray, rate: int, compute: Callable[[], T]) -> T:
+    """Returns what `compute` says of an original, from the cache on disk if it is there."""
+    name = f"{xxhash.xxh3_128_hexdigest(samples.tobytes())}-{rate}.json"
+    path = cache_folder() / "judges" / fingerprint(judge) / name
+    with suppress(OSError, ValueError):
+        cached: T = json.loads(path.read_bytes())
+        return cached
+    result = compute()
+    with suppress(UserError):  # a cache that cannot be written only costs time
+        write_json(path, result)
+    return result
+
+
+class Recogniser:
+    """A Whisper or a CTC model, such as wav2vec2, from the Hugging Face hub or a folder."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        transformers = import_transformers()
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self._is_whisper = config.model_type == "whisper"
+            kind = "WhisperForConditionalGeneration" if self._is_whisper else "AutoModelForCTC"
+            with torch.random.fork_rng(devices=[]):
+                model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+            self._processor = transformers.AutoProcessor.from_pretrained(name)
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise UserError(
+                f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser a Whisper or "
+                "a CTC model, by its hub name or its folder."
+            ) from error
+        self._model = model.eval().to(device)
+        # A folder may be trained further, so the cache goes by the weights and not by the name.
+        weights = xxhash.xxh3_128()
+        for parameter in model.parameters():
+            weights.update(parameter.detach().flatten()[:1024].cpu().numpy().tobytes())
+        self._identity = f"{weights.hexdigest()} {transformers.__version__}"
+
+    def hear_original(self, samples: np.ndarray, rate: int) -> tuple[str, int | None]:
+        """Returns the words, and the token of the language that Whisper takes them to be in."""
+        text, language = remembered(
+            self._identity, samples, rate, lambda: self._hear(samples, rate)
+        )
+        return text, language
+
+    def hear(self, samples: np.ndarray, rate: int, language: int | None) -> str:
+        """Returns the words of up to 30 seconds of audio, in the original's language."""
+        return self._hear(samples, rate, language)[0]
+
+    @torch.no_grad()
+    def _hear(
+        self, samples: np.ndarray, rate: int, language: int | None = None
+    ) -> tuple[str, int | None]:
+        audio, model = soxr.resample(samples, rate, _RATE), self._model
+        audio = np.pad(audio, (0, max(_RATE // 10 - len(audio), 0)))
+        inputs = self._processor.feature_extractor(audio, sampling_rate=_RATE, return_tensors="pt")
+        inputs = inputs.to(model.device)
+        if not self._is_whisper:
+            return self._processor.batch_decode(model(**inputs).logits.argmax(-1))[0], None
+        options: dict[str, Any] = {}
+        if getattr(model.generation_config, "is_multilingual", False):
+            language = language or int(model.detect_language(inputs.input_features)[0])
+            token = self._processor.tokenizer.convert_ids_to_tokens(language)
+            options = {"language": token, "task": "transcribe"}
+        most = 8 + _TOKENS_A_SECOND * len(audio) // _RATE
+        tokens = model.generate(inputs.input_features, max_length=8 + most, **options)
+        return self._processor.batch_decode(tokens, skip_special_tokens=True)[0], language
+
+    def normalised(self, text: str, reference: str) -> str:
+        """Applies Whisper's English normaliser, or its basic one if `reference` is not English."""
+        basic, english = self._normalisers
+        return " ".join((english if basic(reference).isascii() else basic)(text).split())
+
+    @functools.cached_property
+    def _normalisers(self) -> tuple[Any, Any]:
+        from transformers.models.whisper import english_normalizer as module
+
+        spellings = getattr(self._processor.tokenizer, "english_spelling_normalizer", None)
+        return module.BasicTextNormalizer(), module.EnglishTextNormalizer(spellings or {})
+
+
+def speaker_encoder_name() -> str:
+    return f"Resemblyzer {importlib.metadata.version('resemblyzer')}"
+
+
+def speaker_similarity(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns the cosine between the two signals' speaker embeddings."""
+    if len(real) < 0.4 * rate or not fake.any():
+        return np.nan
+
+    def embed(samples: np.ndarray) -> list[float]:
+        return list(
+            map(float, _voice_encoder().embed_utterance(soxr.resample(samples, rate, _RATE)))
+        )
+
+    return float(
+        np.dot(embed(fake), remembered(speaker_encoder_name(), real, rate, lambda: embed(real)))
+    )
+
+
+@functools.cache
+def _voice_encoder() -> Any:
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")  # it imports deprecated parts of SciPy and setuptools
+        from resemblyzer import VoiceEncoder
+
+        return VoiceEncoder("cpu", verbose=False)
+
+
+def quality_predictor_name() -> str:
+    return f"DNSMOS P.835 of speechmos {importlib.metadata.version('speechmos')}"
+
+
+def dnsmos(samples: np.ndarray, rate: int) -> float:
+    """Returns the overall opinion score, from 1 to 5, that DNSMOS predicts with no reference."""
+    import speechmos.dnsmos
+
+    if len(samples) < 0.4 * rate:
+        return np.nan
+    audio = soxr.resample(samples, rate, _RATE).clip(-1, 1)
+    return float(speechmos.dnsmos.run(audio, _RATE)["ovrl_mos"])

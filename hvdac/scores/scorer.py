@@ -1,0 +1,130 @@
+"""Scores one recording with the chosen metrics."""
+
+import importlib.util
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdac.scores import judges, signals
+from hvdac.scores.intervals import Counted
+from hvdac.scores.words import count_errors
+from hvdac.util.errors import UserError
+
+Row = dict[str, Any]
+
+_ERROR_RATES = "wer", "cer"
+_PAIRED = signals.SCORES | {"speaker_similarity": judges.speaker_similarity}
+METRICS = [*_PAIRED, "dnsmos", *_ERROR_RATES]
+_DEFAULT = "mel_distance", "stft_distance", "si_sdr", "stoi", "pesq", "visqol"
+_EXTRAS = {  # the module that a metric needs, and what pip installs for it
+    "pesq": ("pesq", "pesq"),
+    "visqol": ("visqol", "'visqol-python[accel]'"),
+    "visqol_speech": ("visqol", "'visqol-python[accel]'"),
+    "speaker_similarity": ("resemblyzer", "resemblyzer"),
+    "dnsmos": ("speechmos", "speechmos onnxruntime"),
+    "wer": ("transformers", "'transformers>=5'"),
+    "cer": ("transformers", "'transformers>=5'"),
+}
+# Longer recordings are scored in equal pieces, since PESQ holds only 50 utterances of 0.4 s.
+_PIECE_SECONDS = 20
+_SILENT_RANGE = 3 / 32768  # an offset, with 16-bit dither on it
+
+
+def choose_metrics(asked: Sequence[str]) -> tuple[list[str], str | None]:
+    """Returns the metrics asked for, or else the usual ones and a notice of any not installed."""
+    if unknown := [name for name in asked if name not in METRICS]:
+        raise UserError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(METRICS)}.")
+    wanted = {*asked, *_ERROR_RATES} if set(asked) & set(_ERROR_RATES) else asked or _DEFAULT
+    names = [name for name in METRICS if name in wanted]
+    missing = [n for n in names if n in _EXTRAS and not importlib.util.find_spec(_EXTRAS[n][0])]
+    cure = f"`pip install {' '.join(dict.fromkeys(_EXTRAS[name][1] for name in missing))}`"
+    if asked and missing:
+        raise UserError(f"What {missing[0]} needs is not installed. Run {cure}.")
+    notice = f"For {' and '.join(missing)} too, run {cure}." if missing else None
+    return [name for name in names if name not in missing], notice
+
+
+def pieces(start: int, stop: int, rate: int) -> list[tuple[int, int]]:
+    """Cuts a span of samples into the equal pieces that are scored."""
+    count = max(math.ceil((stop - start) / (_PIECE_SECONDS * rate)), 1)
+    return list(itertools.pairwise(start + (stop - start) * i // count for i in range(count + 1)))
+
+
+def is_silent(samples: np.ndarray, rate: int) -> bool:
+    """Tells whether audio is constant, at its own level. Resampling rings at the very ends."""
+    edge = min(rate // 100, len(samples) // 4)
+    return not len(samples) or bool(np.ptp(samples[edge : len(samples) - edge]) <= _SILENT_RANGE)
+
+
+def counted(row: Row, name: str) -> Counted:
+    """Returns a row's score as the total and count that a mean over recordings adds up."""
+    if row[name] is None:
+        return None
+    length = row[f"{name[-3:]}_length"] if name[-3:] in _ERROR_RATES else 1
+    return row[name] * length, length
+
+
+class Scorer:
+    """Scores pieces of a recording, and joins their scores into the recording's row."""
+
+    def __init__(self, metrics: Sequence[str], recogniser: str, device: torch.device) -> None:
+        self.metrics, self.judges, self._recogniser = list(metrics), {}, None
+        if "wer" in metrics:
+            self._recogniser = judges.Recogniser(recogniser, device)
+            self.judges["recogniser"] = recogniser
+        if "speaker_similarity" in metrics:
+            self.judges["speaker_encoder"] = judges.speaker_encoder_name()
+        if "dnsmos" in metrics:
+            self.judges["quality_predictor"] = judges.quality_predictor_name()
+        # The scores that an original has too, which show what a perfect codec would get.
+        self.of_originals = [name for name in metrics if name in ("dnsmos", *_ERROR_RATES)]
+
+    def score_piece(self, fake: np.ndarray, real: np.ndarray, rate: int) -> Row:
+        """Scores a piece whose original is not silent."""
+        piece: Row = {n: _PAIRED[n](fake, real, rate) for n in self.metrics if n in _PAIRED}
+        if "dnsmos" in self.metrics:
+            judge = self.judges["quality_predictor"]
+            original = judges.remembered(judge, real, rate, lambda: judges.dnsmos(real, rate))
+            piece |= {"dnsmos": judges.dnsmos(fake, rate), "original_dnsmos": original}
+        if self._recogniser:
+            piece["heard_in_original"], language = self._recogniser.hear_original(real, rate)
+            piece["heard"] = self._recogniser.hear(fake, rate, language)
+        return piece
+
+    def row(self, scored: Sequence[Row], transcript: str) -> Row:
+        """Returns each score of a recording, or None for one that none of its pieces has."""
+        names = [name for name in self.metrics if name not in _ERROR_RATES]
+        if "dnsmos" in names:
+            names.append("original_dnsmos")
+        row = {name: _mean(piece[name] for piece in scored) for name in names}
+        return row | self._errors(scored, transcript) if self._recogniser else row
+
+    def _errors(self, scored: Sequence[Row], transcript: str) -> Row:
+        """With no transcript, the reference is what the recogniser hears in the original."""
+        assert self._recogniser
+        heard, original = (
+            " ".join(p[key] for p in scored) for key in ("heard", "heard_in_original")
+        )
+        given = transcript or original
+        reference, heard, original = (
+            self._recogniser.normalised(text, given) for text in (given, heard, original)
+        )
+        row: Row = {}
+        for name in _ERROR_RATES:
+            row |= {name: None, f"original_{name}": None, f"{name}_length": 0}
+        if reference and scored:
+            for name, (edits, length) in count_errors(reference, heard).items():
+                row |= {name: edits / length, f"{name}_length": length}
+            for name, (edits, length) in count_errors(reference, original).items():
+                row[f"original_{name}"] = edits / length if transcript else None
+        return row | {"transcribed": bool(transcript), "reference": reference, "heard": heard}
+
+
+def _mean(scores: Iterable[float]) -> float | None:
+    finite = [score for score in scores if math.isfinite(score)]
+    return statistics.fmean(finite) if finite else None
