@@ -129,7 +129,7 @@ def test_mistakes_are_named(weights, store, capsys):
         (("opus:6", "opus:6", store), "only once"),
         (("opus:6", store, "--save"), "no model is one"),
         (("opus:6", store, "--plot", "a.txt"), "is no picture"),
-        (("decoded:slow", store), "0 files for the recording 0.wav"),
+        (("decoded:slow", store), "0 files for 0.wav"),
         ((store, store), "holds no checkpoint"),
     ]:
         assert message in cli(capsys, "evaluate", *arguments, status=2).err

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -74,3 +75,35 @@ def test_a_logarithmic_axis_has_plain_numbers():
     picture = plots.curve(Curve(np.arange(4), np.array([2000, 100, 10, 0.5])))
     svg = base64.b64decode(picture.split(",")[1]).decode()
     assert "<!-- 1000 -->" in svg and "$" not in svg
+
+
+def test_a_finished_run_is_never_too_early_to_tell():
+    found = verdict(Curve(np.array([0, 100]), np.array([4.0, 3.48])), 0, True)
+    assert "13%" in " ".join(found[1:]) and "early" not in found[1]
+
+
+def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
+    names = "<script>a", "b"
+    for name, rate in zip(names, (1e-4, 1e-3), strict=True):
+        flags = "--valid", store, "--out", name, "--steps", 2, *sets(optimizer__learning_rate=rate)
+        cli(capsys, "train", MICRO, "--train", store, *flags)
+    command = "evaluate", "b", "opus:6", store, "--metric", "stoi", "--save", "--json"
+    stoi = json.loads(cli(capsys, *command).out)["models"]["b"]["stoi"]
+    cli(capsys, "report", "b")
+    text = Page("b/report.html").text
+    assert "opus:6" in text and f"{stoi:.3f}" in text
+    assert text.index("tokens per second") < text.index("STOI") < text.index("efficiency")
+
+    found = json.loads(cli(capsys, "compare", *names, "--json", "--out", "both.html").out)
+    assert found["settings"] == {"optimizer.learning_rate": {names[0]: 1e-4, "b": 1e-3}}
+    best = next(one for one in saved("b") if one.best)
+    assert found["runs"]["b"]["best"]["score"] == pytest.approx(best.best, rel=1e-3)
+    assert found["runs"]["b"]["evaluation"] == {"stoi": stoi}
+    curve = found["runs"]["b"]["curves"]["valid/mel_distance"]
+    assert curve["steps"] == [0, 2] and 0 == curve["seconds"][0] < curve["seconds"][1]
+    page = Page("both.html")
+    assert names[0] in page.text and "script" not in {tag for tag, _ in page.tags}
+    wavs = [own["src"] for tag, own in page.tags if tag == "audio"]
+    assert len(set(wavs)) == 9  # three clips: the original, and each run's best
+    assert "optimizer.learning_rate" in cli(capsys, "compare", *names).out
+    assert "given twice" in cli(capsys, "compare", "b", "./b", status=2).err

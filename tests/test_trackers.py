@@ -1,0 +1,101 @@
+"""Trackers, with their real libraries on local files, and what a run's folder records."""
+
+import json
+import socket
+import sys
+import threading
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+from support import HVDAC, MICRO, TOY, Job, cli, final_digest, losses, run, wait_until
+
+import hvdac
+from hvdac.engine import trackers
+
+
+class Remembering:
+    def __init__(self, failure=None):
+        self.calls, self.failure = [], failure
+
+    def begin(self, folder, step, definition):
+        self.calls.append(("begin", step))
+
+    def log(self, step, numbers, samples):
+        self.calls.append((step, numbers.get("loss")))
+        if self.failure:
+            self.failure()
+
+    def close(self):
+        self.calls.append("close")
+
+
+def test_a_tracker_gets_every_line_and_its_failure_stops_nothing(store, capsys, monkeypatch):
+    monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 1)
+    release = threading.Event()
+    good, bad, hung = Remembering(), Remembering(lambda: 1 / 0), Remembering(release.wait)
+    hvdac.train(TOY, train=store, out="run", trackers=[bad, hung, good])
+    release.set()
+    said = capsys.readouterr().err
+    assert said.count("ZeroDivisionError") == 1 and said.count("does not answer") == 1
+    assert good.calls == [("begin", 0), (0, None), *losses("run"), "close"]
+    hvdac.train(TOY, train=store, out="alone")
+    assert final_digest("run") == final_digest("alone")
+
+
+def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    command = *HVDAC, "train", TOY, "--train", store, "--out", "run"
+    for steps in (3, 6):
+        assert "Warning" not in run(
+            *command, "--steps", steps, "--tracker=wandb", "--tracker=mlflow"
+        )
+
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    (tracked,) = client.search_runs([client.get_experiment_by_name("hvdac").experiment_id])
+    history = client.get_metric_history(tracked.info.run_id, "loss")
+    assert sorted((one.step, one.value) for one in history) == losses("run")
+    assert tracked.info.status == "FINISHED" and tracked.data.params["batch_size"] == "7"
+
+    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name  # which holds the run's id
+    for file, (_, loss) in zip(files, losses("run")[2::3], strict=True):
+        assert repr(loss).encode() in file.read_bytes()
+
+
+def test_tensorboard_starts_and_serves_a_runs_scalars(store):
+    hvdac.train(TOY, train=store, out="run")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    address = f"http://127.0.0.1:{port}/data/plugin/scalars/scalars?tag=loss&run=tensorboard"
+    opener, points = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+
+    def has_answered():
+        assert job.process.poll() is None, job.output
+        try:
+            points[:] = json.load(opener.open(address, timeout=10))
+        except OSError:
+            return False
+        return len(points) == 12
+
+    program = Path(sys.executable).with_name("tensorboard")
+    with Job(program, "--logdir=run", "--host=127.0.0.1", f"--port={port}") as job:
+        wait_until(has_answered)
+    assert [point[2] for point in points] == pytest.approx([loss for _, loss in losses("run")])
+
+
+def test_a_run_records_its_start_its_config_and_its_commands(store, capsys):
+    flags = "--train", store, "--valid", store, "--out", "run", "--log-every", 1
+    said = cli(capsys, "train", MICRO, *flags, "--steps", 2).err
+    first = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
+    assert first["step"] == 0 and first["valid/mel_distance"] > 0
+    lines = [line for line in said.splitlines() if " mel " in line and "valid" in line]
+    assert lines and max(map(len, lines)) <= 100
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["steps"] == 2
+    assert "Resum" in cli(capsys, "train", "run/config.yaml", *flags, "--steps", 3).err
+    assert Path("run/commands.txt").read_text().count(f"cd {Path.cwd()} && ") == 2
