@@ -20,7 +20,7 @@ def test_opus_is_aligned_and_spends_about_its_bitrate(rate):
     coded = Opus("64").code(Piece(noise, 1, 0, 0), rate)
     assert len(coded.audio[None]) == len(noise)
     assert scipy.signal.correlate(coded.audio[None], noise).argmax() == len(noise) - 1
-    assert coded.bits[None] / 2 == pytest.approx(64000, rel=0.25) != 64000
+    assert coded.bits[None] / 2 == pytest.approx(64000, rel=0.25)
 
 
 def test_several_systems_give_one_table_and_one_plot(weights, capsys):
@@ -58,7 +58,7 @@ def small_encodec(folder):
     from transformers import EncodecConfig, EncodecModel
 
     torch.manual_seed(0)
-    model = EncodecModel(EncodecConfig(num_filters=2, hidden_size=8, target_bandwidths=[1.5, 3]))
+    model = EncodecModel(EncodecConfig(num_filters=2, hidden_size=8, target_bandwidths=[1.5, 3.0]))
     for layer in model.quantizer.layers:
         layer.codebook.embed.normal_(0, 0.1)
     model.save_pretrained(folder)

@@ -84,8 +84,8 @@ def test_a_finished_run_is_never_too_early_to_tell():
 
 def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     names = "<script>a", "b"
-    for name, rate in zip(names, (1e-4, 1e-3), strict=True):
-        flags = "--valid", store, "--out", name, "--steps", 2, *sets(optimizer__learning_rate=rate)
+    for name, width in zip(names, (8, 16), strict=True):
+        flags = "--valid", store, "--out", name, "--steps", 2, *sets(model__decoder_dim=width)
         cli(capsys, "train", MICRO, "--train", store, *flags)
     command = "evaluate", "b", "opus:6", store, "--metric", "stoi", "--save", "--json"
     stoi = json.loads(cli(capsys, *command).out)["models"]["b"]["stoi"]
@@ -95,7 +95,7 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     assert text.index("tokens per second") < text.index("STOI") < text.index("efficiency")
 
     found = json.loads(cli(capsys, "compare", *names, "--json", "--out", "both.html").out)
-    assert found["settings"] == {"optimizer.learning_rate": {names[0]: 1e-4, "b": 1e-3}}
+    assert found["settings"] == {"model.decoder_dim": {names[0]: 8, "b": 16}}
     best = next(one for one in saved("b") if one.best)
     assert found["runs"]["b"]["best"]["score"] == pytest.approx(best.best, rel=1e-3)
     assert found["runs"]["b"]["evaluation"] == {"stoi": stoi}
@@ -105,5 +105,5 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     assert names[0] in page.text and "script" not in {tag for tag, _ in page.tags}
     wavs = [own["src"] for tag, own in page.tags if tag == "audio"]
     assert len(set(wavs)) == 9  # three clips: the original, and each run's best
-    assert "optimizer.learning_rate" in cli(capsys, "compare", *names).out
+    assert "model.decoder_dim" in cli(capsys, "compare", *names).out
     assert "given twice" in cli(capsys, "compare", "b", "./b", status=2).err
