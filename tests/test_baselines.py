@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.signal
+import soundfile
 import soxr
 import torch
 from support import cli, make_store, voice, write
@@ -21,6 +22,14 @@ def test_opus_is_aligned_and_spends_about_its_bitrate(rate):
     assert len(coded.audio[None]) == len(noise)
     assert scipy.signal.correlate(coded.audio[None], noise).argmax() == len(noise) - 1
     assert coded.bits[None] / 2 == pytest.approx(64000, rel=0.25)
+
+
+def test_opus_keeps_the_waveform_of_speech_at_a_low_bitrate(shared):
+    path = shared / "audio/valid/librispeech-train-clean/103-1240-0000.flac"
+    real = soundfile.read(path, 80000, dtype="float32")[0]
+    fake = Opus("6").code(Piece(real, 1, 0, 0), 16000).audio[None]
+    assert abs(scipy.signal.correlate(fake, real).argmax() - (len(real) - 1)) <= 1
+    assert hvdac.score(fake, real, 16000, metrics=["si_sdr"])["si_sdr"] > 1
 
 
 def test_several_systems_give_one_table_and_one_plot(weights, capsys):

@@ -12,6 +12,7 @@ from support import cli, make_store, voice, write
 import hvdac
 from hvdac.scores import judges
 from hvdac.scores.intervals import estimate, paired_difference
+from hvdac.workflows.score import _scorer
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 
@@ -51,6 +52,11 @@ def test_a_recogniser_hears_which_words_are_kept(recogniser, utterance, monkeypa
     assert (same["wer"], same["original_wer"], same["transcribed"]) == (0, None, False)
     assert len(heard) == 1  # the original's words came from the cache
 
+    judge = _scorer(("wer", "cer"), recogniser)._recogniser
+    written = "Mr. Smith didn\N{RIGHT SINGLE QUOTATION MARK}t pay $25 at the old corner café."
+    assert judge.is_english(written, None) and not judge.is_english("Привет, world", None)
+    assert judge.normalised(written, True) == "mister smith did not pay $25 at the old corner cafe"
+
 
 def test_evaluate_names_the_recogniser_and_the_originals_rate(utterance, capsys):
     shutil.copy(utterance[0], "a.flac")
@@ -84,6 +90,11 @@ def test_silence_is_unscored_even_with_an_offset(value, capsys):
     write("quiet/muted.wav", np.full(32000, value, np.int16))
     found = json.loads(cli(capsys, "evaluate", "opus:6", make_store("s", "quiet"), "--json").out)
     assert set(found["unscored"].values()) == {1} and found["pesq"] is found["visqol"] is None
+
+
+def test_a_reconstruction_that_is_silent_gets_the_lowest_scores():
+    found = hvdac.score(0 * voice(1), voice(1), 16000, metrics=["pesq", "si_sdr", "stoi"])
+    assert found == {"pesq": 1, "si_sdr": -60, "stoi": pytest.approx(0, abs=0.1)}
 
 
 def test_a_pair_that_cannot_be_scored_is_refused():

@@ -80,6 +80,7 @@ def test_a_logarithmic_axis_has_plain_numbers():
 def test_a_finished_run_is_never_too_early_to_tell():
     found = verdict(Curve(np.array([0, 100]), np.array([4.0, 3.48])), 0, True)
     assert "13%" in " ".join(found[1:]) and "early" not in found[1]
+    assert verdict(Curve(np.array([100]), np.array([4.0])), 0, True)[1] == "One validation"
 
 
 def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
@@ -98,12 +99,14 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     assert found["settings"] == {"model.decoder_dim": {names[0]: 8, "b": 16}}
     best = next(one for one in saved("b") if one.best)
     assert found["runs"]["b"]["best"]["score"] == pytest.approx(best.best, rel=1e-3)
-    assert found["runs"]["b"]["evaluation"] == {"stoi": stoi}
+    assert found["runs"]["b"]["evaluation"]["stoi"] == stoi
     curve = found["runs"]["b"]["curves"]["valid/mel_distance"]
     assert curve["steps"] == [0, 2] and 0 == curve["seconds"][0] < curve["seconds"][1]
     page = Page("both.html")
     assert names[0] in page.text and "script" not in {tag for tag, _ in page.tags}
     wavs = [own["src"] for tag, own in page.tags if tag == "audio"]
     assert len(set(wavs)) == 9  # three clips: the original, and each run's best
-    assert "model.decoder_dim" in cli(capsys, "compare", *names).out
+    cli(capsys, "evaluate", names[0], store, "--metric", "stoi", "--save", "--limit", 1)
+    printed = cli(capsys, "compare", *names)
+    assert "model.decoder_dim" in printed.out and "evaluated on different audio" in printed.err
     assert "given twice" in cli(capsys, "compare", "b", "./b", status=2).err

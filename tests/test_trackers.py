@@ -27,8 +27,8 @@ class Remembering:
         if self.failure:
             self.failure()
 
-    def close(self):
-        self.calls.append("close")
+    def close(self, state):
+        self.calls.append(state)
 
 
 def test_a_tracker_gets_every_line_and_its_failure_stops_nothing(store, capsys, monkeypatch):
@@ -39,7 +39,7 @@ def test_a_tracker_gets_every_line_and_its_failure_stops_nothing(store, capsys, 
     release.set()
     said = capsys.readouterr().err
     assert said.count("ZeroDivisionError") == 1 and said.count("does not answer") == 1
-    assert good.calls == [("begin", 0), (0, None), *losses("run"), "close"]
+    assert good.calls == [("begin", 0), (0, None), *losses("run"), "finished"]
     hvdac.train(TOY, train=store, out="alone")
     assert final_digest("run") == final_digest("alone")
 

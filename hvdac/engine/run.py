@@ -37,6 +37,7 @@ class RunWriter:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._trackers: list[Guarded] = []
+        self._state = "running"
 
     def open(self, definition: Mapping[str, Any]) -> Checkpoint | None:
         """Locks the folder, and returns the checkpoint to resume from, if there is one."""
@@ -78,7 +79,7 @@ class RunWriter:
     def close(self) -> None:
         self._writer.shutdown()
         for tracker in self._trackers:
-            tracker.close()
+            tracker.close("failed" if self._state == "running" else self._state)
         self._held.close()
 
     def note(self, text: str) -> None:
@@ -107,6 +108,7 @@ class RunWriter:
 
     def report(self, state: str) -> None:
         """Writes the progress that `hvdac status` shows."""
+        self._state = state
         facts = {"state": state, "step": self.bar.done, "steps": self.bar.total}
         write_json(self._folder / PROGRESS, facts | {"eta_seconds": self.bar.seconds_left()})
 

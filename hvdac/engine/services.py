@@ -47,8 +47,8 @@ class WeightsAndBiases:
         }
         self._run.log({"step": step, **numbers, **media})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, state: str) -> None:
+        self._run.finish(exit_code=int(state == "failed"))
 
 
 class MLflow:
@@ -79,8 +79,9 @@ class MLflow:
         now = int(1000 * time.time())
         self._client.log_batch(self._id, [Metric(k, v, now, step) for k, v in numbers.items()])
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, state: str) -> None:
+        statuses = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+        self._client.set_terminated(self._id, statuses[state])
 
 
 _SERVICES: dict[str, tuple[Callable[[], Tracker], str]] = {

@@ -41,7 +41,7 @@ class TensorBoard:
         self._last_wavs: dict[str, bytes] = {}
         self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def close(self) -> None:
+    def close(self, state: str) -> None:
         """Nothing is held open."""
 
     def log(

@@ -26,8 +26,8 @@ class Tracker(Protocol):
     ) -> None:
         """Records the metrics of one log line."""
 
-    def close(self) -> None:
-        """Finishes sending, when the run finishes, stops or fails."""
+    def close(self, state: str) -> None:
+        """Finishes sending. `state` is "finished", "stopped" or "failed"."""
 
 
 class Guarded:
@@ -48,8 +48,8 @@ class Guarded:
         else:
             self._report("it does not answer")
 
-    def close(self) -> None:
-        self.call("close")
+    def close(self, state: str) -> None:
+        self.call("close", state)
         if self._thread:
             self._thread.join(_CLOSING_SECONDS)
             if self._thread.is_alive():

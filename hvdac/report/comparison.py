@@ -15,6 +15,7 @@ from hvdac.util.errors import UserError
 
 _POINTS = 500  # the most of one curve that the JSON holds
 _CURVES = "loss/mel", "loss"
+_METHOD = "store", "protocol", "recordings", "judges"  # of a saved evaluation
 
 
 def read_runs(folders: Sequence[Path]) -> dict[str, Run]:
@@ -52,8 +53,12 @@ def _summary(run: Run) -> dict[str, Any]:
     if run.score and best is not None:
         seconds = float(run.history.seconds_at(best))
         found["best"] = {"step": best, "score": run.score.at(best), "seconds": seconds}
-    own = run.evaluation["own"] if run.evaluation else {"unscored": {}}
-    found["evaluation"] = {name: own[name] for name in own["unscored"]}
+    found["evaluation"] = {}
+    if run.evaluation:
+        own = run.evaluation["own"]
+        keys = *own["unscored"], "step", "bitrate"
+        method = {key: (run.evaluation | own)[key] for key in _METHOD}
+        found["evaluation"] = {key: own[key] for key in keys} | {"method": method}
     return found | {"bitrate": run.codec and run.codec.bitrate(), "curves": curves}
 
 
@@ -65,11 +70,16 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     rows = [
         ["run", "state", "step", "time", "kbit/s", f"best {scores}", "at step", "after", *saved]
     ]
+    rows[0] += ["evaluated at"] if saved else []
     for name, run in runs.items():
         best, cells = run["best"], ["-"] * 3
         if best:
             cells = [f"{best['score']:.4f}", f"{best['step']:,}", clock(best["seconds"])]
         cells += [tables.formatted(metric, run["evaluation"].get(metric)) for metric in saved]
+        if saved and (own := run["evaluation"]):
+            cells.append(f"step {own['step']:,}, {own['bitrate'] / 1000:.3g} kbit/s")
+        elif saved:
+            cells.append("-")
         bitrate = f"{run['bitrate'] / 1000:.3g}" if run["bitrate"] else "-"
         rows.append(
             [name, run["state"], f"{run['step']:,}", clock(run["seconds"]), bitrate, *cells]
@@ -86,11 +96,16 @@ def setting_rows(summary: dict[str, Any]) -> list[list[str]]:
 def caveat(summary: dict[str, Any]) -> str | None:
     """Says why the runs' scores cannot be compared, if they cannot."""
     keys = {"--valid", "data.valid_seconds", "data.valid_clips", "data.loudness"}
-    if not keys & summary["settings"].keys():
+    saved = [run["evaluation"]["method"] for run in summary["runs"].values() if run["evaluation"]]
+    if keys & summary["settings"].keys():
+        cause = "were validated on different audio"
+    elif any(method != saved[0] for method in saved):
+        cause = "were evaluated on different audio or in different ways"
+    else:
         return None
     return (
-        "These runs were validated on different audio, so their scores do not compare. Give them "
-        "to `hvdac evaluate` together, with one store."
+        f"These runs {cause}, so those scores do not compare. Give them to `hvdac evaluate --save` "
+        "together, with one store."
     )
 
 

@@ -152,7 +152,9 @@ def verdict(
         start, end = score.values[0], score.values[-1]
         moved = f"The score went from {start:.4g} to {end:.4g}."
         return "good", f"Improved by {1 - end / start:.0%}" if start > 0 else "Improved", moved
-    if finished and validations < 2:
+    if finished and validations == 0:
+        return "flat", "One validation", "There is no earlier score to compare this one with."
+    if finished and validations == 1:
         return "bad", "No better than its start", "Train for longer, or at another learning rate."
     if validations < 2:
         return "flat", "Too early to tell", "That takes two validations after learning has begun."

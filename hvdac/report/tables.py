@@ -66,7 +66,12 @@ def notes(result: Result) -> Iterator[str]:
     for role, name in first["judges"].items():
         yield f"The {role.replace('_', ' ')} is {name}."
     if count := first.get("untranscribed"):
-        yield f"Recordings with no transcript, scored against what is heard in them: {count:,}."
+        yield (
+            f"Recordings with no transcript, or cut to an excerpt: {count:,}. They are scored "
+            "against what is heard in them, and are not in the originals' error rates."
+        )
+    if len({summary["loudness"] for summary in result["models"].values()}) > 1:
+        yield "The models take audio at different levels, and the distances favour the quieter."
     for model, summary in result["models"].items():
         if missed := [f"{name} {count}" for name, count in summary["unscored"].items() if count]:
             yield f"{model}: too short or silent, so not in the means: {', '.join(missed)}."

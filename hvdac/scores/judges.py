@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 DEFAULT_RECOGNISER = "openai/whisper-small"
 _RATE = 16000  # of all three
-_TOKENS_A_SECOND = 12  # far above speech; it ends the loops that Whisper falls into on noise
+_MOST_TOKENS = 440  # Whisper's context, without its prompt
 
 
 def remembered(judge: str, samples: np.ndarray, rate: int, compute: Callable[[], T]) -> T:
@@ -69,13 +69,15 @@ class Recogniser:
         )
         return text, language
 
-    def hear(self, samples: np.ndarray, rate: int, language: int | None) -> str:
-        """Returns the words of up to 30 seconds of audio, in the original's language."""
-        return self._hear(samples, rate, language)[0]
+    def hear(self, samples: np.ndarray, rate: int, original: str, language: int | None) -> str:
+        """Returns the words of up to 30 seconds of audio, given what its original says."""
+        # Twice the original's length ends the loops that Whisper falls into on noise.
+        most = 16 + 2 * len(self._processor.tokenizer.tokenize(original))
+        return self._hear(samples, rate, language, min(most, _MOST_TOKENS))[0]
 
     @torch.no_grad()
     def _hear(
-        self, samples: np.ndarray, rate: int, language: int | None = None
+        self, samples: np.ndarray, rate: int, language: int | None = None, most: int = _MOST_TOKENS
     ) -> tuple[str, int | None]:
         audio, model = soxr.resample(samples, rate, _RATE), self._model
         audio = np.pad(audio, (0, max(_RATE // 10 - len(audio), 0)))
@@ -88,14 +90,20 @@ class Recogniser:
             language = language or int(model.detect_language(inputs.input_features)[0])
             token = self._processor.tokenizer.convert_ids_to_tokens(language)
             options = {"language": token, "task": "transcribe"}
-        most = 8 + _TOKENS_A_SECOND * len(audio) // _RATE
-        tokens = model.generate(inputs.input_features, max_length=8 + most, **options)
+        tokens = model.generate(inputs.input_features, max_length=4 + most, **options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True)[0], language
 
-    def normalised(self, text: str, reference: str) -> str:
-        """Applies Whisper's English normaliser, or its basic one if `reference` is not English."""
+    def is_english(self, reference: str, language: int | None) -> bool:
+        """Goes by the language that Whisper has detected, or else by the reference's letters."""
+        if language:
+            return bool(self._processor.tokenizer.convert_ids_to_tokens(language) == "<|en|>")
+        return sum(letter.isascii() for letter in reference) >= 0.95 * len(reference)
+
+    def normalised(self, text: str, is_english: bool) -> str:
+        """Applies Whisper's English normaliser, or its basic one."""
         basic, english = self._normalisers
-        return " ".join((english if basic(reference).isascii() else basic)(text).split())
+        text = text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+        return " ".join((english if is_english else basic)(text).split())
 
     @functools.cached_property
     def _normalisers(self) -> tuple[Any, Any]:
@@ -111,13 +119,13 @@ def speaker_encoder_name() -> str:
 
 def speaker_similarity(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
     """Returns the cosine between the two signals' speaker embeddings."""
-    if len(real) < 0.4 * rate or not fake.any():
+    if len(real) < 0.4 * rate:
         return np.nan
 
     def embed(samples: np.ndarray) -> list[float]:
-        return list(
-            map(float, _voice_encoder().embed_utterance(soxr.resample(samples, rate, _RATE)))
-        )
+        encoder, preprocess = _resemblyzer()
+        audio = preprocess(soxr.resample(samples, rate, _RATE))  # levels it, and trims silences
+        return [float(value) for value in encoder.embed_utterance(audio)]
 
     return float(
         np.dot(embed(fake), remembered(speaker_encoder_name(), real, rate, lambda: embed(real)))
@@ -125,12 +133,12 @@ def speaker_similarity(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
 
 
 @functools.cache
-def _voice_encoder() -> Any:
+def _resemblyzer() -> tuple[Any, Any]:
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")  # it imports deprecated parts of SciPy and setuptools
-        from resemblyzer import VoiceEncoder
+        from resemblyzer import VoiceEncoder, preprocess_wav
 
-        return VoiceEncoder("cpu", verbose=False)
+        return VoiceEncoder("cpu", verbose=False), preprocess_wav
 
 
 def quality_predictor_name() -> str:

@@ -32,6 +32,14 @@ _EXTRAS = {  # the module that a metric needs, and what pip installs for it
 }
 # Longer recordings are scored in equal pieces, since PESQ holds only 50 utterances of 0.4 s.
 _PIECE_SECONDS = 20
+# What a reconstruction that is all zeros gets, which would otherwise drop out of the mean.
+_FLOORS = {
+    "si_sdr": -60.0,
+    "pesq": 1.0,
+    "visqol": 1.0,
+    "visqol_speech": 1.0,
+    "speaker_similarity": 0.0,
+}
 _SILENT_RANGE = 3 / 32768  # an offset, with 16-bit dither on it
 
 
@@ -86,14 +94,20 @@ class Scorer:
 
     def score_piece(self, fake: np.ndarray, real: np.ndarray, rate: int) -> Row:
         """Scores a piece whose original is not silent."""
-        piece: Row = {n: _PAIRED[n](fake, real, rate) for n in self.metrics if n in _PAIRED}
+        floors = {} if fake.any() else _FLOORS
+        piece: Row = {
+            name: floors[name] if name in floors else _PAIRED[name](fake, real, rate)
+            for name in self.metrics
+            if name in _PAIRED
+        }
         if "dnsmos" in self.metrics:
             judge = self.judges["quality_predictor"]
             original = judges.remembered(judge, real, rate, lambda: judges.dnsmos(real, rate))
             piece |= {"dnsmos": judges.dnsmos(fake, rate), "original_dnsmos": original}
         if self._recogniser:
-            piece["heard_in_original"], language = self._recogniser.hear_original(real, rate)
-            piece["heard"] = self._recogniser.hear(fake, rate, language)
+            words, language = self._recogniser.hear_original(real, rate)
+            heard = self._recogniser.hear(fake, rate, words, language)
+            piece |= {"heard": heard, "heard_in_original": words, "language": language}
         return piece
 
     def row(self, scored: Sequence[Row], transcript: str) -> Row:
@@ -111,8 +125,9 @@ class Scorer:
             " ".join(p[key] for p in scored) for key in ("heard", "heard_in_original")
         )
         given = transcript or original
+        is_english = self._recogniser.is_english(given, scored[0]["language"] if scored else None)
         reference, heard, original = (
-            self._recogniser.normalised(text, given) for text in (given, heard, original)
+            self._recogniser.normalised(text, is_english) for text in (given, heard, original)
         )
         row: Row = {}
         for name in _ERROR_RATES:

@@ -91,7 +91,8 @@ def evaluate(
         # Every model is read before any is scored, so that a mistake in the last shows at once.
         makers = {}
         for name in names:
-            own_checkpoint = checkpoint if name in runs or not runs else "latest"
+            has_choices = name in runs or any(Path(name).glob("*/dac/weights.pth"))  # Descript's
+            own_checkpoint = checkpoint if has_choices or not runs else "latest"
             neural = functools.partial(
                 _neural, cluster, name, own_checkpoint, trust, codebooks, is_several
             )

@@ -231,7 +231,7 @@ class _Record:
     def log(self, step: int, numbers: object, samples: object) -> None:
         pass
 
-    def close(self) -> None:
+    def close(self, state: str) -> None:
         pass
 
 

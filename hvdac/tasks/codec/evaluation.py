@@ -59,6 +59,7 @@ def evaluate_system(
     return summaries[system.settings[-1]] | {
         "codebooks": by_codebooks,
         "judges": scorer.judges,
+        "loudness": system.loudness,
     }, rows
 
 

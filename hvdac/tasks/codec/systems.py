@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import av
 import numpy as np
+import soundfile
 import soxr
 
 from hvdac.data.decode import read_whole
@@ -19,7 +20,7 @@ from hvdac.tasks.codec.inference import at_bitrates
 from hvdac.tasks.codec.trained import TrainedCodec, full_precision
 from hvdac.util.errors import UserError
 
-_OPUS_RATE = 48000  # FFmpeg decodes Opus at no other
+_OPUS_RATES = 8000, 12000, 16000, 24000, 48000
 _LONGEST_NAME = 200  # bytes; file systems take 255, and a temporary name needs some of those
 _LENGTH_TOLERANCE = 0.25  # seconds by which a decoded file may differ, for a codec's last frame
 
@@ -89,9 +90,7 @@ class Opus:
         self._bitrate = round(1000 * float(kilobits))
 
     def code(self, piece: Piece, rate: int) -> Coded:
-        own_rate = next(
-            r for r in (8000, 12000, 16000, 24000, _OPUS_RATE) if r >= min(rate, _OPUS_RATE)
-        )
+        own_rate = next((one for one in _OPUS_RATES if one >= rate), _OPUS_RATES[-1])
         frame = av.AudioFrame.from_ndarray(
             _resampled(piece.samples, rate, own_rate)[None], "flt", "mono"
         )
@@ -104,12 +103,10 @@ class Opus:
             packets = [*stream.encode(frame), *stream.encode(None)]
             bits = 8 * sum(packet.size for packet in packets)  # without the container's own
             container.mux(packets)
-        with av.open(io.BytesIO(file.getvalue()), "r") as container:
-            blocks = [one.to_ndarray()[0] for one in container.decode(audio=0)]
-        decoded = np.concatenate([np.zeros(0, np.float32), *blocks])
-        return Coded(
-            {None: _fitted(_resampled(decoded, _OPUS_RATE, rate), len(piece.samples))}, {None: bits}
-        )
+        # libsndfile decodes with libopus. FFmpeg's own decoder is late at low bitrates.
+        decoded, decoded_rate = soundfile.read(io.BytesIO(file.getvalue()), dtype="float32")
+        audio = _fitted(_resampled(decoded, decoded_rate, rate), len(piece.samples))
+        return Coded({None: audio}, {None: bits})
 
 
 class Decoded:
