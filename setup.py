@@ -4,17 +4,19 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 here = Path(__file__).parent
+# audiotools needs protobuf below 3.20. These upper bounds are the last releases that accept that,
+# and without them pip searches for many minutes.
 extras = {
-    "dnsmos": ["speechmos", "onnxruntime"],
+    "dnsmos": ["speechmos", "onnxruntime>=1.20,<1.27"],
     "jax": ["jax"],  # for examples/
-    "mlflow": ["mlflow-skinny"],
+    "mlflow": ["mlflow-skinny>=3", "databricks-sdk<0.68", "opentelemetry-proto<1.28"],
     "parquet": ["pyarrow>=17"],
     "pesq": ["pesq"],
     "s3": ["s3fs"],  # which brings fsspec
     "speaker": ["resemblyzer"],
     "transformers": ["transformers>=5"],
     "visqol": ["visqol-python[accel]>=3.8"],
-    "wandb": ["wandb"],
+    "wandb": ["wandb>=0.23,<=0.25.0"],
 }
 
 setup(

@@ -85,7 +85,7 @@ class MLflow:
 
 
 _SERVICES: dict[str, tuple[Callable[[], Tracker], str]] = {
-    "wandb": (WeightsAndBiases, "wandb"),
+    "wandb": (WeightsAndBiases, "'wandb==0.25.0'"),
     "mlflow": (MLflow, "mlflow-skinny"),
 }
 
