@@ -98,8 +98,8 @@ def curves(lines: Mapping[str, Curve | None], x_label: str) -> str:
             x, y = (
                 [p.mean() for p in np.array_split(part, min(len(part), _POINTS))] for part in line
             )
-            style = {"color": colour(list(lines).index(name)), "marker": "o" if len(x) < 25 else ""}
-            handles += axes.plot(x, y, lw=1.4, ms=3, **style)
+            own_colour, marker = colour(list(lines).index(name)), "o" if len(x) < 25 else ""
+            handles += axes.plot(x, y, color=own_colour, marker=marker, lw=1.4, ms=3)
         axes.legend(handles, map(shortened, drawn))
         # An untrained model is so far off that it would flatten what follows.
         later = np.concatenate(
