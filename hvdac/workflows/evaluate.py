@@ -64,8 +64,10 @@ def evaluate(
         save: Keeps the result in the folder of each run among the models, for its report.
         device: "cpu", "cuda", or "auto" for one GPU for each rank if there are GPUs.
     """
-    is_several = isinstance(model, Sequence) and not isinstance(model, str)
-    names = [model_name(one) for one in (model if isinstance(model, list | tuple) else [model])]
+    if isinstance(model, Sequence) and not isinstance(model, str):
+        names, is_several = [model_name(one) for one in model], True
+    else:
+        names, is_several = [model_name(model)], False
     metrics = [metrics] if isinstance(metrics, str) else metrics
     codebooks = [codebooks] if isinstance(codebooks, int) else codebooks
     with workflow() as cluster, Store(store) as opened:
