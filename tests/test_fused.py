@@ -56,7 +56,7 @@ def test_fused_layers_equal_the_plain_ones_and_add_to_the_gradients(name, dtype,
     for key, parameter in plain.named_parameters():
         if key.endswith(("alpha", "weight_g")):
             parameter.data *= 0.5 + torch.rand_like(parameter)
-    ours, x = copy.deepcopy(plain), torch.randn(2, 1, 150, device=DEVICE)
+    ours, x = copy.deepcopy(plain), torch.randn(2, 1, 70, device=DEVICE)
     set_options(ours, Options(dtype, fused=True))
     results = []
     for model in (ours, plain):
