@@ -32,6 +32,7 @@ from hvdac.workflows.train import make_context
 ROOT = Path(__file__).parents[1]
 TOY = ROOT / "tests/toy.yaml"
 MICRO = ROOT / "tests/micro.yaml"
+LIGHT = ("discriminator={fft_sizes: [], stft: {fft_sizes: [128], channels: 4}}",)  # for MICRO
 HVDAC = [sys.executable, "-m", "hvdac"]
 
 
@@ -221,7 +222,7 @@ def is_gone(process):
 
 def logged(run_folder):
     lines = (Path(run_folder) / "metrics.jsonl").read_text().splitlines()
-    return [line for line in map(json.loads, lines) if line["step"]]  # step 0 has no loss
+    return [line for line in map(json.loads, lines) if "time/step" in line]  # the first has no loss
 
 
 def losses(run_folder):

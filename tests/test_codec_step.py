@@ -21,7 +21,8 @@ from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.codec.weights import load_weights
 from hvdac.torchkit.allreduce import Allreduces
-from hvdac.torchkit.optimizer import AdamW, Optimizer
+from hvdac.torchkit.optimizer import Optimizer
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 
 
 def flat(tensors):
@@ -85,7 +86,7 @@ def test_the_optimizer_follows_torchs_over_many_steps():
     optimizer = Optimizer(
         "test",
         ours.named_parameters(),
-        AdamW(0.01, decay=0.9),
+        OptimizerConfig(learning_rate=0.01, decay=0.9),
         2.0,
         Allreduces(OneProcess(), torch.device("cpu")),
     )
@@ -99,7 +100,7 @@ def test_the_optimizer_follows_torchs_over_many_steps():
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0)
         reference.step()
         schedule.step()
-        optimizer.set_step(step)
+        optimizer.set_step(step, 10)
         torch.testing.assert_close(optimizer.step(), norm)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 

@@ -44,7 +44,7 @@ MODELS = {
     "residual units": lambda: [conv(1, 24), Block(unit(24), unit(24), Snake(24)), conv(24, 1)],
     "a unit first and last": lambda: [unit(1), conv(1, 48), nn.GELU(), unit(48)],
     "leaky": lambda: [conv(1, 5), nn.LeakyReLU(0.1), conv(5, 160), nn.LeakyReLU(0.2)],
-    "long rows": lambda: [conv(1, 160), NormedConv(nn.ConvTranspose1d(160, 140, 8, 2)), nn.Tanh()],
+    "long rows": lambda: [conv(1, 6), NormedConv(nn.ConvTranspose1d(6, 140, 8, 2)), nn.Tanh()],
     "a plain layer ends a unit": lambda: [conv(1, 16), Residual(conv(16, 16), nn.ELU()), Snake(16)],
 }
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MICRO, ROOT, cli, final_digest, losses, make_task, mpirun, run, sets
+from support import LIGHT, MICRO, ROOT, cli, final_digest, losses, make_task, mpirun, run, sets
 
 import hvdac
 from hvdac.cluster.protocol import OneProcess
@@ -18,10 +18,10 @@ from hvdac.torchkit.layers import Options
 
 # Every scalar that changes from step to step: warm-up, decay, the EMA's warm-up and code revival.
 MOVING = "optimizer={warmup: 5, decay: 0.9}", "average=0.99", "codebooks.revive_after=2"
-SMALL = (
-    "batch_size=3",
-    "micro_batch=2",
-    "discriminator={fft_sizes: [], stft: {fft_sizes: [128], channels: 4}}",
+SMALL = "batch_size=3", "micro_batch=2", *LIGHT
+FAST_RECIPE = (
+    "optimizer.type=muon",
+    "phases={discriminator_every: 2, adversarial_freeze: [encoder]}",
 )
 
 
@@ -38,11 +38,15 @@ def steps(task, numbers, poisoned=None):
     return found
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("changes", "forms"),
+    [(["precision=bf16"], 2), (FAST_RECIPE, 3)],
+    ids=["the paper's recipe in bf16", "Muon, frozen parts and a resting discriminator"],
+)
 def test_replayed_steps_equal_eager_ones_through_a_skip_a_new_phase_and_a_resume(
-    store, precision, monkeypatch
+    store, changes, forms, monkeypatch
 ):
-    changes = *MOVING, *SMALL, "phases.reconstruction=3", f"precision={precision}"
+    changes = *MOVING, *SMALL, "phases.reconstruction=3", *changes
     wanted = steps(make_task(store, *changes), range(16), poisoned=6)
     assert ['"skipped": 1.0' in metrics for metrics, _ in wanted] == [i == 6 for i in range(16)]
 
@@ -50,15 +54,17 @@ def test_replayed_steps_equal_eager_ones_through_a_skip_a_new_phase_and_a_resume
     monkeypatch.setattr(AdversarialStep, "__call__", lambda *args: calls.append(1) or call(*args))
     task = make_task(store, *changes, "fast_step=true")
     found = steps(task, range(14), poisoned=6)
-    assert len(calls) == 4  # one warm-up and one capture for each phase, and then only replays
+    assert (
+        len(calls) == 2 * forms
+    )  # one warm-up and one capture for each form, and then only replays
     resumed = make_task(store, *changes, "fast_step=true")
     resumed.restore(task.state())
     assert found + steps(resumed, range(14, 16)) == wanted
 
 
 def test_a_python_scalar_in_the_step_is_noticed(store, monkeypatch):
-    def as_a_float(self, step):
-        self._learning_rate = self._settings.rate(step)
+    def as_a_float(self, step, steps):
+        self._learning_rate = self._settings.rate(step, steps)
 
     monkeypatch.setattr(optimizer.Optimizer, "set_step", as_a_float)
     changes = "optimizer.warmup=5", "phases.reconstruction=9"
@@ -100,7 +106,14 @@ def test_the_example_codec_can_be_replayed(store):
 
 
 def test_three_ranks_replay_with_allreduces_between_their_graphs(store):
-    changes = [*MOVING, *SMALL, "phases.reconstruction=1"]
+    changes = [
+        *MOVING,
+        *SMALL,
+        *FAST_RECIPE,
+        "phases.reconstruction=1",
+        "optimizer.schedule=wsd",
+        "optimizer.cooldown=0.5",
+    ]
     Path("both.py").write_text(f"""
 import shutil, hvdac
 from hvdac.cluster.protocol import on_rank_zero
@@ -133,7 +146,7 @@ def test_a_step_waits_twice_and_is_cut_at_buckets_only_across_nodes(
     monkeypatch.setattr(optimizer, "_BUCKET", 2000)
     monkeypatch.setattr(weights, "_GROUP", 2000)
     monkeypatch.setattr(count.OneOfTwoNodes, "local_size", 2 // nodes)
-    task = count.task_on_meta(load_config(MICRO, SMALL[2:]), hvdac.Store(store))
+    task = count.task_on_meta(load_config(MICRO, LIGHT), hvdac.Store(store))
     task.use_fused_kernels(fused)
     with WorkCounter():
         task.train_batch(0, task.batch(0))
@@ -281,7 +294,8 @@ class Task(CodecTask):
         if fused and self.context.cluster.rank == 1:
             raise RuntimeError("no Triton here")
 
-hvdac.train({str(MICRO)!r}, train={str(store)!r}, out="run", steps=2, task="__main__:Task")
+settings = dict(steps=2, overrides={LIGHT}, task="__main__:Task")
+hvdac.train({str(MICRO)!r}, train={str(store)!r}, out="run", **settings)
 """)
     said = run(*mpirun(2), "python", "check.py")
     assert said.count("On rank 1, the fast step failed (RuntimeError: no Triton here)") == 2

@@ -23,12 +23,14 @@ def status(run: Path, as_json: bool) -> None:
 
 
 def _describe(run: Path, found: dict[str, Any]) -> str:
+    from hvdac.engine.run import describe_ancestor
+
     line = f"{run}: {found['state']}, step {found['step']:,}"
     if found["steps"]:
         line += f" of {found['steps']:,} ({found['step'] / found['steps']:.0%})"
     if found["eta_seconds"]:
         line += f", ETA {clock(found['eta_seconds'])}"
-    lines = [line]
+    lines = [line, *map(describe_ancestor, reversed(found["lineage"]))]
     if job := found["job"]:
         lines.append(f"Slurm job {job['id']}: {job['state']}")
     if (last := found["metrics"]) and last.get("loss") is not None:

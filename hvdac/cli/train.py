@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, Duration, as_json
+from hvdac.cli.options import COUNT, PATH, Duration, as_json, checkpoint
 from hvdac.cluster.launcher import joined
 from hvdac.util.console import table
 from hvdac.util.errors import INTERRUPTED
@@ -68,6 +68,14 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     help="Keep the config's architecture, and load only the weights of --init that fit it.",
 )
 @click.option(
+    "--branch",
+    type=PATH,
+    metavar="RUN",
+    help="Start from this run's checkpoint, with its optimizers, discriminator and step. The rate, "
+    "schedule, losses, batch and stores may differ from that run's.",
+)
+@checkpoint
+@click.option(
     "--freeze",
     metavar="PART",
     multiple=True,
@@ -95,10 +103,10 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 def train(config: str, **flags: Any) -> int:
     """Train CONFIG, which is a preset or a YAML file.
 
-    The presets are dac-44khz, dac-44khz-16kbps, dac-24khz, dac-16khz, tiny and ctc. The command is
-    the same alone and under horovodrun or mpirun, and running it again resumes the run. It exits
-    with 0 when the run is finished, 75 when it was stopped and saved, 2 on a mistake, and 1 on a
-    crash.
+    The presets are dac-44khz, dac-44khz-fast, dac-44khz-16kbps, dac-24khz, dac-16khz,
+    spectral-24khz and ctc, and for a CPU tiny-fast, tiny-spectral and tiny. The command is the same
+    alone and under horovodrun or mpirun, and running it again resumes the run. It exits with 0 when
+    the run is finished, 75 when it was stopped and saved, 2 on a mistake, and 1 on a crash.
     """
     if flags["steps"] and flags["epochs"]:
         raise click.UsageError("Give either --steps or --epochs.")

@@ -54,7 +54,11 @@ def examine() -> Iterator[Finding]:
         if usable.found != "usable" and not usable.cure:
             usable, count = Finding("GPUs", "torch cannot use them", usable.found), 0
         yield usable
-    yield _try("dac", _DAC, "Install the torchaudio of your torch's version and index.")
+    yield _try(
+        "dac",
+        _DAC,
+        "Install the torchaudio of exactly your torch's version and index, such as 2.11.0.",
+    )
     needed = f"Load your site's modules, or run: {APT_LINE}"
     missing = ", ".join(tool for tool in TOOLS if not shutil.which(tool))
     if missing:

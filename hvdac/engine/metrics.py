@@ -126,12 +126,12 @@ def last_line(path: Path) -> dict[str, Any] | None:
     return dict(json.loads(lines[-1])) if lines else None
 
 
-def shows_training(path: Path) -> bool:
-    """Tells whether the file holds more than the line of step 0, which precedes the first save."""
+def shows_training(path: Path, first_step: int) -> bool:
+    """Tells whether the file holds more than the first line, which precedes the first save."""
     if not path.exists():
         return False
     with path.open("rb") as file:
-        return any(not re.match(rb'\{"step": 0[,}]', line) for line in file)
+        return any(not re.match(rb'\{"step": %d[,}]' % first_step, line) for line in file)
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from hvdac.engine import metrics
-from hvdac.engine.checkpoints import Checkpoint, Checkpoints
+from hvdac.engine.checkpoints import Checkpoint, Checkpoints, peek
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Audio, State
 from hvdac.engine.trackers import Guarded, Tracker
@@ -24,6 +25,7 @@ from hvdac.util.files import is_locked, locked, remove_partials, write_json, wri
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
 EVALUATION = "evaluation.json"
+LINEAGE = "--branch"  # the key of a definition that lists a branch's ancestors
 _COLUMNS = 100  # of a log line, which drops the memory if it would be longer
 
 
@@ -39,7 +41,7 @@ class RunWriter:
         self._trackers: list[Guarded] = []
         self._state = "running"
 
-    def open(self, definition: Mapping[str, Any]) -> Checkpoint | None:
+    def open(self, definition: Mapping[str, Any], first_step: int) -> Checkpoint | None:
         """Locks the folder, and returns the checkpoint to resume from, if there is one."""
         self._held.enter_context(locked(self._folder))
         with writing(self._folder):
@@ -47,7 +49,7 @@ class RunWriter:
         checkpoint = self.checkpoints.newest_good()
         if checkpoint:
             self._check_same_run(checkpoint.definition, json.loads(json.dumps(definition)))
-        elif metrics.shows_training(self._folder / METRICS):
+        elif metrics.shows_training(self._folder / METRICS, first_step):
             raise UserError(
                 f"{self._folder} holds a {METRICS}, but its checkpoints are gone. Restore "
                 f"{self.checkpoints.folder}, or choose a new --out to start over."
@@ -99,7 +101,7 @@ class RunWriter:
             metrics.append_line(self._folder / METRICS, step, numbers)
         for tracker in self._trackers:
             tracker.call("log", step, numbers, samples)
-        if step:
+        if "time/step" in numbers:
             line = f"{self.bar.line()} | {metrics.summary(numbers, last_score)}"
             self.note(line if len(line) <= _COLUMNS else line.rpartition(" | ")[0])
             for name, text in sorted(samples.items()):
@@ -168,7 +170,8 @@ def different_run(folder: Path, saved: Mapping[str, Any], given: Mapping[str, An
     )
     return UserError(
         f"{folder} holds a different run:\n{changes}"
-        "Give the same settings and stores to resume it, or choose a new --out."
+        "Give the same settings and stores to resume it, or choose a new --out. To carry on from "
+        f"its checkpoint with the changes, also add --branch {shlex.quote(str(folder))}."
     )
 
 
@@ -197,13 +200,21 @@ def read_status(folder: Path) -> dict[str, Any]:
             progress["state"] = "failed"
     elif progress["state"] != "running":
         progress |= {"state": "starting", "eta_seconds": None}
+    newest = peek(folder) if saved else None
     return progress | {
+        "lineage": newest.definition.get(LINEAGE, []) if newest else [],
         "best": best and {"step": best.step, "score": best.best, "path": str(best.path)},
         "checkpoints": [
             {"step": one.step, "path": str(one.path), "milestone": one.milestone} for one in saved
         ],
         "metrics": metrics.last_line(folder / METRICS),
     }
+
+
+def describe_ancestor(entry: Mapping[str, Any]) -> str:
+    """Puts an entry of a lineage into words."""
+    changes = ", ".join(entry["changed"]) or "no setting"
+    return f"Branched from step {entry['step']:,} of {entry['run']}, changing {changes}."
 
 
 def ask_to_stop(folder: Path) -> None:

@@ -15,7 +15,7 @@ from hvdac.engine.metrics import StepTimer, gather
 from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
-from hvdac.engine.task import Mean, Metrics, Task
+from hvdac.engine.task import Mean, Metrics, State, Task
 from hvdac.engine.trackers import Tracker
 from hvdac.util import signals
 from hvdac.util.errors import UserError
@@ -48,6 +48,8 @@ class Trainer:
     values is refused. `clock` returns the seconds that `save_minutes` and `max_time` count.
     `trackers` are sent the metrics, as TensorBoard always is.
     """
+
+    _first_step = 0
 
     def __init__(
         self,
@@ -113,10 +115,12 @@ class Trainer:
 
     def _start(self) -> int:
         writer, cluster = self._writer, self._cluster
-        checkpoint = writer.open(self._definition) if writer else None
+        checkpoint = writer.open(self._definition, self._first_step) if writer else None
         resumed = cluster.broadcast(checkpoint is not None)
         if not resumed and writer:
-            checkpoint = Checkpoint(0, {}, asdict(self._history), self._task.state())
+            checkpoint = Checkpoint(
+                self._first_step, {}, asdict(self._history), self._first_state()
+            )
         checkpoint = cluster.broadcast(checkpoint)
         assert checkpoint
         self._task.restore(checkpoint.state)
@@ -124,16 +128,20 @@ class Trainer:
         self._saved_at = self._clock()
         if writer:
             writer.begin(checkpoint.step, self._steps, resumed, checkpoint.state)
-            first_new_step = checkpoint.step + 1 if resumed else 0
+            first_new_step = checkpoint.step + 1 if resumed else checkpoint.step
             writer.track(self._trackers, first_new_step, self._definition)
             verb = f"Resuming from step {checkpoint.step}" if resumed else "Starting"
             ranks = "1 rank" if cluster.size == 1 else f"{cluster.size} ranks"
             writer.note(f"{verb} on {ranks}.")
         if not resumed:  # the model as it starts is the best until it is beaten
-            self._save(0, self._log(0, {}, validate=True, is_scheduled=False))
+            best = self._log(checkpoint.step, None, validate=True, is_scheduled=False)
+            self._save(checkpoint.step, best)
             if writer:
                 writer.wait()
         return checkpoint.step
+
+    def _first_state(self) -> State:
+        return self._task.state()
 
     def _agree(self) -> tuple[str | None, bool]:
         """Returns any rank's reason to stop, and whether rank 0's clock calls for a save."""
@@ -188,13 +196,16 @@ class Trainer:
                     f"{self._history.skips} updates in a row, up to step {step}, had gradients "
                     f"that are not finite. The checkpoints in {self._folder} are intact. Check the "
                     "recordings named in the log, or resume with --precision fp32; other data or "
-                    "a lower learning rate needs a new run, which --init can start from this one."
+                    "a lower learning rate needs a new run, which --branch can start from this one."
                 )
 
-    def _log(self, step: int, metrics: Metrics, validate: bool, is_scheduled: bool) -> float | None:
+    def _log(
+        self, step: int, metrics: Metrics | None, validate: bool, is_scheduled: bool
+    ) -> float | None:
         """Logs the step, and validates if asked to. Returns the score if it is a new best."""
         self._check_skips()
-        numbers, shown = gather(self._cluster, {**metrics, **self._timer.metrics()} if step else {})
+        timed = {} if metrics is None else {**metrics, **self._timer.metrics()}
+        numbers, shown = gather(self._cluster, timed)
         self._timer = StepTimer()
         if seconds := numbers.pop("audio_seconds", None):
             numbers["audio_per_second"] = seconds / numbers["time/step"]
@@ -254,3 +265,15 @@ class Trainer:
             else:
                 writer.note(f"Finished at step {step}.")
         return self._cluster.broadcast(Outcome(step, finished))
+
+
+class BranchTrainer(Trainer):
+    """A trainer whose run begins at a later step, from a `state` that only rank 0 needs."""
+
+    def __init__(self, step: int, state: State, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._first_step, self._state = step, state
+
+    def _first_state(self) -> State:
+        state, self._state = self._state, {}  # so that it is not held for the whole run
+        return state

@@ -112,6 +112,8 @@ def caveat(summary: dict[str, Any]) -> str | None:
 def _as_text(value: Any) -> str:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return ", ".join(map(_as_text, value))
+    if isinstance(value, dict) and "run" in value and "step" in value:  # a branch's ancestor
+        return f"{Path(value['run']).name} at step {value['step']:,}"
     if isinstance(value, dict) and "digest" in value:  # a store
         return f"{value.get('recordings', '?')} recordings ({str(value['digest'])[:6]})"
     return "-" if value is None else json.dumps(value, ensure_ascii=False).strip('"')

@@ -36,8 +36,9 @@ class History(NamedTuple):
     """A run's curves by name, and its validation clips."""
 
     curves: dict[str, Curve]
-    first_sounds: dict[str, bytes]  # WAV files, from step 0
+    first_sounds: dict[str, bytes]  # WAV files, from the first step
     best_sounds: dict[str, bytes]
+    first_step: int  # which is 0, except in a branch
 
     def under(self, prefix: str) -> dict[str, Curve]:
         return {k.removeprefix(prefix): c for k, c in self.curves.items() if k.startswith(prefix)}
@@ -46,8 +47,8 @@ class History(NamedTuple):
         """Returns the time that the training steps had taken by then, over all launches."""
         if not (pace := self.curves.get("time/step")):
             return np.zeros(np.shape(steps))
-        seconds = np.cumsum(np.diff(pace.steps, prepend=0) * pace.values)
-        return np.asarray(np.interp(steps, [0, *pace.steps], [0, *seconds]))
+        seconds = np.cumsum(np.diff(pace.steps, prepend=self.first_step) * pace.values)
+        return np.asarray(np.interp(steps, [self.first_step, *pace.steps], [0, *seconds]))
 
 
 class CodecFacts(NamedTuple):
@@ -84,13 +85,14 @@ def read_run(folder: Path) -> Run:
         raise UserError(f"{folder} holds no checkpoint. Give the --out folder of `hvdac train`.")
     status, name = read_status(folder), saved.history["score"]
     best = status["best"]["step"] if status["best"] else None
-    history = _read_history(folder, best or 0)
+    first_step = status["lineage"][-1]["step"] if status["lineage"] else 0
+    history = _read_history(folder, first_step, best or first_step)
     step = max(status["step"], (status["metrics"] or {}).get("step", 0))
     score, codec = history.curves.get(f"valid/{name}"), _codec_facts(saved.state)
     return Run(saved, status, history, step, best, name, score, codec, _read_evaluation(folder))
 
 
-def _read_history(run: Path, best_step: int) -> History:
+def _read_history(run: Path, first_step: int, best_step: int) -> History:
     steps: dict[str, array[int]] = defaultdict(lambda: array("i"))
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     start: dict[str, float] = {}
@@ -100,7 +102,7 @@ def _read_history(run: Path, best_step: int) -> History:
         if step > best_step:
             break
         best |= sounds  # a sound that has not changed is not written again
-        if step == 0:
+        if step == first_step:
             start, first = numbers, sounds
 
     def add(step: int, numbers: dict[str, Any]) -> None:
@@ -110,11 +112,11 @@ def _read_history(run: Path, best_step: int) -> History:
                 values[name].append(value)
 
     for number, line in enumerate(read_lines(run / METRICS, about=_LINES)):
-        if number == 0 and line["step"] > 0:  # release 0.1.0 wrote step 0 only to TensorBoard
-            add(0, start)
+        if number == 0 and line["step"] > first_step:  # 0.1.0 wrote step 0 only to TensorBoard
+            add(first_step, start)
         add(line["step"], line)
     curves = {name: Curve(np.asarray(steps[name]), np.asarray(values[name])) for name in steps}
-    return History(curves, first, best)
+    return History(curves, first, best, first_step)
 
 
 def _codec_facts(state: dict[str, Any]) -> CodecFacts | None:

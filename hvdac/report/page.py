@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 
 from hvdac import __version__
+from hvdac.engine.run import LINEAGE, describe_ancestor
 from hvdac.report import plots, tables
 from hvdac.report.evaluation import plot_scores
 from hvdac.report.history import CodecFacts, History, Run, read_run, verdict
@@ -77,6 +78,7 @@ def render(folder: Path) -> str:
         name=Path(os.path.abspath(folder)).name,
         state=run.status["state"],
         origin=origin,
+        lineage=[describe_ancestor(entry) for entry in reversed(run.status["lineage"])],
         verdict=verdict(
             run.score, run.saved.history["learns_from"], run.status["state"] == "finished"
         ),
@@ -92,7 +94,11 @@ def render(folder: Path) -> str:
             if curve is not run.score
             and not key.removeprefix("valid/").startswith(_SHOWN_ELSEWHERE)
         ],
-        settings={k: json.dumps(v, ensure_ascii=False) for k, v in run.saved.definition.items()},
+        settings={
+            k: json.dumps(v, ensure_ascii=False)
+            for k, v in run.saved.definition.items()
+            if k != LINEAGE
+        },
     )
 
 

@@ -29,10 +29,15 @@ class Context:
     """The examples in one update, over all ranks."""
     seed: int = 0
     compute: Compute = Compute()
+    first_position: int = 0
+    """Shifts `positions`, so that a branch with another batch size repeats and skips nothing."""
 
     def positions(self, step: int) -> range:
         """Returns this rank's examples at a step, as positions in the run's stream of examples."""
-        own, first = share(self.cluster, self.batch_size), step * self.batch_size
+        own, first = (
+            share(self.cluster, self.batch_size),
+            self.first_position + step * self.batch_size,
+        )
         return range(first + own.start, first + own.stop)
 
 

@@ -4,13 +4,16 @@ These classes are not public: a user's task needs only `hvdac.Task`. A subclass 
 inherits them, and so is treated like the built-in one.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.store import Store
+from hvdac.engine.checkpoints import Checkpoint
+from hvdac.engine.task import State
 from hvdac.tasks.context import Init
 
 
@@ -23,13 +26,30 @@ class ChecksStores(ABC):
         """`scored` are the stores of --valid and --test."""
 
 
+class UsesOptimizer:
+    """A task whose config has an `OptimizerConfig` as its `optimizer`."""
+
+    steps = sys.maxsize  # the run's length, which `hvdac train` sets before the first step
+    learns_from = 0  # the step from which the schedule counts
+    fixed_in_branch: ClassVar[tuple[str, ...]] = ("model.", "optimizer.type")  # starts of keys
+
+    def branch_state(self, parent: Checkpoint) -> State:
+        """Returns the state from which a branch of this checkpoint starts."""
+        return parent.state
+
+
 class FineTunes(ABC):
     """A task that takes --init, and that exports its best checkpoint after --test."""
 
     @staticmethod
     @abstractmethod
-    def plan_start(config: Any, init: Init | None, run: Path, cluster: Cluster) -> Any:
-        """Returns an object with the `config` to build the task from, and a `definition`."""
+    def plan_start(
+        config: Any, init: Init | None, run: Path, parent: Checkpoint | None, cluster: Cluster
+    ) -> Any:
+        """Returns an object with the `config` to build the task from, and a `definition`.
+
+        `parent` is the checkpoint of --branch, until the branch has begun.
+        """
 
     @abstractmethod
     def start_from(self, start: Any, steps: int) -> None:

@@ -1,11 +1,10 @@
-"""AdamW over flat buffers, with an allreduce of the gradients that overlaps the backward pass."""
+"""AdamW and Muon over flat buffers, with an allreduce that overlaps the backward pass."""
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,36 +12,23 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from hvdac.engine.task import State
+from hvdac.torchkit import muon
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import processor
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
-from hvdac.util.settings import Decay, Positive, Share, Weight, Whole
 
 _BUCKET = 4 << 20  # the least number of values in one allreduce
 _ALIGNMENT = 64  # values; kernels want aligned weights
 _ROW = 4096  # values in one partial sum of the gradient's norm
 
 
-@dataclass(frozen=True)
-class AdamW:
-    """AdamW's settings, with a linear warm-up and an exponential decay of the learning rate."""
-
-    learning_rate: Positive = 1e-4
-    decay: Share = 0.999996  # multiplies the learning rate at every step
-    betas: tuple[Decay, Decay] = (0.8, 0.99)
-    weight_decay: Weight = 0.01
-    warmup: Whole = 0  # steps
-
-    def rate(self, step: int) -> float:
-        """Returns the learning rate after `step` earlier updates."""
-        return self.learning_rate * self.decay**step * min((step + 1) / (self.warmup + 1), 1)
-
-
 class Optimizer:
     """Updates the trainable parameters identically on every rank, and can keep an EMA of them.
 
     Each parameter and its gradient become views of flat buffers, with their names, shapes and
-    values unchanged. So nothing is copied for the allreduce, and the update is one kernel.
+    values unchanged. So nothing is copied for the allreduce, and AdamW's update is one kernel.
+    Muon's matrices lie at the start of the buffers, and AdamW's parameters after them.
 
     One update is `set_step`, `zero_grad`, any backward passes, `reduce_during_backward`, a last
     backward pass, and `step`.
@@ -52,13 +38,17 @@ class Optimizer:
         self,
         name: str,
         named_parameters: Iterable[tuple[str, nn.Parameter]],
-        settings: AdamW,
+        settings: OptimizerConfig,
         max_norm: float,
         allreduces: Allreduces,
         ema_decay: float | None = None,
+        *,
+        matrices: Collection[Tensor] = (),
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """If the settings ask for Muon, it takes the `matrices` and orthogonalises in `dtype`."""
         self._name, self._settings, self._max_norm = name, settings, max_norm
-        self._allreduces, self._ema_decay = allreduces, ema_decay
+        self._allreduces, self._ema_decay, self._dtype = allreduces, ema_decay, dtype
         # Tied weights are one parameter with several names. It goes by the first of them.
         first_names: dict[nn.Parameter, str] = {}
         self._names = {
@@ -66,8 +56,9 @@ class Optimizer:
             for key, parameter in named_parameters
             if parameter.requires_grad
         }
-        self._parameters = {key: parameter for parameter, key in first_names.items()}
-        parameters = list(self._parameters.values())
+        for_muon = set(matrices) & first_names.keys() if settings.type == "muon" else set()
+        parameters = sorted(first_names, key=lambda parameter: parameter not in for_muon)
+        self._parameters = {first_names[parameter]: parameter for parameter in parameters}
         sizes = (_round_up(parameter.numel(), _ALIGNMENT) for parameter in parameters)
         self._offsets = [0, *itertools.accumulate(sizes)]
         length, device = _round_up(self._offsets[-1], _ROW), parameters[0].device
@@ -79,15 +70,26 @@ class Optimizer:
             torch.zeros((), device=device) for _ in range(3)
         )
         self._mixed_hardware = len(set(allreduces.cluster.allgather(processor(device)))) > 1
+        self._muon_end = self._offsets[len(for_muon)]
+        self._frozen: set[int] = set()  # places in `_parameters`
 
         weights, gradients = self._views(self._weights), self._views(self._gradients)
         for key, parameter in self._parameters.items():
             parameter.data = weights[key].copy_(parameter.data)
             parameter.grad = gradients[key]
-        self._state = {"mean": self._views(self._mean), "square": self._views(self._square)}
+        # Muon keeps no second moment, and builds its update in that part of the buffer.
+        squares = list(self._views(self._square).items())
+        self._matrices = [muon.as_matrix(view) for _, view in squares[: len(for_muon)]]
+        self._state = {"mean": self._views(self._mean), "square": dict(squares[len(for_muon) :])}
         if ema_decay:
             self._ema = self._weights.clone()
             self._state["average"] = self._views(self._ema)
+
+        # The last bits of a matrix product depend on the processor and its threads. So unless all
+        # ranks have the same GPU, one rank orthogonalises each matrix for all of them.
+        ranks = allreduces.cluster.size
+        self._shares_muon = ranks > 1 and (device.type == "cpu" or self._mixed_hardware)
+        self._owners = muon.assign_ranks(self._matrices, ranks)
 
         # A bucket is a fixed run of parameters, so its sum is the same whenever it is sent.
         self._buckets: list[range] = []
@@ -102,9 +104,9 @@ class Optimizer:
         self._missing: list[set[int]] = []  # the gradients that each bucket still waits for
         self._sent: set[int] = set()
 
-    def set_step(self, step: int) -> None:
-        """Sets the learning rate and the EMA decay for the update after `step` earlier ones."""
-        self._learning_rate.fill_(self._settings.rate(step))
+    def set_step(self, step: int, steps: int) -> None:
+        """Sets the learning rate and the EMA decay for the update after `step` of all `steps`."""
+        self._learning_rate.fill_(self._settings.rate(step, steps))
         if self._ema_decay:
             # The decay warms up, so that the EMA soon forgets the starting weights.
             self._ema_weight.fill_(max(1 - self._ema_decay, 9 / (step + 10)))
@@ -115,7 +117,7 @@ class Optimizer:
 
     def reduce_during_backward(self) -> None:
         """Promises that each parameter gets at most one more gradient before `step`."""
-        self._missing = [set(bucket) for bucket in self._buckets]
+        self._missing = [set(bucket) - self._frozen for bucket in self._buckets]
 
     def step(self, allowed: Tensor | bool = True) -> Tensor:
         """Allreduces, clips and applies the gradients, and returns their norm.
@@ -129,28 +131,27 @@ class Optimizer:
         self._missing, self._sent = [], set()
         norm = self._gradient_norm()
         applied = norm.isfinite() & allowed
-        adamw(
-            [self._weights],
-            [self._gradients],
-            [self._mean],
-            [self._square],
-            [],
-            [self._updates],
-            fused=True,
-            grad_scale=((norm + 1e-6) / self._max_norm).clamp(min=1),  # the kernel divides by it
-            found_inf=(~applied).float(),  # so the skip is decided on the device
-            amsgrad=False,
-            beta1=self._settings.betas[0],
-            beta2=self._settings.betas[1],
-            lr=self._learning_rate,
-            weight_decay=self._settings.weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        clipping = ((norm + 1e-6) / self._max_norm).clamp(min=1)  # divides the gradients
+        frozen = [(part, part.clone()) for part in self._frozen_weights()]
+        if self._muon_end:
+            self._muon(clipping, applied)
+        self._adamw(clipping, applied)
+        for part, values in frozen:  # which weight decay and old momentum have moved
+            part.copy_(values)
         if self._ema_decay:
             # Not `lerp_`, whose last bit depends on the processor and the threads.
             self._ema += (self._weights - self._ema).mul_(applied * self._ema_weight)
         return norm
+
+    def freeze(self, parameters: Iterable[Tensor]) -> None:
+        """Stops updating these parameters. They take the values of any EMA, which is exported."""
+        wanted = set(parameters)
+        for place, (key, parameter) in enumerate(self._parameters.items()):
+            if parameter in wanted:
+                self._frozen.add(place)
+                parameter.requires_grad_(False)
+                if self._ema_decay:
+                    parameter.data.copy_(self._state["average"][key])
 
     def restart_ema(self) -> None:
         """Sets the EMA to the present weights."""
@@ -183,7 +184,9 @@ class Optimizer:
         """Returns the optimizer's state by parameter, so a checkpoint knows no buffer layout."""
         found = {"updates": self._updates}
         for kind, views in self._state.items():
-            found |= {f"{kind}/{name}": views[key] for name, key in self._names.items()}
+            found |= {
+                f"{kind}/{name}": views[key] for name, key in self._names.items() if key in views
+            }
         return found
 
     def gradients(self) -> dict[str, Tensor]:
@@ -192,6 +195,57 @@ class Optimizer:
         for key, gradient in self._views(self._gradients.cpu()).items():
             by_kind[key.rpartition(".")[2]].append(gradient.flatten())
         return {kind: torch.cat(gradients) for kind, gradients in by_kind.items()}
+
+    def _adamw(self, clipping: Tensor, applied: Tensor) -> None:
+        buffers = self._weights, self._gradients, self._mean, self._square
+        weights, gradients, mean, square = ([one[self._muon_end :]] for one in buffers)
+        adamw(
+            weights,
+            gradients,
+            mean,
+            square,
+            [],
+            [self._updates],
+            fused=True,
+            grad_scale=clipping,
+            found_inf=(~applied).float(),  # so the skip is decided on the device
+            amsgrad=False,
+            beta1=self._settings.betas[0],
+            beta2=self._settings.betas[1],
+            lr=self._learning_rate,
+            weight_decay=self._settings.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon(self, clipping: Tensor, applied: Tensor) -> None:
+        """Each elementwise operation rounds once, so its result is the same on any processor."""
+        buffers = self._weights, self._gradients, self._mean, self._square
+        weights, gradients, momentum, update = (one[: self._muon_end] for one in buffers)
+        beta, rank = self._settings.momentum, self._allreduces.cluster.rank
+        torch.mul(gradients, (1 - beta) / clipping, out=update).masked_fill_(~applied, 0)
+        momentum.mul_(torch.where(applied, beta, 1.0)).add_(update)
+        update.add_(beta * momentum)  # Nesterov's look-ahead
+        own = []
+        for place, (matrix, owner) in enumerate(zip(self._matrices, self._owners, strict=True)):
+            if self._shares_muon and owner != rank:
+                matrix.zero_()
+            elif place not in self._frozen:
+                own.append(matrix)
+        muon.orthogonalise(own, self._dtype)
+        if self._shares_muon:
+            self._allreduces.start(f"{self._name}.muon", update)
+            self._allreduces.wait()
+        update.add_(self._settings.weight_decay * weights)
+        weights.sub_(update.mul_(applied * self._learning_rate))
+
+    def _frozen_weights(self) -> Iterator[Tensor]:
+        """Yields each unbroken run of frozen parameters, as one part of the flat buffer."""
+        places = range(len(self._parameters))
+        for is_frozen, group in itertools.groupby(places, self._frozen.__contains__):
+            run = list(group)
+            if is_frozen:
+                yield self._weights[self._offsets[run[0]] : self._offsets[run[-1] + 1]]
 
     def _gradient_norm(self) -> Tensor:
         # By rows, so that ranks with different numbers of threads get the same bits.

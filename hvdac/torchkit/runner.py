@@ -73,14 +73,24 @@ class StepRunner:
         self._phase: Hashable = None
         self._is_undecided = False  # whether the check is waiting for a batch that is finite
         self.run: Run | None = None
+        self._waiting: dict[Hashable, Run] = {}  # the form that takes turns with the present one
 
-    def __call__(self, batch: Tensors, phase: Hashable) -> Tensors:
-        """Takes one step. The tensors that it returns may be overwritten by the next one."""
+    def __call__(self, batch: Tensors, phase: Hashable, alternate: Hashable = None) -> Tensors:
+        """Takes one step. The tensors that it returns may be overwritten by the next one.
+
+        If the step takes turns between `phase` and an `alternate`, both stay prepared.
+        """
         if not self._inputs:
             self._inputs = {k: torch.empty_like(v, device=self._device) for k, v in batch.items()}
         for name, buffer in self._inputs.items():
             buffer.copy_(batch[name], non_blocking=True)
-        is_new_phase = self.run is None or phase != self._phase or self._is_undecided
+        is_new_phase = False
+        if self.run is None or phase != self._phase or self._is_undecided:
+            prepared, self._waiting = self._waiting.get(phase), {}
+            if self.run and self._phase == alternate and not self._is_undecided:
+                self._waiting = {alternate: self.run}
+            self._phase, self.run, is_new_phase = phase, prepared, prepared is None
+            self._is_undecided = False
         if is_new_phase:
             self._begin(phase)
         assert self.run
@@ -94,8 +104,6 @@ class StepRunner:
         return CudaCapture(self._stream) if self._stream else RecordedCapture()
 
     def _begin(self, phase: Hashable) -> None:
-        self._phase = phase
-        # This also frees the graphs of the phase before.
         self.run = plain = functools.partial(self._step.run, self._inputs, phase)
         if not self.is_fast:
             return
@@ -112,7 +120,7 @@ class StepRunner:
             self.run = fast
             return
         rank = next(rank for rank, one in enumerate(problems) if one)
-        self.is_fast, self.problem = False, f"On rank {rank}, {problems[rank]}"
+        self.is_fast, self.problem, self._waiting = False, f"On rank {rank}, {problems[rank]}", {}
         self._step.use_fused_kernels(False)
         say(
             f"WARNING: rank {self._allreduces.cluster.rank} is using the plain step, which is "

@@ -19,17 +19,20 @@ from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
+from hvdac.engine.run import different_run
 from hvdac.engine.services import named_tracker
 from hvdac.engine.trackers import Tracker
-from hvdac.engine.trainer import Outcome, Trainer
+from hvdac.engine.trainer import Outcome
 from hvdac.tasks.context import Context, Init
-from hvdac.tasks.hooks import ChecksStores, FineTunes
+from hvdac.tasks.hooks import ChecksStores, FineTunes, UsesOptimizer
 from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, write_json
-from hvdac.util.settings import dotted, to_yaml
+from hvdac.util.settings import dotted, plain, to_yaml
+from hvdac.workflows.branch import Branch, find_branch
 from hvdac.workflows.common import PathLike, model_name, workflow
+from hvdac.workflows.rates import announce_new_length, keeping_cooldown
 
 
 def train(
@@ -41,6 +44,8 @@ def train(
     test: PathLike | None = None,
     init: PathLike | None = None,
     partial_init: bool = False,
+    branch: PathLike | None = None,
+    checkpoint: str | int = "latest",
     profile: bool = False,
     trackers: Sequence[str | Tracker] = (),
     overrides: Sequence[str] = (),
@@ -56,6 +61,8 @@ def train(
         test: A store on which the best checkpoint is scored when the run finishes.
         init: The weights to fine-tune: anything that `load` takes.
         partial_init: Keeps the config's architecture, and loads only the weights that fit it.
+        branch: A run to carry on from, with its optimizers, discriminator and step.
+        checkpoint: Which of that run's checkpoints: "latest", "best", a step or a milestone.
         profile: Writes a torch trace of a few steps into `out`.
         trackers: Where metrics go besides TensorBoard: "wandb", "mlflow", or any `Tracker`.
         overrides: Settings as "KEY=VALUE", as for --set.
@@ -65,7 +72,7 @@ def train(
         The run's `step`, and whether it is `finished`. After Ctrl-C it has saved, and is not.
     """
     with workflow(horovod=True) as cluster, ExitStack() as stores:
-        request = Request.of(train, out, valid, test, init, partial_init)
+        request = Request.of(train, out, valid, test, init, partial_init, branch, checkpoint)
         if isinstance(settings.get("freeze"), str):
             settings["freeze"] = [settings["freeze"]]
         loaded = load_config(config, overrides, **settings)
@@ -85,6 +92,8 @@ class Request(NamedTuple):
     test: Path | None
     init: str | None  # a path, or a model's name
     partial_init: bool
+    branch: Path | None
+    checkpoint: str
 
     @classmethod
     def of(
@@ -95,12 +104,19 @@ class Request(NamedTuple):
         test: PathLike | None = None,
         init: PathLike | None = None,
         partial_init: bool = False,
+        branch: PathLike | None = None,
+        checkpoint: str | int = "latest",
     ) -> "Request":
         stores = [train] if isinstance(train, str | os.PathLike) else train
         if not stores:
             raise UserError("There is nothing to train on. Give at least one store.")
         if partial_init and init is None:
             raise UserError("--partial-init loads part of the weights of --init. Give --init too.")
+        if checkpoint != "latest" and branch is None:
+            raise UserError(
+                "--checkpoint chooses among the checkpoints of --branch. Give --branch too, or "
+                "give --init the checkpoint's own file."
+            )
         return cls(
             [Path(store) for store in stores],
             Path(out),
@@ -108,6 +124,8 @@ class Request(NamedTuple):
             None if test is None else Path(test),
             None if init is None else model_name(init),
             partial_init,
+            None if branch is None else Path(branch),
+            str(checkpoint),
         )
 
     def scored(self) -> list[Path]:
@@ -116,29 +134,60 @@ class Request(NamedTuple):
 
 def check_request(
     config: Config, request: Request, cluster: Cluster, ranks: int
-) -> tuple[Config, Any]:
+) -> tuple[Config, Any, Branch]:
     """Refuses what it can without building the task, as it would be refused on so many ranks.
 
-    Returns the config with the architecture of --init, and the start that the task has planned.
+    Returns the config with the architecture of --init, the start that the task has planned, and
+    the run's place among its branches.
     """
     _check_batch(config, ranks)
     if config.schedule.patience and not request.valid:
         raise UserError("Early stopping counts validations. Give a store to --valid.")
     task_class, start = config.task_class, None
+    branch = find_branch(request.branch, request.checkpoint, request.out, config.task, cluster)
     if issubclass(task_class, FineTunes):
         init = None
         if request.init is not None:
             init = Init(request.init, request.partial_init, dict(config.overridden))
-        start = task_class.plan_start(config.settings, init, request.out, cluster)
+        start = task_class.plan_start(config.settings, init, request.out, branch.parent, cluster)
         config = replace(config, settings=start.config)
     elif request.init is not None:
         raise UserError(f"--init takes a codec, but the task is {config.task}. Leave it out.")
+    if branch.parent:
+        _check_branch(config, start, branch)
+    if issubclass(task_class, UsesOptimizer):
+        on_rank_zero(cluster, lambda: _refuse_added_settings(config, request.out))
     with ExitStack() as opened:
         train = [opened.enter_context(Store(path)) for path in request.train]
         scored = [opened.enter_context(Store(path)) for path in request.scored()]
         if issubclass(task_class, ChecksStores):
             task_class.check_stores(config.settings, train, scored)
-    return config, start
+    return config, start, branch
+
+
+def _check_branch(config: Config, start: Any, branch: Branch) -> None:
+    if issubclass(config.task_class, UsesOptimizer):
+        definition = dotted(config.definition()) | (start.definition if start else {})
+        branch.refuse_changes(definition, _defaults(config), config.task_class.fixed_in_branch)
+    if config.schedule.steps:
+        branch.check_length(config.schedule.steps)
+
+
+def _refuse_added_settings(config: Config, run: Path) -> None:
+    """The engine compares the keys that a checkpoint has. A newer one must have its default."""
+    if (begun := checkpoints.peek(run)) and begun.definition.get("task") == config.task:
+        defaults, given = _defaults(config), dotted(config.definition())
+        newer = (
+            key for key in given if key.startswith("optimizer.") and key not in begun.definition
+        )
+        if added := {key: defaults.get(key) for key in newer if given[key] != defaults.get(key)}:
+            raise different_run(run, added, given)
+
+
+def _defaults(config: Config) -> dict[str, Any]:
+    """Returns the values of the settings that a run of an earlier release may lack."""
+    is_built_in = issubclass(config.task_class, UsesOptimizer)
+    return dotted(plain(config.task_class.Config())) if is_built_in else {}
 
 
 def make_context(
@@ -164,7 +213,7 @@ def _run(
     trackers: Sequence[Tracker],
     stores: ExitStack,
 ) -> Outcome:
-    config, start = check_request(config, request, cluster, cluster.size)
+    config, start, branch = check_request(config, request, cluster, cluster.size)
     begun_on = on_rank_zero(cluster, lambda: _digests_of_run(request.out))
     train = [stores.enter_context(_open(cluster, path, begun_on)) for path in request.train]
     valid, test = (
@@ -179,28 +228,39 @@ def _run(
         definition |= start.definition
     if valid:  # a run may gain a validation store, but the scores of two cannot be compared
         definition["--valid"] = _identity(valid)
+    definition |= branch.definition(definition, _defaults(config))
     others = {"--test": test and _identity(test), "hvdac": __version__}
     _check_ranks_agree(cluster, definition | asdict(config.schedule) | others)
 
     context = make_context(cluster, config, train, valid)
+    context = replace(context, first_position=branch.first_position(context.batch_size))
     task = config.task_class(config.settings, context)
+    steps, schedule = config.schedule.length(task.steps_per_epoch), config.schedule
     if start:
-        task.start_from(start, config.schedule.length(task.steps_per_epoch))
+        task.start_from(start, steps)
         del start  # frees the starting weights
+    if isinstance(task, UsesOptimizer):
+        task.steps = steps
+        schedule = keeping_cooldown(schedule, config.settings.optimizer, task)
+        if cluster.rank == 0:
+            announce_new_length(config.settings.optimizer, task, request.out)
+    make_trainer = branch.trainer(task, steps, definition, cluster)
+    del branch  # frees the parent's checkpoint
     if cluster.rank == 0 and type(task).__str__ is not object.__str__:
         say(str(task))
     if profile and cluster.rank == 0:
         from hvdac.torchkit.profile import Profiled
 
         task = Profiled(task, request.out / "trace.json")
-    trainer = Trainer(
+    trainer = make_trainer(
         task,
         request.out,
-        config.schedule,
+        schedule,
         cluster=cluster,
         definition=definition,
         trackers=[_Record(config), *trackers],
     )
+    del make_trainer
     outcome = trainer.run()
     if profile and cluster.rank == 0:
         task.finish()
@@ -259,7 +319,7 @@ def _open(cluster: Cluster, path: Path, begun_on: Sequence[str]) -> Store:
     if digest != digests[0] and cluster.rank == 0:
         say(
             f"{path} has grown since this run began, and the run carries on with its earlier "
-            "contents. To train on all of it, start a new run with --init."
+            "contents. To train on all of it, start a new run with --branch."
         )
     return Store(path, digest=digest)
 

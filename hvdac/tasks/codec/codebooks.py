@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hvdac.cluster.protocol import share
 from hvdac.data.sampler import keyed
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.tasks.context import Context
@@ -77,7 +78,10 @@ class CodebookTracker:
         self._allreduces.start("codes", self._counts)
         if self.revive_after and may_revive:
             # Each rank fills its own rows, so that the sum gathers the whole batch.
-            own, rows = torch.cat(queries).float(), self._context.positions(0)
+            own, rows = (
+                torch.cat(queries).float(),
+                share(self._context.cluster, self._context.batch_size),
+            )
             self._queries = own.new_zeros(self._context.batch_size, *own.shape[1:])
             self._queries[rows.start : rows.stop] = own
             self._allreduces.start("queries", self._queries)

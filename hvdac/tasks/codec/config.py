@@ -13,7 +13,7 @@ from hvdac.models.dac.discriminator import DacDiscriminator
 from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.parts import Part
 from hvdac.scores.spectral import LONGEST_WINDOW
-from hvdac.torchkit.optimizer import AdamW
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
 from hvdac.util.settings import (
     Count,
@@ -43,11 +43,31 @@ class MaxNorms:
 
 
 @dataclass(frozen=True)
+class Optimizers(OptimizerConfig):
+    """The generator's optimizer, and the settings in which the discriminator's differs from it."""
+
+    discriminator: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checked = plain(self.of("discriminator"))
+        object.__setattr__(self, "discriminator", {key: checked[key] for key in self.discriminator})
+
+    def of(self, model: str) -> OptimizerConfig:
+        """Returns the settings of the generator's or the discriminator's optimizer."""
+        if model == "generator":
+            return self
+        shared = {key: value for key, value in vars(self).items() if key != "discriminator"}
+        return validate_section(OptimizerConfig, shared | self.discriminator, "discriminator.")
+
+
+@dataclass(frozen=True)
 class Phases:
-    """Steps at the start of a run in which only one of the two models is updated."""
+    """The steps at a run's start in which one model learns alone, and the adversarial rest."""
 
     reconstruction: Whole = 0  # only the generator, if it starts from random weights
     discriminator: Whole = 1000  # only a fresh discriminator, if the generator is from --init
+    discriminator_every: Count = 1  # the adversarial phase updates it on every Nth step
+    adversarial_freeze: tuple[str, ...] = ()  # parts of the codec that then stop learning
 
 
 @dataclass(frozen=True)
@@ -78,7 +98,7 @@ class CodecConfig:
     model: dict[str, Any] = field(default_factory=dict)
     discriminator: dict[str, Any] = field(default_factory=dict)
     loss: dict[str, Any] = field(default_factory=dict)
-    optimizer: AdamW = AdamW()
+    optimizer: Optimizers = Optimizers()
     clip: MaxNorms = MaxNorms()
     quantizer_dropout: Share = 0.5
     data: Sampling = field(default_factory=Sampling)

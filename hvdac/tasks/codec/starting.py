@@ -1,4 +1,4 @@
-"""Decides what a run starts from: random weights, those of --init, or its own checkpoint."""
+"""Decides what a run starts from: random weights, those of --init, or a checkpoint."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from torch import nn
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.sampler import Sampling
 from hvdac.engine.checkpoints import Checkpoint, peek
-from hvdac.engine.run import different_run
+from hvdac.engine.run import LINEAGE, different_run
+from hvdac.engine.task import State
 from hvdac.models import hub_codec, parts
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, state_name
 from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
@@ -48,21 +49,54 @@ class Start:
         losses.load_state_dict({k: v for k, v in learned.items() if k not in unfit}, strict=False)
 
 
-def plan_start(config: CodecConfig, init: Init | None, run: Path, cluster: Cluster) -> Start:
+def plan_start(
+    config: CodecConfig, init: Init | None, run: Path, parent: Checkpoint | None, cluster: Cluster
+) -> Start:
     """Only rank 0 reads the run and the weights, since the other nodes may not see them."""
-    if init is None and config.freeze:
-        raise UserError("A frozen part would keep its random weights. Give --init too.")
-    start = Start(config)
-    if cluster.rank == 0:
-        if begun := peek(run):
-            _refuse_added_settings(config, begun, run, has_init=init is not None)
-        if init:
-            start = _find_origin(config, init, begun, run)
+    start = _plan(config, init, run, parent) if cluster.rank == 0 else Start(config)
     own = start.origin, start.config.model, start.config.data.loudness
     origin, model, loudness = cluster.broadcast(own)
-    if init and cluster.rank > 0:
-        return Start(_with_model(_with_loudness(config, loudness), model, init.source), origin)
+    if origin and cluster.rank > 0:
+        return Start(_with_model(_with_loudness(config, loudness), model, origin.source), origin)
     return start
+
+
+def _plan(config: CodecConfig, init: Init | None, run: Path, parent: Checkpoint | None) -> Start:
+    begun = peek(run)
+    earlier = begun or parent
+    is_branch = parent is not None or (begun is not None and LINEAGE in begun.definition)
+    if init is None and is_branch and earlier and earlier.state.get("origin"):
+        init = Init(earlier.state["origin"]["source"], False, {})  # a branch need not repeat it
+    if init is None and not is_branch:
+        if config.freeze:
+            raise UserError("A frozen part would keep its random weights. Give --init too.")
+        if config.phases.adversarial_freeze and not config.phases.reconstruction:
+            raise UserError(
+                "The parts in phases.adversarial_freeze would keep their random weights. Set "
+                "phases.reconstruction to the steps in which they learn, or give --init."
+            )
+    if begun:
+        _refuse_added_settings(config, begun, run, has_init=init is not None)
+    return _find_origin(config, init, earlier, run) if init else Start(config)
+
+
+def branch_state(config: CodecConfig, fresh: State, parent: Checkpoint) -> State:
+    """Returns the parent's state, completed from a `fresh` task's by what the branch adds."""
+    saved, before = parent.state, parent.definition
+    if saved["discriminator"] != config.discriminator:
+        say("The discriminator is not the parent's kind, so it starts from random weights.")
+        saved = {k: v for k, v in saved.items() if not k.startswith("discriminator")}
+    own_type = before.get("optimizer.discriminator", {}).get("type")
+    if config.optimizer.of("discriminator").type != (own_type or config.optimizer.type):
+        say("The discriminator's optimizer is not the parent's kind, so its moments start at zero.")
+        saved = {k: v for k, v in saved.items() if not k.startswith("discriminator_adamw/")}
+    # A part that had no EMA, as when it was frozen, starts one from its weights.
+    ema = {
+        name.replace("generator/", "generator_adamw/average/", 1): value
+        for name, value in saved.items()
+        if name.startswith("generator/")
+    }
+    return fresh | {name: value for name, value in (ema | saved).items() if name in fresh}
 
 
 def _refuse_added_settings(
@@ -75,7 +109,7 @@ def _refuse_added_settings(
     for field in dataclasses.fields(config.codec_part().config):  # a user's class may have grown
         if field.default is not dataclasses.MISSING:
             defaults[f"model.{field.name}"] = to_jsonable_python(field.default)
-    sections: tuple[str, ...] = ("loss.", "discriminator.", "data.")
+    sections: tuple[str, ...] = ("loss.", "discriminator.", "data.", "phases.")
     if not has_init:  # with --init, the model is that of the checkpoint
         sections += ("model.",)
     added = {

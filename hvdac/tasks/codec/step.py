@@ -29,10 +29,11 @@ Log = dict[str, list[Tensor]]  # scalars by name, which are summed at the end of
 
 
 class Phase(NamedTuple):
-    """Which of the two models a step updates."""
+    """Which of the two models a step updates, and whether the generator's output is judged."""
 
     generator: bool
     discriminator: bool
+    adversarial: bool
 
 
 @dataclass
@@ -106,7 +107,7 @@ class AdversarialStep:
                 output = self._reconstruct(batch)
             loss = self._reconstruction_loss(output, batch, log)
             roots, gradients = [loss], [torch.ones_like(loss)]
-            for discriminator in self.discriminators if phase.discriminator else ():
+            for discriminator in self.discriminators if phase.adversarial else ():
                 fake = discriminator.preprocess(output.audio)
                 roots.append(fake)
                 gradients.append(self._adversarial_gradient(discriminator, fake, batch, log))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.sampler import Clips, Excerpts, keyed
 from hvdac.data.store import Store
+from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import Mean, Metrics, State
 from hvdac.models.dac.export import export_dac
 from hvdac.models.dac.model import DAC
@@ -20,29 +21,31 @@ from hvdac.tasks.codec import checks
 from hvdac.tasks.codec.batches import Batches, Tensors
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, check_store, state_name
-from hvdac.tasks.codec.starting import Start, plan_start
+from hvdac.tasks.codec.freezing import check_freezing, freeze
+from hvdac.tasks.codec.starting import Start, branch_state, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
 from hvdac.tasks.codec.validation import PREVIEWS, validate
 from hvdac.tasks.codec.weights import load_weights
 from hvdac.tasks.context import Context, Init
-from hvdac.tasks.hooks import ChecksStores, FineTunes
+from hvdac.tasks.hooks import ChecksStores, FineTunes, UsesOptimizer
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.buffers import SharedBuffers
 from hvdac.torchkit.device import choose_dtype, seed_torch, set_up_device
 from hvdac.torchkit.kernels.pointwise import compile_kernels
 from hvdac.torchkit.layers import Options, set_options
+from hvdac.torchkit.muon import weight_matrices
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
 from hvdac.torchkit.runner import StepRunner
 from hvdac.util.console import say
-from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
 
-class CodecTask(ChecksStores, FineTunes):
+class CodecTask(ChecksStores, FineTunes, UsesOptimizer):
     """Trains any `Codec` against discriminators, with the losses that the config names."""
 
     Config = CodecConfig
     score = "mel_distance"
+    fixed_in_branch = (*UsesOptimizer.fixed_in_branch, "--init")
 
     def __init__(self, config: CodecConfig, context: Context) -> None:
         self.config, self.context = config, context
@@ -86,7 +89,9 @@ class CodecTask(ChecksStores, FineTunes):
         self.losses = nn.ModuleDict({state_name(name): one for name, one in self._losses.items()})
         for model in (self.generator, self.discriminator, self.losses):
             set_options(model.to(self.device), self.options)
-        _freeze(self.generator, config.freeze)
+        check_freezing(self.generator, config)
+        freeze(self.generator, config.freeze)
+        self._not_yet_frozen = config.phases.adversarial_freeze
 
     def _build_step(self) -> AdversarialStep:
         config, allreduces = self.config, self.allreduces
@@ -94,8 +99,18 @@ class CodecTask(ChecksStores, FineTunes):
             *self.generator.named_parameters(remove_duplicate=False),
             *self.losses.named_parameters("losses"),
         ]
+        matrices = weight_matrices(self.generator, self.discriminator, self.losses)
         self._optimizers = {
-            name: Optimizer(name, parameters, config.optimizer, max_norm, allreduces, ema_decay)
+            name: Optimizer(
+                name,
+                parameters,
+                config.optimizer.of(name),
+                max_norm,
+                allreduces,
+                ema_decay,
+                matrices=matrices - set(self.generator.codebooks()),
+                dtype=self.options.dtype,
+            )
             for name, parameters, max_norm, ema_decay in (
                 ("generator", generator_parameters, config.clip.generator, config.average),
                 (
@@ -181,8 +196,14 @@ class CodecTask(ChecksStores, FineTunes):
             check_store(store, config.model["sample_rate"])
 
     @staticmethod
-    def plan_start(config: CodecConfig, init: Init | None, run: Path, cluster: Cluster) -> Start:
-        return plan_start(config, init, run, cluster)
+    def plan_start(
+        config: CodecConfig,
+        init: Init | None,
+        run: Path,
+        parent: Checkpoint | None,
+        cluster: Cluster,
+    ) -> Start:
+        return plan_start(config, init, run, parent, cluster)
 
     def start_from(self, start: Start, steps: int) -> None:
         self._set_origin(start.origin)
@@ -195,6 +216,9 @@ class CodecTask(ChecksStores, FineTunes):
                 "discriminator learns alone, so the codec will not change. Train for longer, or "
                 "lower phases.discriminator."
             )
+
+    def branch_state(self, parent: Checkpoint) -> State:
+        return branch_state(self.config, self.state(), parent)
 
     def export(self, checkpoint: Path, run: Path) -> None:
         if type(self.generator) is DAC:
@@ -209,24 +233,28 @@ class CodecTask(ChecksStores, FineTunes):
 
     def describe(self, step: int) -> list[str]:
         size = self.context.batch_size
-        return [str(self._excerpts.draw(step * size + i)) for i in range(size)]
+        first = self.context.first_position + step * size
+        return [str(self._excerpts.draw(first + i)) for i in range(size)]
 
     def train_batch(self, step: int, batch: Tensors) -> Metrics:
-        # Each model's learning rate counts from its own first update.
-        updates = {name: step - first for name, first in self._first_steps.items()}
-        for name, optimizer in self._optimizers.items():
-            optimizer.set_step(max(updates[name], 0))
+        phase = self._phase_at(step)
+        if phase.adversarial and self._not_yet_frozen:
+            self._optimizers["generator"].freeze(freeze(self.generator, self._not_yet_frozen))
+            self._not_yet_frozen = ()
+        for name, first in self._first_steps.items():  # a schedule counts from the first update
+            self._optimizers[name].set_step(max(step - first, 0), self.steps - first)
         self._step.codebooks.set_step(step)
         self._step_number = step
-        phase = Phase(updates["generator"] >= 0, updates["discriminator"] >= 0)
-        scalars = self.runner(batch, phase)
+        alternate = phase._replace(discriminator=not phase.discriminator)
+        scalars = self.runner(batch, phase, alternate)
 
         share = len(batch["audio"]) / self.context.batch_size
         metrics = {  # a loss is this rank's part of the batch's; the other scalars are global
             name: Mean(value, share if name.startswith("loss") else 1)
             for name, value in scalars.items()
         }
-        rate = self.config.optimizer.rate(updates["generator"]) if phase.generator else 0
+        schedule = step - self.learns_from, self.steps - self.learns_from
+        rate = self.config.optimizer.rate(*schedule) if phase.generator else 0
         metrics |= {
             "skipped": Mean(scalars["skipped"].clone()),  # the engine keeps it past the next step
             "learning_rate": Mean(rate),
@@ -236,6 +264,11 @@ class CodecTask(ChecksStores, FineTunes):
         if self.device.type == "cuda":
             metrics["memory/gpu_gib"] = Mean(torch.cuda.max_memory_allocated() / 2**30)
         return metrics
+
+    def _phase_at(self, step: int) -> Phase:
+        generator, adversarial = (step >= self._first_steps[name] for name in self._optimizers)
+        is_its_turn = not generator or (step + 1) % self.config.phases.discriminator_every == 0
+        return Phase(generator, adversarial and is_its_turn, adversarial)
 
     def evaluate(self) -> Metrics:
         if self._clips is None:
@@ -291,16 +324,3 @@ class CodecTask(ChecksStores, FineTunes):
             if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
                 tensors[key] = tensor
         return tensors
-
-
-def _freeze(codec: Codec, names: Sequence[str]) -> None:
-    for name in names:
-        try:
-            codec.get_submodule(name).requires_grad_(False).eval()
-        except AttributeError as error:
-            parts = ", ".join(name for name, _ in codec.named_children())
-            raise UserError(
-                f"freeze names {name!r}, but the parts of {type(codec).__name__} are: {parts}."
-            ) from error
-    if not any(parameter.requires_grad for parameter in codec.parameters()):
-        raise UserError("freeze leaves the codec nothing to learn. Name fewer parts.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hvdac.torchkit.optimizer import AdamW
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.settings import Count, Decay, Positive, Share, Whole
 
 
@@ -32,6 +32,8 @@ class CtcConfig:
     model: Model = Model()
     masks: Masks = Masks()
     vocabulary: str | None = None  # a file with a character a line
-    optimizer: AdamW = AdamW(learning_rate=2e-3, decay=0.9995, betas=(0.9, 0.98), warmup=100)
+    optimizer: OptimizerConfig = OptimizerConfig(
+        learning_rate=2e-3, decay=0.9995, betas=(0.9, 0.98), warmup=100
+    )
     clip: Positive = 5  # the norm to which the gradient is clipped
     average: Decay | None = 0.99  # the EMA decay

@@ -20,9 +20,10 @@ from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe
 from hvdac.tasks.ctc.inputs import Features, Utterances, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser, padded, stride
 from hvdac.tasks.ctc.text import BLANK, normalised, read_vocabulary
-from hvdac.tasks.hooks import ChecksStores
+from hvdac.tasks.hooks import ChecksStores, UsesOptimizer
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import choose_dtype, pinned, seed_torch, set_up_device
+from hvdac.torchkit.muon import weight_matrices
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
@@ -48,11 +49,12 @@ class Batch(NamedTuple):
     frames: np.ndarray  # of each utterance in the global batch
 
 
-class CtcTask(ChecksStores):
+class CtcTask(ChecksStores, UsesOptimizer):
     """Trains a small recogniser on log-mel frames or on a codec's codes."""
 
     Config = CtcConfig
     score = "cer"
+    fixed_in_branch = (*UsesOptimizer.fixed_in_branch, "average")
 
     def __init__(self, config: CtcConfig, context: Context) -> None:
         self.config, self.context, cluster = config, context, context.cluster
@@ -75,7 +77,13 @@ class CtcTask(ChecksStores):
         self._allreduces = Allreduces(cluster, self.device)
         parameters = model.to(self.device).named_parameters()
         self._optimizer = Optimizer(
-            "model", parameters, config.optimizer, config.clip, self._allreduces, config.average
+            "model",
+            parameters,
+            config.optimizer,
+            config.clip,
+            self._allreduces,
+            config.average,
+            matrices=weight_matrices(model),
         )
         self._labels = {character: i for i, character in enumerate(model.vocabulary, 1)}
 
@@ -129,7 +137,7 @@ class CtcTask(ChecksStores):
 
     def train_batch(self, step: int, batch: Batch) -> Metrics:
         total = torch.zeros((), device=self.device)
-        self._optimizer.set_step(step)
+        self._optimizer.set_step(step, self.steps)
         self._optimizer.zero_grad()
         for part in batch.parts:
             inputs, mask, frames, labels = (t.to(self.device, non_blocking=True) for t in part[:4])
@@ -145,7 +153,7 @@ class CtcTask(ChecksStores):
         return {
             "loss": Mean(total, sum(len(part.labels) for part in batch.parts)),
             "gradient_norm": Mean(norm),
-            "learning_rate": Mean(self.config.optimizer.rate(step)),
+            "learning_rate": Mean(self.config.optimizer.rate(step, self.steps)),
             "padding": Mean(1 - batch.frames.mean() / batch.frames.max()),
             "audio_seconds": Mean(batch.frames.sum() * features.hop / features.sample_rate),
             "skipped": Mean(~norm.isfinite()),

@@ -1,0 +1,35 @@
+"""Keeps parts of a codec from learning, for a whole run or for its adversarial phase."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from hvdac.models.interfaces import Codec
+from hvdac.tasks.codec.config import CodecConfig
+from hvdac.util.errors import UserError
+
+
+def check_freezing(codec: Codec, config: CodecConfig) -> None:
+    """Refuses a part that the codec lacks, and settings that would leave it nothing to learn."""
+    learning = {parameter for parameter in codec.parameters() if parameter.requires_grad}
+    settings = {
+        "freeze": config.freeze,
+        "phases.adversarial_freeze": config.phases.adversarial_freeze,
+    }
+    for key, names in settings.items():
+        for name in names:
+            try:
+                learning -= set(codec.get_submodule(name).parameters())
+            except AttributeError as error:
+                parts = ", ".join(name for name, _ in codec.named_children())
+                raise UserError(
+                    f"{key} names {name!r}, but the parts of {type(codec).__name__} are: {parts}."
+                ) from error
+        if not learning:
+            raise UserError(f"{key} leaves the codec nothing to learn. Name fewer parts.")
+
+
+def freeze(codec: Codec, names: Sequence[str]) -> list[Tensor]:
+    """Puts the named parts in eval mode with no gradients, and returns their parameters."""
+    parts = [codec.get_submodule(name).requires_grad_(False).eval() for name in names]
+    return [parameter for part in parts for parameter in part.parameters()]
