@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from hvdac.models.dac.model import DAC
 from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.losses import MelLoss, StftLoss, WaveformLoss
+from hvdac.models.spectral import SpectralCodec
 from hvdac.models.stft_discriminator import MultiScaleStftDiscriminator
 from hvdac.util import imports
 from hvdac.util.settings import plain, validate
 
 BUILT_IN: dict[type, dict[str, type]] = {
-    Codec: {"dac": DAC},
+    Codec: {"dac": DAC, "spectral": SpectralCodec},
     Discriminator: {"stft": MultiScaleStftDiscriminator},
     Loss: {"mel": MelLoss, "stft": StftLoss, "waveform": WaveformLoss},
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,7 @@ from hvdac.util.settings import (
 from hvdac.util.settings import validate as validate_section
 
 DAC_DISCRIMINATOR = "dac"
+NEVER = sys.maxsize  # as a step
 _LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
 _FROM_DISCRIMINATORS = "features", "adversarial"
 _DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"
@@ -64,7 +66,8 @@ class Optimizers(OptimizerConfig):
 class Phases:
     """The steps at a run's start in which one model learns alone, and the adversarial rest."""
 
-    reconstruction: Whole = 0  # only the generator, if it starts from random weights
+    # Only the generator, if it starts from random weights. With None, no run has a discriminator.
+    reconstruction: Whole | None = 0
     discriminator: Whole = 1000  # only a fresh discriminator, if the generator is from --init
     discriminator_every: Count = 1  # the adversarial phase updates it on every Nth step
     adversarial_freeze: tuple[str, ...] = ()  # parts of the codec that then stop learning
@@ -182,6 +185,8 @@ class CodecConfig:
 
     def first_steps(self, origin: Origin | None) -> dict[str, int]:
         """Returns the first step at which each model is updated."""
+        if self.phases.reconstruction is None:
+            return {"generator": 0, "discriminator": NEVER}
         if origin is None:
             return {"generator": 0, "discriminator": self.phases.reconstruction}
         still_alone = max(self.phases.discriminator - origin.discriminator_updates, 0)

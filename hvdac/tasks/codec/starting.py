@@ -70,7 +70,7 @@ def _plan(config: CodecConfig, init: Init | None, run: Path, parent: Checkpoint 
     if init is None and not is_branch:
         if config.freeze:
             raise UserError("A frozen part would keep its random weights. Give --init too.")
-        if config.phases.adversarial_freeze and not config.phases.reconstruction:
+        if config.phases.adversarial_freeze and config.phases.reconstruction == 0:
             raise UserError(
                 "The parts in phases.adversarial_freeze would keep their random weights. Set "
                 "phases.reconstruction to the steps in which they learn, or give --init."

@@ -146,7 +146,10 @@ class AdversarialStep:
 
     def _reconstruction_loss(self, output: CodecOutput, batch: Batch, log: Log) -> Tensor:
         """Returns the weighted sum of every loss that needs no discriminator."""
-        per_example = {name: loss(output, batch) for name, loss in self.losses.items()}
+        per_example = {}
+        for name, module in self.losses.items():  # one with a weight of 0 is only logged
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.loss_weights[name] > 0):
+                per_example[name] = module(output, batch)
         all_trainable = torch.is_grad_enabled() and all(
             parameter.requires_grad for parameter in self.codec.parameters()
         )

@@ -20,7 +20,14 @@ from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.tasks.codec import checks
 from hvdac.tasks.codec.batches import Batches, Tensors
 from hvdac.tasks.codec.codebooks import CodebookTracker
-from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, check_store, state_name
+from hvdac.tasks.codec.config import (
+    DAC_DISCRIMINATOR,
+    NEVER,
+    CodecConfig,
+    Origin,
+    check_store,
+    state_name,
+)
 from hvdac.tasks.codec.freezing import check_freezing, freeze
 from hvdac.tasks.codec.starting import Start, branch_state, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
@@ -184,8 +191,10 @@ class CodecTask(ChecksStores, FineTunes, UsesOptimizer):
         if any(store.header["channels"] == "keep" for store in self.context.train):
             text += f" It is mono, and takes kept channels by data.mono={self.config.data.mono}."
         for name, step in self._first_steps.items():
-            if step:
+            if 0 < step < NEVER:
                 text += f" The {name} starts to learn after step {step:,}."
+        if parts := self.config.phases.adversarial_freeze:
+            text += f" The adversarial phase does not train: {', '.join(parts)}."
         return text
 
     # What `hvdac train` may ask of a task. See hvdac/tasks/hooks.py.

@@ -1,0 +1,190 @@
+"""A codec that works on spectra, and so runs all of its layers at the frame rate.
+
+The encoder reads log-mel frames, the quantizer is DAC's, and the decoder predicts a short-time
+spectrum for an inverse STFT, as Vocos does (Siuzdak, 2023). The layers are ConvNeXt blocks.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from hvdac.models.interfaces import Codec, CodecOutput
+from hvdac.models.quantizer import ResidualQuantizer
+from hvdac.torchkit.device import autocast
+from hvdac.torchkit.spectra import InvertibleStft, mel_filters
+from hvdac.util.settings import Count, SampleRate, Whole
+
+_KERNEL = 7  # frames
+_OVERLAP = 4  # windows that cover each sample
+_FLOOR = 1e-5  # of a magnitude, before its logarithm
+_LARGEST_LOG_MAGNITUDE = 7  # more than audio within full scale has
+_COMPRESSION = 0.3  # the power of a magnitude that is about proportional to its loudness
+_ENVELOPE_BANDS = 10, 40, 100
+
+
+@dataclass(frozen=True)
+class SpectralConfig:
+    """The defaults are the full-size model at 24 kHz."""
+
+    sample_rate: SampleRate = 24000
+    stft_hop: Annotated[int, Field(ge=64, multiple_of=2)] = 240  # a window is four of these
+    stride: Count = 2  # STFT frames in one frame of codes
+    mel_bands: Count = 160
+    width: Count = 512
+    encoder_blocks: Count = 8
+    decoder_blocks: Count = 12
+    n_codebooks: Count = 8
+    codebook_size: Annotated[int, Field(ge=2, le=65536)] = 1024
+    codebook_dim: Count = 8
+    griffin_lim: Whole = 0  # iterations that find the phase. With 0, the decoder predicts it
+
+
+class SpectralCodec(Codec):
+    """A spectral `encoder`, a residual `quantizer`, and a `decoder` with an inverse STFT."""
+
+    Config = SpectralConfig
+    loss_weights: ClassVar = {
+        "commitment": 0.25,
+        "codebook": 1.0,
+        "magnitude": 50.0,
+        "envelope": 10.0,
+    }
+    scalable = True
+    replayable = True
+
+    def __init__(self, config: SpectralConfig) -> None:
+        super().__init__(config)
+        self.hop_length = config.stft_hop * config.stride
+        self.codebook_sizes = (config.codebook_size,) * config.n_codebooks
+        self.stft = InvertibleStft(config.stft_hop, _OVERLAP)
+        self.encoder = Encoder(config)
+        self.quantizer = ResidualQuantizer(
+            config.width, config.n_codebooks, config.codebook_size, config.codebook_dim
+        )
+        self.decoder = Decoder(config, self.stft.bins)
+
+    def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
+        spectrum = self.stft(audio[:, 0])
+        real = spectrum.abs()
+        quantized = self.quantizer(self._latents(real), draws.get("codebooks"))
+        log_magnitude, phase = self.decoder(quantized.latents)
+        if self.training and self.config.griffin_lim:
+            # Griffin-Lim would take longer than the rest of the step, and pass on no useful
+            # gradient. The original's phase stands in for the one that it would find.
+            reconstruction = self.stft.inverse(log_magnitude.exp() * spectrum.sgn())[:, None]
+        else:
+            reconstruction = self._synthesise(log_magnitude, phase)
+        losses = {"commitment": quantized.commitment_loss, "codebook": quantized.codebook_loss}
+        return CodecOutput(
+            audio=reconstruction,
+            codes=quantized.codes,
+            losses=losses | self._spectral_losses(log_magnitude, real),
+            latents=quantized.latents,
+            queries=quantized.queries,
+        )
+
+    def encode(self, audio: Tensor) -> Tensor:
+        codes: Tensor = self.quantizer(self._latents(self.stft(audio[:, 0]).abs())).codes
+        return codes
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self._synthesise(*self.decoder(self.quantizer.decode(codes)))
+
+    def codebooks(self) -> Sequence[Tensor]:
+        return [stage.codebook.weight for stage in self.quantizer.stages()]
+
+    def receptive_field(self) -> int | None:
+        if type(self) is not SpectralCodec:
+            return None
+        config = self.config
+        frames = _KERNEL // 2 * max(config.encoder_blocks, config.decoder_blocks) + 1
+        return int(frames * self.hop_length + (config.griffin_lim + 1) * self.stft.size)
+
+    def _latents(self, magnitude: Tensor) -> Tensor:
+        latents: Tensor = self.encoder(self._log_mel(magnitude, self.config.mel_bands))
+        return latents
+
+    def _synthesise(self, log_magnitude: Tensor, phase: Tensor | None) -> Tensor:
+        magnitude = log_magnitude.exp()
+        if phase is None:
+            return self.stft.griffin_lim(magnitude, self.config.griffin_lim)[:, None]
+        spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
+        return self.stft.inverse(spectrum)[:, None]
+
+    def _spectral_losses(self, log_magnitude: Tensor, real: Tensor) -> dict[str, Tensor]:
+        """`magnitude` attends to the loud harmonics, and `envelope` to every band alike."""
+        compressed_error = (_COMPRESSION * log_magnitude).exp() - real**_COMPRESSION
+        magnitude = log_magnitude.exp()
+        errors = [log_magnitude - real.clamp(_FLOOR).log()]
+        errors += [self._log_mel(magnitude, n) - self._log_mel(real, n) for n in _ENVELOPE_BANDS]
+        return {
+            "magnitude": compressed_error.square().mean((1, 2)),
+            "envelope": torch.stack([error.abs().mean((1, 2)) for error in errors]).mean(0),
+        }
+
+    def _log_mel(self, magnitude: Tensor, bands: int) -> Tensor:
+        filters = mel_filters(self.sample_rate, self.stft.size, bands, magnitude.device)
+        with autocast(magnitude.device, torch.float32):
+            return (magnitude @ filters).clamp(_FLOOR).log()
+
+
+class Encoder(nn.Module):
+    """Turns log-mel frames [batch, STFT frames, bands] into latents [batch, width, frames]."""
+
+    def __init__(self, config: SpectralConfig) -> None:
+        super().__init__()
+        self.embed = nn.Linear(config.stride * config.mel_bands, config.width)
+        self.blocks = _blocks(config.width, config.encoder_blocks)
+        self.norm = nn.LayerNorm(config.width)
+
+    def forward(self, log_mel: Tensor) -> Tensor:
+        scaled = (log_mel + 4) / 2  # so that speech has about zero mean and unit variance
+        x = self.embed(scaled.reshape(len(scaled), -1, self.embed.in_features))
+        latents: Tensor = self.norm(self.blocks(x)).mT
+        return latents
+
+
+class Decoder(nn.Module):
+    """Turns latents into log magnitudes and any phases, each fp32 [batch, STFT frames, bins]."""
+
+    def __init__(self, config: SpectralConfig, bins: int) -> None:
+        super().__init__()
+        self.blocks = _blocks(config.width, config.decoder_blocks)
+        self.upsample = nn.Linear(config.width, config.stride * config.width)
+        self.norm = nn.LayerNorm(config.width)
+        self.log_magnitude = nn.Linear(config.width, bins)
+        self.phase = None if config.griffin_lim else nn.Linear(config.width, bins)
+
+    def forward(self, latents: Tensor) -> tuple[Tensor, Tensor | None]:
+        x = self.upsample(self.blocks(latents.mT)).reshape(len(latents), -1, latents.shape[1])
+        with autocast(x.device, torch.float32):
+            x = self.norm(x.float())
+            log_magnitude = (self.log_magnitude(x) - 1).clamp(max=_LARGEST_LOG_MAGNITUDE)
+            return log_magnitude, None if self.phase is None else self.phase(x)
+
+
+class ConvNeXtBlock(nn.Module):
+    """A depthwise convolution and a small MLP, added to the input [batch, frames, width]."""
+
+    def __init__(self, width: int, scale: float) -> None:
+        super().__init__()
+        # As a 2-D convolution it takes channels-last input as it is, which is much quicker.
+        self.depthwise = nn.Conv2d(width, width, (1, _KERNEL), padding="same", groups=width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        self.scale = nn.Parameter(torch.full([width], scale))
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = self.depthwise(x.mT[:, :, None])[:, :, 0].mT
+        result: Tensor = x + self.scale * self.mlp(mixed)
+        return result
+
+
+def _blocks(width: int, count: int) -> nn.Sequential:
+    return nn.Sequential(*(ConvNeXtBlock(width, 1 / count) for _ in range(count)))
