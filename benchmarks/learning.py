@@ -1,82 +1,116 @@
-"""What makes `tiny` learn faster? Trains each variant with three seeds, one process a core.
+"""How much sooner does `tiny-fast`'s recipe learn? All of it uses `tiny`'s model, and 2 cores.
 
-Time is the processor time of the updates and their batches, without start-up and validation. A
-variant whose steps cost what `tiny`'s do gets as many steps, since timing would only add noise.
-Finished runs are kept in OUT, so the same command carries on.
+`speed` gives the training time, without start-up and validation, to `tiny`'s final mel distance:
+for `tiny`, for the new recipe, and for the stock recipe at its best learning rate. `width` compares
+Muon with AdamW, and again on a model twice as wide in a run four times as long.
 """
 
 import argparse
 import json
 import math
-import multiprocessing
-import os
-import statistics
 import time
 import warnings
-from pathlib import Path
 
-SEEDS = range(3)
-WITHOUT = {
-    "reconstruction": "phases.reconstruction=0",
-    "warmup": "optimizer.warmup=0",
-    "average": "average=null",
-    "revival": "codebooks.revive_after=null",
-}
-VARIANTS = {
-    "stock": [*WITHOUT.values(), "optimizer.learning_rate=1e-4"],  # in the package's own classes
-    "tiny": [],
-    **{f"no-{name}": [change] for name, change in WITHOUT.items()},
-}
-SECONDS = {"stock": 600, "tiny": 150, "no-reconstruction": 150}
+import torch
+from presets import parse_paths, train_on_two_ranks, train_side_by_side
+
+from hvdac import Store
+from hvdac.cluster.protocol import OneProcess
+from hvdac.config.loading import load_config
+from hvdac.engine.metrics import gather
+from hvdac.report.history import read_run
+from hvdac.tasks.codec.stock import StockStep
+from hvdac.tasks.codec.task import CodecTask
+from hvdac.workflows.train import make_context
+
+TINY = load_config("tiny").settings
+NEW_RECIPE = ["tiny-fast", f"--set=model={json.dumps(TINY.model)}", "--set=data.seconds=0.38"]
+LENGTHS = 320, 450, 640, 900  # of the new recipe's runs, which are tried in turn
+STOCK_RATES = 3e-4, 1e-3, 3e-3
+TRIAL_SECONDS = 60  # for each of those, after which the best carries on
+PATIENCE = 4.2  # the stock recipe is given up after so many times the new one's time
+RATES = {"adamw": 1e-3, "muon": 3e-3}
 
 
-def train(args: argparse.Namespace, variant: str, seed: int) -> dict[str, float]:
-    result = args.out / f"{variant}-{seed}.json"
-    if result.exists():
-        return json.loads(result.read_text())
-    warnings.simplefilter("ignore")
-    import torch
+class StockRun:
+    """The paper's recipe in the `dac` package's classes, with a thread for each core."""
 
-    from hvdac import Store
-    from hvdac.cluster.protocol import OneProcess
-    from hvdac.config.loading import load_config
-    from hvdac.engine.metrics import gather
-    from hvdac.tasks.codec.stock import StockStep
-    from hvdac.tasks.codec.task import CodecTask
-    from hvdac.workflows.train import make_context
+    def __init__(self, args: argparse.Namespace, rate: float) -> None:
+        changes = f"optimizer.learning_rate={rate}", "average=null", "precision=fp32", "device=cpu"
+        config = load_config("tiny", changes)
+        self._context = make_context(OneProcess(), config, [Store(args.train)], Store(args.valid))
+        self._task = CodecTask(config.settings, self._context)  # for its batches and validation
+        self._step = StockStep(config.settings, torch.device("cpu"))
+        self.figures = {"learning_rate": rate, "steps": 0, "seconds": 0.0, "mel_distance": math.inf}
 
-    changes = [*VARIANTS[variant], f"seed={seed}", "threads=1", "precision=fp32", "device=cpu"]
-    config = load_config("tiny", changes)
-    context = make_context(OneProcess(), config, [Store(args.train)], Store(args.valid))
-    task = CodecTask(config.settings, context)
-    stock = StockStep(config.settings, torch.device("cpu")) if variant == "stock" else None
-    steps = math.inf if variant in SECONDS else train(args, "tiny", seed)["steps"]
-    step, deadline = 0, time.process_time() + SECONDS.get(variant, math.inf)
-    while step < steps and time.process_time() < deadline:
-        batch = task.batch(step)
-        stock(batch["audio"]) if stock else task.train_batch(step, batch)
-        step += 1
-    if stock:
-        task.generator.load_state_dict(stock.generator.state_dict())
-    scores, _ = gather(context.cluster, task.evaluate())
-    figures = {"steps": step} | {key: scores[key] for key in ("mel_distance", "bitrate_efficiency")}
-    result.write_text(json.dumps(figures))
+    def train(self, seconds: float) -> None:
+        """Trains for so much longer, and then validates."""
+        began = time.monotonic()
+        while time.monotonic() < began + seconds:
+            self._step(self._task.batch(self.figures["steps"])["audio"])
+            self.figures["steps"] += 1
+        self.figures["seconds"] += time.monotonic() - began
+        self._task.generator.load_state_dict(self._step.generator.state_dict())
+        score = gather(self._context.cluster, self._task.evaluate())[0]["mel_distance"]
+        self.figures["mel_distance"] = min(self.figures["mel_distance"], score)
+        print(json.dumps({"recipe": "stock", "latest": score} | self.figures), flush=True)
+
+
+def result(args: argparse.Namespace, name: str) -> dict[str, float]:
+    run = read_run(args.out / name)
+    seconds = float(run.history.seconds_at(run.step))
+    figures = {"steps": run.step, "seconds": seconds, "mel_distance": run.score.values[-1]}
+    print(json.dumps({"run": name} | figures), flush=True)
     return figures
+
+
+def speed(args: argparse.Namespace) -> None:
+    train_on_two_ranks(args, "tiny-0", "tiny")
+    target = result(args, "tiny-0")["mel_distance"]
+    for steps in LENGTHS:
+        train_on_two_ranks(args, f"new-{steps}", *NEW_RECIPE, f"--steps={steps}")
+        new = result(args, f"new-{steps}")
+        if new["mel_distance"] <= target:
+            break
+    trials = [StockRun(args, rate) for rate in STOCK_RATES]
+    for trial in trials:
+        trial.train(TRIAL_SECONDS)
+    best = min(trials, key=lambda trial: trial.figures["mel_distance"])
+    stock = best.figures
+    while stock["mel_distance"] > target and stock["seconds"] < PATIENCE * new["seconds"]:
+        best.train(TRIAL_SECONDS)
+    reached = {
+        "new": bool(new["mel_distance"] <= target),
+        "stock": bool(stock["mel_distance"] <= target),
+    }
+    print(json.dumps({"reached": reached, "stock_over_new": stock["seconds"] / new["seconds"]}))
+
+
+def width(args: argparse.Namespace) -> None:
+    for factor, steps in ((1, 125), (2, 500)):
+        sizes = (
+            f"--set=model.{key}={factor * TINY.model[key]}"
+            for key in ("encoder_dim", "decoder_dim")
+        )
+        shared = [*NEW_RECIPE, *sizes, f"--steps={steps}", "--batch-size=4", "--valid-every=1000"]
+        runs = {
+            f"{kind}-{factor}x": [
+                *shared,
+                f"--set=optimizer={{type: {kind}, learning_rate: {rate}}}",
+            ]
+            for kind, rate in RATES.items()
+        }
+        train_side_by_side(args, runs)
+        for name in runs:
+            result(args, name)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("train", "valid", "out"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--variant", action="append", choices=VARIANTS)
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    variants = args.variant or list(VARIANTS)
-    with multiprocessing.Pool(len(os.sched_getaffinity(0)), maxtasksperchild=1) as pool:
-        for variant in variants:
-            found = pool.starmap(train, [(args, variant, seed) for seed in SEEDS], 1)
-            means = {key: statistics.mean(one[key] for one in found) for key in found[0]}
-            print(json.dumps({"variant": variant} | means | {"seeds": found}), flush=True)
+    parser.add_argument("question", choices=["speed", "width"])
+    args = parse_paths(parser)
+    warnings.simplefilter("ignore")
+    {"speed": speed, "width": width}[args.question](args)
 
 
 if __name__ == "__main__":

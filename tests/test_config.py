@@ -29,7 +29,9 @@ def load(name, *changes):
         ("dac-44khz-16kbps", 44100, 15.5, 64.2),
         ("dac-24khz", 24000, 24, 74.7),
         ("dac-16khz", 16000, 6, 74.2),
+        ("dac-44khz-fast", 44100, 7.75, 76.7),
         ("tiny", 16000, 1.6, 0.8),
+        ("tiny-fast", 16000, 1.6, 0.9),
     ],
 )
 def test_presets(name, rate, kilobits, millions):
@@ -121,9 +123,10 @@ def test_a_wrong_file_is_named(text, message):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize("preset", ["tiny", "ctc"])
+@pytest.mark.parametrize("preset", ["tiny", "spectral-24khz", "ctc"])
 def test_every_setting_is_in_the_reference(preset):
-    reference = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "ctc"))
+    pages = "config", "spectral", "ctc"
+    reference = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     for key, value in load(preset).values().items():
         for name in [f"{key}.{k}" for k in value] if isinstance(value, dict) and value else [key]:
             assert f"`{name}`" in reference
