@@ -43,10 +43,10 @@ def test_with_nothing_changed_a_branch_is_its_parent_and_says_where_it_came_from
     train(store, "grandchild", "optimizer.learning_rate=1e-3", steps=6)  # nor the flag
     lineage = json.loads(cli(capsys, "status", "grandchild", "--json").out)["lineage"]
     assert [(Path(one["run"]).name, one["step"], one["changed"]) for one in lineage] == [
-        ("<b>copy", 2, []),
-        ("child", 4, ["optimizer.learning_rate"]),
+        ("<b>copy", 2, ["steps"]),
+        ("child", 4, ["optimizer.learning_rate", "steps"]),
     ]
-    line = f"Branched from step 4 of {Path.cwd()}/child, changing optimizer.learning_rate."
+    line = f"Branched from step 4 of {Path.cwd()}/child, changing optimizer.learning_rate, steps."
     assert line in cli(capsys, "status", "grandchild").out
     cli(capsys, "report", "grandchild")
     page = Path("grandchild/report.html").read_text()
@@ -70,14 +70,15 @@ def test_a_branch_may_change_its_losses_stores_discriminator_and_frozen_parts(st
     train(words, "child", *changes, branch=parent, steps=5)
     before, start, end = final_state(parent), final_state("child", "4"), final_state("child")
     kept = [name for name in start if name.startswith("generator") and "losses." not in name]
-    assert len(kept) > 100 and all(np.array_equal(start[name], before[name]) for name in kept)
+    kept = [name for name in kept if "encoder" not in name]
+    assert len(kept) > 50 and all(np.array_equal(start[name], before[name]) for name in kept)
     assert (before["discriminator_adamw/updates"], end["discriminator_adamw/updates"]) == (3, 1)
     encoder = "generator/encoder.block.0.weight_v"
-    assert np.array_equal(end[encoder], before[encoder])
+    ema = encoder.replace("/", "_adamw/average/")  # which gave the parent's codes
+    assert np.array_equal(end[encoder], before[ema]) and (before[ema] != before[encoder]).any()
 
     train(store, "thawed", branch="child", steps=6)
-    ema = final_state("thawed", "5")[encoder.replace("/", "_adamw/average/")]
-    assert np.array_equal(ema, before[encoder])
+    assert np.array_equal(final_state("thawed", "5")[ema], end[encoder])
 
 
 def test_a_branch_of_a_fine_tuned_run_needs_no_init(store, weights):
@@ -87,6 +88,8 @@ def test_a_branch_of_a_fine_tuned_run_needs_no_init(store, weights):
     Path("start.pth").unlink()
     train(store, "child", *changes, branch="tuned", checkpoint=2, steps=3)
     assert final_digest("child") == final_digest("tuned")
+    with pytest.raises(hvdac.UserError, match=r"cannot change model\.n_codebooks"):
+        train(store, "other", "model.n_codebooks=2", branch="tuned", steps=9)
 
 
 def test_any_task_can_branch(store, capsys):
@@ -112,6 +115,7 @@ def test_a_branch_that_was_killed_before_its_first_save_starts_again(store, pare
         (["model.decoder_dim=32"], {}, r"cannot change model\.decoder_dim, which is 16"),
         (["optimizer.type=adamw"], {}, r"cannot change optimizer\.type"),
         ([], {"steps": 4}, "--steps counts from step 0"),
+        (["batch_size=3"], {"steps": None, "epochs": 9}, "no whole epochs"),
         ([], {"checkpoint": 3}, "no checkpoint '3'"),
         ([], {"branch": "nowhere"}, "nowhere does not exist"),
         ([], {"branch": None, "checkpoint": "best"}, "Give --branch too"),

@@ -152,6 +152,7 @@ def test_the_adversarial_phase_trains_the_decoder_alone_and_rests_the_discrimina
     ("phases", "message"),
     [
         ("{adversarial_freeze: [encoder]}", "would keep their random weights"),
+        ("{reconstruction: null, adversarial_freeze: [encoder]}", "needs a number of steps"),
         ("{reconstruction: 2, adversarial_freeze: [encodr]}", "parts of DAC are: encoder"),
         (
             "{reconstruction: 2, adversarial_freeze: [encoder, quantizer, decoder]}",
@@ -163,6 +164,11 @@ def test_a_freeze_that_makes_no_sense_is_refused_before_training(store, capsys, 
     command = "train", MICRO, "--train", store, "--out", "run", *sets(phases=phases)
     assert message in cli(capsys, *command, status=2).err
     assert not saved("run")
+
+
+def test_a_decoder_can_learn_from_the_discriminator_alone(store):
+    task = make_task(store, *LIGHT, "freeze=[encoder, quantizer]", "loss.mel=0")
+    assert task.train_batch(0, task.batch(0))["gradient_norm/generator"].total > 0
 
 
 def test_what_a_change_of_steps_does(store, capsys):
@@ -177,12 +183,11 @@ def test_what_a_change_of_steps_does(store, capsys):
     )
     train("short", 4)
     assert [(one.step, one.milestone) for one in saved("short")][1] == (2, "cooldown")
-    train("extended", 6, "--branch", "short", "--checkpoint", "cooldown")
+    assert "Warning" not in train("extended", 6, "--branch", "short", "--checkpoint", "cooldown")
+    assert "the checkpoint `cooldown` would have no" in train("late", 5, "--branch", "short")
     assert final_digest("extended") == final_digest("long")
 
     assert "Warning" not in train("short", 4)
     said = train("short", 6)
-    assert (
-        "was 4 steps and is now 6, so at step 4 its learning rate goes from 0 to 6.67e-05" in said
-    )
+    assert "is now 6, so at step 4 the generator's learning rate is 6.67e-05 and not 0." in said
     assert final_state("short")["generator_adamw/updates"] == 6

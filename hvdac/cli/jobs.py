@@ -86,8 +86,8 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     from hvdac.cluster import slurm
     from hvdac.config.loading import load_config
     from hvdac.engine.services import named_tracker
+    from hvdac.workflows.request import Request
     from hvdac.workflows.submit import job_script
-    from hvdac.workflows.train import Request
 
     if arguments[0] == "train":
         arguments = arguments[1:]

@@ -170,9 +170,18 @@ def different_run(folder: Path, saved: Mapping[str, Any], given: Mapping[str, An
     )
     return UserError(
         f"{folder} holds a different run:\n{changes}"
-        "Give the same settings and stores to resume it, or choose a new --out. To carry on from "
-        f"its checkpoint with the changes, also add --branch {shlex.quote(str(folder))}."
+        "Give the same settings and stores to resume it, or choose a new --out. To carry on with "
+        f"other rates, losses, batch or stores, also add --branch {shlex.quote(str(folder))}."
     )
+
+
+def refuse_added_settings(
+    folder: Path, begun: Checkpoint, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> None:
+    """A resume compares the keys that its checkpoint has. Any other must have its default."""
+    newer = (key for key in given if key not in begun.definition)
+    if added := {key: defaults.get(key) for key in newer if given[key] != defaults.get(key)}:
+        raise different_run(folder, added, given)
 
 
 @contextmanager

@@ -42,8 +42,8 @@ class Context:
 
 
 class Init(NamedTuple):
-    """A request to start from existing weights, for a task that can fine-tune."""
+    """What the user has asked of a task that can fine-tune."""
 
-    source: str
+    source: str | None  # the weights of --init, if it was given
     partial: bool  # whether to keep the config's architecture, and load only what fits it
     overridden: dict[str, Any]  # the settings that the user gave on the command line

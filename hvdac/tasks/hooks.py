@@ -15,6 +15,7 @@ from hvdac.data.store import Store
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import State
 from hvdac.tasks.context import Init
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 
 
 class ChecksStores(ABC):
@@ -26,12 +27,15 @@ class ChecksStores(ABC):
         """`scored` are the stores of --valid and --test."""
 
 
-class UsesOptimizer:
-    """A task whose config has an `OptimizerConfig` as its `optimizer`."""
+class BuiltInTask(ABC):
+    """A task that trains with hvdac's optimizers, and whose `Config` has a default for each key."""
 
-    steps = sys.maxsize  # the run's length, which `hvdac train` sets before the first step
-    learns_from = 0  # the step from which the schedule counts
-    fixed_in_branch: ClassVar[tuple[str, ...]] = ("model.", "optimizer.type")  # starts of keys
+    steps = sys.maxsize  # the run's length, which `hvdac train` sets. A benchmark's has no end
+    fixed_in_branch: ClassVar[tuple[str, ...]] = ("model.", "optimizer.type")  # prefixes of keys
+
+    @abstractmethod
+    def optimizers(self) -> dict[str, tuple[OptimizerConfig, int]]:
+        """Returns each model's optimizer settings, and the step of its first update."""
 
     def branch_state(self, parent: Checkpoint) -> State:
         """Returns the state from which a branch of this checkpoint starts."""
@@ -44,7 +48,7 @@ class FineTunes(ABC):
     @staticmethod
     @abstractmethod
     def plan_start(
-        config: Any, init: Init | None, run: Path, parent: Checkpoint | None, cluster: Cluster
+        config: Any, init: Init, run: Path, parent: Checkpoint | None, cluster: Cluster
     ) -> Any:
         """Returns an object with the `config` to build the task from, and a `definition`.
 

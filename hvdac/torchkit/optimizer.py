@@ -136,7 +136,7 @@ class Optimizer:
         if self._muon_end:
             self._muon(clipping, applied)
         self._adamw(clipping, applied)
-        for part, values in frozen:  # which weight decay and old momentum have moved
+        for part, values in frozen:  # which weight decay has moved
             part.copy_(values)
         if self._ema_decay:
             # Not `lerp_`, whose last bit depends on the processor and the threads.
@@ -150,6 +150,9 @@ class Optimizer:
             if parameter in wanted:
                 self._frozen.add(place)
                 parameter.requires_grad_(False)
+                for kind in ("mean", "square"):  # which would decay into slow denormals
+                    if key in self._state[kind]:
+                        self._state[kind][key].zero_()
                 if self._ema_decay:
                     parameter.data.copy_(self._state["average"][key])
 

@@ -15,9 +15,9 @@ from typing import Any
 from hvdac.cluster.protocol import Cluster
 from hvdac.engine import checkpoints
 from hvdac.engine.checkpoints import Checkpoint
-from hvdac.engine.run import LINEAGE, describe_ancestor
+from hvdac.engine.run import LINEAGE, describe_ancestor, read_status
 from hvdac.engine.trainer import BranchTrainer, Trainer
-from hvdac.tasks.hooks import UsesOptimizer
+from hvdac.tasks.hooks import BuiltInTask
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
@@ -28,6 +28,7 @@ class Branch:
 
     lineage: list[dict[str, Any]] = field(default_factory=list)
     parent: Checkpoint | None = None  # until the run has begun; its arrays are on rank 0 alone
+    parent_steps: int | None = None  # the length that the parent was given, if its folder says
 
     def first_position(self, batch_size: int) -> int:
         """Returns the offset at which any batch size carries on with the parent's next example."""
@@ -55,12 +56,17 @@ class Branch:
                 "earlier --checkpoint."
             )
 
-    def definition(self, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def definition(
+        self, own: Mapping[str, Any], defaults: Mapping[str, Any], steps: int
+    ) -> dict[str, Any]:
         """Returns the lineage as part of a definition, with the keys that the branch changes."""
         if self.parent is None:
             return {LINEAGE: self.lineage} if self.lineage else {}
         *ancestors, last = self.lineage
-        return {LINEAGE: [*ancestors, last | {"changed": list(self._changes(own, defaults))}]}
+        changed = list(self._changes(own, defaults))
+        if self.parent_steps not in (None, steps):
+            changed.append("steps")
+        return {LINEAGE: [*ancestors, last | {"changed": changed}]}
 
     def trainer(
         self, task: Any, steps: int, definition: Mapping[str, Any], cluster: Cluster
@@ -72,7 +78,7 @@ class Branch:
         state = self.parent.state
         if cluster.rank == 0:
             say(describe_ancestor(definition[LINEAGE][-1]))
-            if isinstance(task, UsesOptimizer):
+            if isinstance(task, BuiltInTask):
                 state = task.branch_state(self.parent)
         return functools.partial(BranchTrainer, self.parent.step, state)
 
@@ -109,7 +115,8 @@ def _read_branch(source: Path | None, which: str, run: Path, task: str) -> Branc
         return Branch(lineage)
     if not source.exists():
         raise UserError(f"{source} does not exist. Give --branch a run, or one of its checkpoints.")
-    parent = checkpoints.read(checkpoints.choose(source, which))
+    file = checkpoints.choose(source, which)
+    parent = checkpoints.read(file)
     digest = checkpoints.digest(parent.state)
     if begun:
         if lineage and lineage[-1]["digest"] == digest:
@@ -123,4 +130,6 @@ def _read_branch(source: Path | None, which: str, run: Path, task: str) -> Branc
     earlier, size = Branch(parent.definition.get(LINEAGE, [])), parent.definition["batch_size"]
     examples = earlier.first_position(size) + parent.step * size
     entry = named | {"step": parent.step, "examples": examples, "digest": digest}
-    return Branch([*earlier.lineage, entry], parent)
+    return Branch(
+        [*earlier.lineage, entry], parent, read_status(file.absolute().parents[1])["steps"]
+    )

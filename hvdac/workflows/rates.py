@@ -1,39 +1,37 @@
 """What a run's length means for a learning rate that depends on it."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from hvdac.engine.run import read_status
 from hvdac.engine.schedule import Schedule
-from hvdac.tasks.hooks import UsesOptimizer
-from hvdac.torchkit.optimizer_config import OptimizerConfig
+from hvdac.tasks.hooks import BuiltInTask
 from hvdac.util.console import say
 
 _MILESTONE = "cooldown"
 
 
-def keeping_cooldown(
-    schedule: Schedule, optimizer: OptimizerConfig, task: UsesOptimizer
-) -> Schedule:
-    """Adds a milestone at wsd's last stable step, from which a longer run can branch."""
-    start = task.steps - optimizer.cooldown_steps(task.steps - task.learns_from)
-    if optimizer.schedule != "wsd" or start <= 0 or _MILESTONE in schedule.milestones:
+def keeping_cooldown(schedule: Schedule, task: BuiltInTask) -> Schedule:
+    """Adds a milestone before any model's cool-down, from which a longer run can branch."""
+    starts = [
+        task.steps - optimizer.cooldown_steps(task.steps - first)
+        for optimizer, first in task.optimizers().values()
+        if optimizer.schedule == "wsd" and first < task.steps
+    ]
+    if not starts or min(starts) <= 0 or _MILESTONE in schedule.milestones:
         return schedule
-    return replace(schedule, milestones=schedule.milestones | {_MILESTONE: start})
+    return replace(schedule, milestones=schedule.milestones | {_MILESTONE: min(starts)})
 
 
-def announce_new_length(optimizer: OptimizerConfig, task: UsesOptimizer, run: Path) -> None:
-    """Warns if a resume has another length than the run had, and its learning rate so jumps."""
-    status, first = read_status(run), task.learns_from
-    step, old = status["step"], status["steps"]
-    if not old or not first < step < task.steps:
-        return
-    before, now = (optimizer.rate(step - first, steps - first) for steps in (old, task.steps))
-    if before != now:
-        text = (
-            f"Warning: the run's length was {old:,} steps and is now {task.steps:,}, so at step "
-            f"{step:,} its learning rate goes from {before:.3g} to {now:.3g}."
-        )
-        if optimizer.schedule == "wsd" and now > before:
-            text += f" A branch from its checkpoint `{_MILESTONE}` would have no such jump."
-        say(text)
+def warn_of_jumps(task: BuiltInTask, step: int, old_steps: int | None) -> None:
+    """Warns if a run that had `old_steps` carries on from `step` at another learning rate."""
+    for name, (optimizer, first) in task.optimizers().items():
+        if not old_steps or not first < step < task.steps:
+            continue
+        before, now = (optimizer.rate(step - first, n - first) for n in (old_steps, task.steps))
+        if before != now:
+            text = (
+                f"Warning: the run's length was {old_steps:,} steps and is now {task.steps:,}, so "
+                f"at step {step:,} the {name}'s learning rate is {now:.3g} and not {before:.3g}."
+            )
+            if optimizer.schedule == "wsd" and now > before:
+                text += f" A branch from the checkpoint `{_MILESTONE}` would have no such jump."
+            say(text)

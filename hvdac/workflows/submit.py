@@ -12,7 +12,7 @@ from hvdac.data.folder import read_header
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint
-from hvdac.workflows.train import Request, check_request
+from hvdac.workflows.request import Request, check_request
 
 _STORE_FLAGS = "--train", "--valid", "--test"
 

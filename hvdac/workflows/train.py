@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hvdac import __version__
 from hvdac.cluster.protocol import Cluster, on_rank_zero
@@ -19,20 +19,20 @@ from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
-from hvdac.engine.run import different_run
+from hvdac.engine.run import read_status
 from hvdac.engine.services import named_tracker
 from hvdac.engine.trackers import Tracker
 from hvdac.engine.trainer import Outcome
-from hvdac.tasks.context import Context, Init
-from hvdac.tasks.hooks import ChecksStores, FineTunes, UsesOptimizer
+from hvdac.tasks.context import Context
+from hvdac.tasks.hooks import BuiltInTask, FineTunes
 from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, write_json
-from hvdac.util.settings import dotted, plain, to_yaml
-from hvdac.workflows.branch import Branch, find_branch
-from hvdac.workflows.common import PathLike, model_name, workflow
-from hvdac.workflows.rates import announce_new_length, keeping_cooldown
+from hvdac.util.settings import dotted, to_yaml
+from hvdac.workflows.common import PathLike, workflow
+from hvdac.workflows.rates import keeping_cooldown, warn_of_jumps
+from hvdac.workflows.request import Request, check_batch, check_request, default_settings
 
 
 def train(
@@ -83,118 +83,11 @@ def train(
             return _run(cluster, loaded, request, profile, own, stores)
 
 
-class Request(NamedTuple):
-    """The paths of a call to `train`."""
-
-    train: Sequence[Path]
-    out: Path
-    valid: Path | None
-    test: Path | None
-    init: str | None  # a path, or a model's name
-    partial_init: bool
-    branch: Path | None
-    checkpoint: str
-
-    @classmethod
-    def of(
-        cls,
-        train: PathLike | Sequence[PathLike],
-        out: PathLike,
-        valid: PathLike | None = None,
-        test: PathLike | None = None,
-        init: PathLike | None = None,
-        partial_init: bool = False,
-        branch: PathLike | None = None,
-        checkpoint: str | int = "latest",
-    ) -> "Request":
-        stores = [train] if isinstance(train, str | os.PathLike) else train
-        if not stores:
-            raise UserError("There is nothing to train on. Give at least one store.")
-        if partial_init and init is None:
-            raise UserError("--partial-init loads part of the weights of --init. Give --init too.")
-        if checkpoint != "latest" and branch is None:
-            raise UserError(
-                "--checkpoint chooses among the checkpoints of --branch. Give --branch too, or "
-                "give --init the checkpoint's own file."
-            )
-        return cls(
-            [Path(store) for store in stores],
-            Path(out),
-            None if valid is None else Path(valid),
-            None if test is None else Path(test),
-            None if init is None else model_name(init),
-            partial_init,
-            None if branch is None else Path(branch),
-            str(checkpoint),
-        )
-
-    def scored(self) -> list[Path]:
-        return [path for path in (self.valid, self.test) if path]
-
-
-def check_request(
-    config: Config, request: Request, cluster: Cluster, ranks: int
-) -> tuple[Config, Any, Branch]:
-    """Refuses what it can without building the task, as it would be refused on so many ranks.
-
-    Returns the config with the architecture of --init, the start that the task has planned, and
-    the run's place among its branches.
-    """
-    _check_batch(config, ranks)
-    if config.schedule.patience and not request.valid:
-        raise UserError("Early stopping counts validations. Give a store to --valid.")
-    task_class, start = config.task_class, None
-    branch = find_branch(request.branch, request.checkpoint, request.out, config.task, cluster)
-    if issubclass(task_class, FineTunes):
-        init = None
-        if request.init is not None:
-            init = Init(request.init, request.partial_init, dict(config.overridden))
-        start = task_class.plan_start(config.settings, init, request.out, branch.parent, cluster)
-        config = replace(config, settings=start.config)
-    elif request.init is not None:
-        raise UserError(f"--init takes a codec, but the task is {config.task}. Leave it out.")
-    if branch.parent:
-        _check_branch(config, start, branch)
-    if issubclass(task_class, UsesOptimizer):
-        on_rank_zero(cluster, lambda: _refuse_added_settings(config, request.out))
-    with ExitStack() as opened:
-        train = [opened.enter_context(Store(path)) for path in request.train]
-        scored = [opened.enter_context(Store(path)) for path in request.scored()]
-        if issubclass(task_class, ChecksStores):
-            task_class.check_stores(config.settings, train, scored)
-    return config, start, branch
-
-
-def _check_branch(config: Config, start: Any, branch: Branch) -> None:
-    if issubclass(config.task_class, UsesOptimizer):
-        definition = dotted(config.definition()) | (start.definition if start else {})
-        branch.refuse_changes(definition, _defaults(config), config.task_class.fixed_in_branch)
-    if config.schedule.steps:
-        branch.check_length(config.schedule.steps)
-
-
-def _refuse_added_settings(config: Config, run: Path) -> None:
-    """The engine compares the keys that a checkpoint has. A newer one must have its default."""
-    if (begun := checkpoints.peek(run)) and begun.definition.get("task") == config.task:
-        defaults, given = _defaults(config), dotted(config.definition())
-        newer = (
-            key for key in given if key.startswith("optimizer.") and key not in begun.definition
-        )
-        if added := {key: defaults.get(key) for key in newer if given[key] != defaults.get(key)}:
-            raise different_run(run, added, given)
-
-
-def _defaults(config: Config) -> dict[str, Any]:
-    """Returns the values of the settings that a run of an earlier release may lack."""
-    is_built_in = issubclass(config.task_class, UsesOptimizer)
-    return dotted(plain(config.task_class.Config())) if is_built_in else {}
-
-
 def make_context(
     cluster: Cluster, config: Config, train: Sequence[Store], valid: Store | None
 ) -> Context:
     """Returns what the config's task is built from."""
-    _check_batch(config, cluster.size)
+    check_batch(config, cluster.size)
     return Context(
         cluster=cluster,
         train=train,
@@ -228,7 +121,6 @@ def _run(
         definition |= start.definition
     if valid:  # a run may gain a validation store, but the scores of two cannot be compared
         definition["--valid"] = _identity(valid)
-    definition |= branch.definition(definition, _defaults(config))
     others = {"--test": test and _identity(test), "hvdac": __version__}
     _check_ranks_agree(cluster, definition | asdict(config.schedule) | others)
 
@@ -239,11 +131,15 @@ def _run(
     if start:
         task.start_from(start, steps)
         del start  # frees the starting weights
-    if isinstance(task, UsesOptimizer):
+    if isinstance(task, BuiltInTask):
         task.steps = steps
-        schedule = keeping_cooldown(schedule, config.settings.optimizer, task)
-        if cluster.rank == 0:
-            announce_new_length(config.settings.optimizer, task, request.out)
+        schedule = keeping_cooldown(schedule, task)
+        if cluster.rank == 0 and branch.parent:
+            warn_of_jumps(task, branch.parent.step, branch.parent_steps)
+        elif cluster.rank == 0:
+            status = read_status(request.out)
+            warn_of_jumps(task, status["step"], status["steps"])
+    definition |= branch.definition(definition, default_settings(config), steps)
     make_trainer = branch.trainer(task, steps, definition, cluster)
     del branch  # frees the parent's checkpoint
     if cluster.rank == 0 and type(task).__str__ is not object.__str__:
@@ -293,14 +189,6 @@ class _Record:
 
     def close(self, state: str) -> None:
         pass
-
-
-def _check_batch(config: Config, ranks: int) -> None:
-    if (size := config.stream.batch_size) < ranks:
-        raise UserError(
-            f"The batch of {size} is the whole job's, and leaves some of the {ranks} ranks no "
-            f"example. Start {size} ranks or fewer, or raise --batch-size."
-        )
 
 
 def _digests_of_run(run: Path) -> list[str]:

@@ -72,6 +72,10 @@ class Phases:
     discriminator_every: Count = 1  # the adversarial phase updates it on every Nth step
     adversarial_freeze: tuple[str, ...] = ()  # parts of the codec that then stop learning
 
+    def __post_init__(self) -> None:
+        if self.adversarial_freeze and self.reconstruction is None:
+            raise ValueError("adversarial_freeze needs a number of steps as `reconstruction`")
+
 
 @dataclass(frozen=True)
 class Codebooks:

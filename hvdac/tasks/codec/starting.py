@@ -12,8 +12,7 @@ from torch import nn
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.sampler import Sampling
 from hvdac.engine.checkpoints import Checkpoint, peek
-from hvdac.engine.run import LINEAGE, different_run
-from hvdac.engine.task import State
+from hvdac.engine.run import LINEAGE, refuse_added_settings
 from hvdac.models import hub_codec, parts
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, state_name
 from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
@@ -50,7 +49,7 @@ class Start:
 
 
 def plan_start(
-    config: CodecConfig, init: Init | None, run: Path, parent: Checkpoint | None, cluster: Cluster
+    config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None, cluster: Cluster
 ) -> Start:
     """Only rank 0 reads the run and the weights, since the other nodes may not see them."""
     start = _plan(config, init, run, parent) if cluster.rank == 0 else Start(config)
@@ -61,13 +60,14 @@ def plan_start(
     return start
 
 
-def _plan(config: CodecConfig, init: Init | None, run: Path, parent: Checkpoint | None) -> Start:
+def _plan(config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None) -> Start:
     begun = peek(run)
     earlier = begun or parent
     is_branch = parent is not None or (begun is not None and LINEAGE in begun.definition)
-    if init is None and is_branch and earlier and earlier.state.get("origin"):
-        init = Init(earlier.state["origin"]["source"], False, {})  # a branch need not repeat it
-    if init is None and not is_branch:
+    source = init.source
+    if source is None and is_branch and earlier and earlier.state.get("origin"):
+        source = earlier.state["origin"]["source"]  # a branch need not repeat it
+    if source is None and not is_branch:
         if config.freeze:
             raise UserError("A frozen part would keep its random weights. Give --init too.")
         if config.phases.adversarial_freeze and config.phases.reconstruction == 0:
@@ -76,33 +76,13 @@ def _plan(config: CodecConfig, init: Init | None, run: Path, parent: Checkpoint 
                 "phases.reconstruction to the steps in which they learn, or give --init."
             )
     if begun:
-        _refuse_added_settings(config, begun, run, has_init=init is not None)
-    return _find_origin(config, init, earlier, run) if init else Start(config)
-
-
-def branch_state(config: CodecConfig, fresh: State, parent: Checkpoint) -> State:
-    """Returns the parent's state, completed from a `fresh` task's by what the branch adds."""
-    saved, before = parent.state, parent.definition
-    if saved["discriminator"] != config.discriminator:
-        say("The discriminator is not the parent's kind, so it starts from random weights.")
-        saved = {k: v for k, v in saved.items() if not k.startswith("discriminator")}
-    own_type = before.get("optimizer.discriminator", {}).get("type")
-    if config.optimizer.of("discriminator").type != (own_type or config.optimizer.type):
-        say("The discriminator's optimizer is not the parent's kind, so its moments start at zero.")
-        saved = {k: v for k, v in saved.items() if not k.startswith("discriminator_adamw/")}
-    # A part that had no EMA, as when it was frozen, starts one from its weights.
-    ema = {
-        name.replace("generator/", "generator_adamw/average/", 1): value
-        for name, value in saved.items()
-        if name.startswith("generator/")
-    }
-    return fresh | {name: value for name, value in (ema | saved).items() if name in fresh}
+        _refuse_added_settings(config, begun, run, has_init=source is not None)
+    return _find_origin(config, source, init, earlier, run) if source else Start(config)
 
 
 def _refuse_added_settings(
     config: CodecConfig, begun: Checkpoint, run: Path, has_init: bool
 ) -> None:
-    """The engine compares the keys that a checkpoint has. Any other must have its default."""
     if not is_codec(begun.state):  # the engine refuses the run of another task
         return
     defaults = dotted(plain(CodecConfig()))
@@ -112,24 +92,21 @@ def _refuse_added_settings(
     sections: tuple[str, ...] = ("loss.", "discriminator.", "data.", "phases.")
     if not has_init:  # with --init, the model is that of the checkpoint
         sections += ("model.",)
-    added = {
-        key: value
-        for key, value in dotted(plain(config)).items()
-        if key.startswith(sections) and key not in begun.definition and value != defaults.get(key)
-    }
-    if added:
-        raise different_run(run, {key: defaults.get(key) for key in added}, added)
+    given = {key: value for key, value in dotted(plain(config)).items() if key.startswith(sections)}
+    refuse_added_settings(run, begun, given, defaults)
 
 
-def _find_origin(config: CodecConfig, init: Init, begun: Checkpoint | None, run: Path) -> Start:
+def _find_origin(
+    config: CodecConfig, source: str, init: Init, begun: Checkpoint | None, run: Path
+) -> Start:
     """A run that has begun needs its source no more, which may since have gone or trained on."""
     state = begun.state if begun else {}
     saved = Origin(**state["origin"]) if state.get("origin") else None
     is_default = config.data.loudness == Sampling.loudness
     takes_loudness = is_default and "loudness" not in init.overridden.get("data", {})
     weights = None
-    if not (saved and saved.source == init.source):
-        weights = load_weights(init.source, sample_rate=config.model["sample_rate"])
+    if not (saved and saved.source == source):
+        weights = load_weights(source, sample_rate=config.model["sample_rate"])
     if saved and (weights is None or weights.digest() == saved.digest):
         if begun and takes_loudness:
             config = _with_loudness(config, begun.definition["data.loudness"])
@@ -137,10 +114,10 @@ def _find_origin(config: CodecConfig, init: Init, begun: Checkpoint | None, run:
         return Start(resumed, saved)
     assert weights
     if weights.model["type"] == hub_codec.TYPE:
-        raise UserError(f"hvdac can score and tokenize with {init.source}, but cannot train it.")
+        raise UserError(f"hvdac can score and tokenize with {source}, but cannot train it.")
 
     if weights.loudness != config.data.loudness:
-        trained = f"{init.source} was trained at {weights.loudness:g} LUFS"
+        trained = f"{source} was trained at {weights.loudness:g} LUFS"
         if takes_loudness:
             say(f"{trained}, so this run is too.")
             config = _with_loudness(config, weights.loudness)
@@ -148,16 +125,16 @@ def _find_origin(config: CodecConfig, init: Init, begun: Checkpoint | None, run:
             say(f"Warning: {trained}. At this run's data.loudness, its codes will be others.")
     digest = weights.digest()
     if init.partial:
-        weights = _what_fits(weights, config, init.source)
+        weights = _what_fits(weights, config, source)
     else:
         _check_architecture(weights, config, init)
-        config = _with_model(config, weights.model, init.source)
+        config = _with_model(config, weights.model, source)
     if weights.discriminator:
-        weights = _with_matching_discriminators(weights, config, init.source)
+        weights = _with_matching_discriminators(weights, config, source)
     updates = weights.discriminator_updates
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained
         updates = config.phases.discriminator
-    return Start(config, Origin(init.source, digest, updates), weights, init.partial)
+    return Start(config, Origin(source, digest, updates), weights, init.partial)
 
 
 def _check_architecture(weights: Weights, config: CodecConfig, init: Init) -> None:
@@ -187,7 +164,7 @@ def _what_fits(weights: Weights, config: CodecConfig, source: str) -> Weights:
     if not fitting:
         raise UserError(f"No weight of {source} fits the config's model. Leave --init out.")
     fresh = [name for name in problems if name in wanted]
-    for part in config.freeze:
+    for part in (*config.freeze, *config.phases.adversarial_freeze):
         if unfit := [name for name in fresh if name.startswith(f"{part}.")]:
             raise UserError(
                 f"{part} is frozen, but {unfit[0]} would keep random values, since {source} has "

@@ -106,7 +106,8 @@ class AdversarialStep:
             if output is None or batch is not micro_batches[-1]:
                 output = self._reconstruct(batch)
             loss = self._reconstruction_loss(output, batch, log)
-            roots, gradients = [loss], [torch.ones_like(loss)]
+            # It has no gradient if only the adversarial losses reach the parts that learn.
+            roots, gradients = ([loss], [torch.ones_like(loss)]) if loss.requires_grad else ([], [])
             for discriminator in self.discriminators if phase.adversarial else ():
                 fake = discriminator.preprocess(output.audio)
                 roots.append(fake)

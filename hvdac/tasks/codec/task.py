@@ -19,6 +19,7 @@ from hvdac.models.interfaces import Codec
 from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.tasks.codec import checks
 from hvdac.tasks.codec.batches import Batches, Tensors
+from hvdac.tasks.codec.branching import branch_state
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.tasks.codec.config import (
     DAC_DISCRIMINATOR,
@@ -29,12 +30,12 @@ from hvdac.tasks.codec.config import (
     state_name,
 )
 from hvdac.tasks.codec.freezing import check_freezing, freeze
-from hvdac.tasks.codec.starting import Start, branch_state, plan_start
+from hvdac.tasks.codec.starting import Start, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
 from hvdac.tasks.codec.validation import PREVIEWS, validate
 from hvdac.tasks.codec.weights import load_weights
 from hvdac.tasks.context import Context, Init
-from hvdac.tasks.hooks import ChecksStores, FineTunes, UsesOptimizer
+from hvdac.tasks.hooks import BuiltInTask, ChecksStores, FineTunes
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.buffers import SharedBuffers
 from hvdac.torchkit.device import choose_dtype, seed_torch, set_up_device
@@ -42,17 +43,18 @@ from hvdac.torchkit.kernels.pointwise import compile_kernels
 from hvdac.torchkit.layers import Options, set_options
 from hvdac.torchkit.muon import weight_matrices
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.torchkit.runner import StepRunner
 from hvdac.util.console import say
 from hvdac.util.settings import plain
 
 
-class CodecTask(ChecksStores, FineTunes, UsesOptimizer):
+class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     """Trains any `Codec` against discriminators, with the losses that the config names."""
 
     Config = CodecConfig
     score = "mel_distance"
-    fixed_in_branch = (*UsesOptimizer.fixed_in_branch, "--init")
+    fixed_in_branch = (*BuiltInTask.fixed_in_branch, "--init")
 
     def __init__(self, config: CodecConfig, context: Context) -> None:
         self.config, self.context = config, context
@@ -207,7 +209,7 @@ class CodecTask(ChecksStores, FineTunes, UsesOptimizer):
     @staticmethod
     def plan_start(
         config: CodecConfig,
-        init: Init | None,
+        init: Init,
         run: Path,
         parent: Checkpoint | None,
         cluster: Cluster,
@@ -225,6 +227,10 @@ class CodecTask(ChecksStores, FineTunes, UsesOptimizer):
                 "discriminator learns alone, so the codec will not change. Train for longer, or "
                 "lower phases.discriminator."
             )
+
+    def optimizers(self) -> dict[str, tuple[OptimizerConfig, int]]:
+        settings = self.config.optimizer
+        return {name: (settings.of(name), first) for name, first in self._first_steps.items()}
 
     def branch_state(self, parent: Checkpoint) -> State:
         return branch_state(self.config, self.state(), parent)

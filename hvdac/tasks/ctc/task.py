@@ -20,11 +20,12 @@ from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe
 from hvdac.tasks.ctc.inputs import Features, Utterances, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser, padded, stride
 from hvdac.tasks.ctc.text import BLANK, normalised, read_vocabulary
-from hvdac.tasks.hooks import ChecksStores, UsesOptimizer
+from hvdac.tasks.hooks import BuiltInTask, ChecksStores
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import choose_dtype, pinned, seed_torch, set_up_device
 from hvdac.torchkit.muon import weight_matrices
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
+from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
@@ -49,12 +50,12 @@ class Batch(NamedTuple):
     frames: np.ndarray  # of each utterance in the global batch
 
 
-class CtcTask(ChecksStores, UsesOptimizer):
+class CtcTask(ChecksStores, BuiltInTask):
     """Trains a small recogniser on log-mel frames or on a codec's codes."""
 
     Config = CtcConfig
     score = "cer"
-    fixed_in_branch = (*UsesOptimizer.fixed_in_branch, "average")
+    fixed_in_branch = (*BuiltInTask.fixed_in_branch, "average")
 
     def __init__(self, config: CtcConfig, context: Context) -> None:
         self.config, self.context, cluster = config, context, context.cluster
@@ -102,6 +103,9 @@ class CtcTask(ChecksStores, UsesOptimizer):
             f"{self.model.features}. It trains on {len(self._utterances.frames):,} utterances; "
             f"left out: {self._utterances.left_out()}."
         )
+
+    def optimizers(self) -> dict[str, tuple[OptimizerConfig, int]]:
+        return {"recogniser": (self.config.optimizer, 0)}
 
     def batch(self, step: int) -> Batch:
         chosen = self._buckets[step]
@@ -182,7 +186,8 @@ class CtcTask(ChecksStores, UsesOptimizer):
             if name != "model" and state[name] != value:
                 raise UserError(
                     f"The run was begun with the {name} {state[name]!r}, and not {value!r}. Give "
-                    "the same stores and vocabulary to resume it, or choose a new --out."
+                    "a resume or a branch the same kind of stores and the same `vocabulary`, or "
+                    "start a new run."
                 )
         from_state(self._tensors(), state)
 
