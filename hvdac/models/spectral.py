@@ -51,7 +51,7 @@ class SpectralCodec(Codec):
         "commitment": 0.25,
         "codebook": 1.0,
         "magnitude": 50.0,
-        "envelope": 10.0,
+        "envelope": 20.0,
     }
     scalable = True
     replayable = True

@@ -1,14 +1,14 @@
 # The small codec that sounds best after minutes on a CPU: 16 kHz at 1.6 kbit/s.
 task: codec
 batch_size: 16
-steps: 1400
+steps: 2000
 log_every: 50
-valid_every: 350
+valid_every: 500
 model:
   type: spectral
   sample_rate: 16000
-  stft_hop: 160
-  stride: 4
+  stft_hop: 128
+  stride: 5
   mel_bands: 128
   width: 192
   encoder_blocks: 2
@@ -17,7 +17,7 @@ model:
   codebook_size: 256
   codebook_dim: 8
   griffin_lim: 32
-quantizer_dropout: 0.25
+quantizer_dropout: 0.15
 loss:
   mel: {weight: 0, fft_sizes: [512], bands: [80]}  # only for the log line
   commitment: 1
