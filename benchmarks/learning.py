@@ -1,8 +1,9 @@
-"""How much sooner does `tiny-fast`'s recipe learn? All of it uses `tiny`'s model, and 2 cores.
+"""What does the recipe of `tiny-fast` gain? Each question is answered on 2 cores.
 
 `speed` gives the training time, without start-up and validation, to `tiny`'s final mel distance:
-for `tiny`, for the new recipe, and for the stock recipe at its best learning rate. `width` compares
-Muon with AdamW, and again on a model twice as wide in a run four times as long.
+for `tiny`, for the new recipe on its model, and for the stock recipe at its best learning rate.
+`width` compares Muon with AdamW on that model, and on one twice as wide for four times as long.
+`adversarial` ends the runs that presets.py has left in OUT with an adversarial phase.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import time
 import warnings
 
 import torch
-from presets import parse_paths, train_on_two_ranks, train_side_by_side
+from presets import parse_paths, score, train_on_two_ranks, train_side_by_side
 
 from hvdac import Store
 from hvdac.cluster.protocol import OneProcess
@@ -24,12 +25,18 @@ from hvdac.tasks.codec.task import CodecTask
 from hvdac.workflows.train import make_context
 
 TINY = load_config("tiny").settings
-NEW_RECIPE = ["tiny-fast", f"--set=model={json.dumps(TINY.model)}", "--set=data.seconds=0.38"]
-LENGTHS = 320, 450, 640, 900  # of the new recipe's runs, which are tried in turn
+NEW_RECIPE = [
+    "tiny-fast",
+    f"--set=model={json.dumps(TINY.model)}",
+    "--set=data.seconds=0.38",
+    "--valid-every=1000",
+]
+LENGTHS = 200, 280, 400, 560, 800  # of the new recipe's runs, which are tried in turn
 STOCK_RATES = 3e-4, 1e-3, 3e-3
-TRIAL_SECONDS = 60  # for each of those, after which the best carries on
+TRIAL_SECONDS = 50  # for each of those, after which the best carries on
 PATIENCE = 4.2  # the stock recipe is given up after so many times the new one's time
 RATES = {"adamw": 1e-3, "muon": 3e-3}
+ADVERSARIAL_FROM = {"tiny-fast": 1250, "tiny-spectral": 1500}
 
 
 class StockRun:
@@ -51,9 +58,9 @@ class StockRun:
             self.figures["steps"] += 1
         self.figures["seconds"] += time.monotonic() - began
         self._task.generator.load_state_dict(self._step.generator.state_dict())
-        score = gather(self._context.cluster, self._task.evaluate())[0]["mel_distance"]
-        self.figures["mel_distance"] = min(self.figures["mel_distance"], score)
-        print(json.dumps({"recipe": "stock", "latest": score} | self.figures), flush=True)
+        latest = gather(self._context.cluster, self._task.evaluate())[0]["mel_distance"]
+        self.figures["mel_distance"] = min(self.figures["mel_distance"], latest)
+        print(json.dumps({"recipe": "stock", "latest": latest} | self.figures), flush=True)
 
 
 def result(args: argparse.Namespace, name: str) -> dict[str, float]:
@@ -87,12 +94,12 @@ def speed(args: argparse.Namespace) -> None:
 
 
 def width(args: argparse.Namespace) -> None:
-    for factor, steps in ((1, 125), (2, 500)):
+    for factor, steps in ((1, 100), (2, 400)):
         sizes = (
             f"--set=model.{key}={factor * TINY.model[key]}"
             for key in ("encoder_dim", "decoder_dim")
         )
-        shared = [*NEW_RECIPE, *sizes, f"--steps={steps}", "--batch-size=4", "--valid-every=1000"]
+        shared = [*NEW_RECIPE, *sizes, f"--steps={steps}", "--batch-size=4"]
         runs = {
             f"{kind}-{factor}x": [
                 *shared,
@@ -105,12 +112,24 @@ def width(args: argparse.Namespace) -> None:
             result(args, name)
 
 
+def adversarial(args: argparse.Namespace) -> None:
+    runs = {}
+    for preset, step in ADVERSARIAL_FROM.items():
+        phases = {"reconstruction": step, "adversarial_freeze": ["encoder", "quantizer"]}
+        branch = f"--branch={args.out / preset}-0", f"--checkpoint={step}"
+        runs[f"{preset}-adversarial"] = [preset, *branch, f"--set=phases={json.dumps(phases)}"]
+    train_side_by_side(args, runs)
+    scores = score(args, [str(args.out / name) for name in runs], "--codebooks=8")
+    print(json.dumps(dict(zip(runs, scores, strict=True))))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("question", choices=["speed", "width"])
+    questions = {"speed": speed, "width": width, "adversarial": adversarial}
+    parser.add_argument("question", choices=questions)
     args = parse_paths(parser)
     warnings.simplefilter("ignore")
-    {"speed": speed, "width": width}[args.question](args)
+    questions[args.question](args)
 
 
 if __name__ == "__main__":
