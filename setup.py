@@ -7,12 +7,14 @@ here = Path(__file__).parent
 # audiotools needs protobuf below 3.20. These upper bounds are the last releases that accept that,
 # and without them pip searches for many minutes.
 extras = {
+    "diffusers": ["diffusers>=0.35"],
     "dnsmos": ["speechmos", "onnxruntime>=1.20,<1.27"],
     "jax": ["jax"],  # for examples/
     "mlflow": ["mlflow-skinny>=3", "databricks-sdk<0.68", "opentelemetry-proto<1.28"],
     "parquet": ["pyarrow>=17"],
     "pesq": ["pesq"],
     "s3": ["s3fs"],  # which brings fsspec
+    "snac": ["snac>=1.2.1"],
     "speaker": ["resemblyzer"],
     "transformers": ["transformers>=5"],
     "visqol": ["visqol-python[accel]>=3.8"],
@@ -40,7 +42,8 @@ setup(
         "jinja2",
         "jiwer>=3",
         "matplotlib",
-        "numpy>=2",
+        "ml_dtypes",  # NumPy's bfloat16
+        "numpy>=2.1",
         "psutil",
         "pydantic>=2.12",
         "pystoi",
@@ -58,6 +61,7 @@ setup(
     extras_require={
         # Unpatched, it does not compile against this torch: run `hvdac install-horovod` first.
         "horovod": ["horovod[pytorch]==0.28.1"],
+        "nvcc": ["cuda-toolkit[cccl,crt,nvcc,nvvm]>=13"],  # torch pins the version that it needs
         **extras,
         "test": [
             *(package for extra in extras.values() for package in extra),

@@ -55,11 +55,16 @@ def train_on_two_ranks(args: argparse.Namespace, name: str, *arguments: str) -> 
     return float(timing.read_text())
 
 
-def train_side_by_side(args: argparse.Namespace, runs: dict[str, list[str]]) -> None:
-    """Trains each named run with its arguments, two at a time, on one thread each."""
+def train_side_by_side(
+    args: argparse.Namespace,
+    runs: dict[str, list[str]],
+    stores: dict[str, argparse.Namespace] | None = None,
+) -> None:
+    """Trains each named run, two at a time, on one thread each. `stores` replace `args`."""
 
     def train(name: str) -> None:
-        subprocess.run([*train_command(args, name), *runs[name], "--set=threads=1"], check=True)
+        command = train_command(stores[name] if stores else args, name)
+        subprocess.run([*command, *runs[name], "--set=threads=1"], check=True)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, runs))
@@ -74,7 +79,7 @@ def score(args: argparse.Namespace, models: list[str], *flags: str) -> list[dict
         result.write_bytes(subprocess.check_output(command))
     found = json.loads(result.read_text())
     scores = found["models"].values() if len(models) > 1 else [found]
-    return [{key: own[key] for key in ("bitrate", *METRICS)} for own in scores]
+    return [{key: own[key] for key in ("bitrate", *own["unscored"])} for own in scores]
 
 
 def main() -> None:

@@ -1,13 +1,17 @@
 """Two long checks of reliability, on the tests' smallest codec. Exits with 1 if one fails.
 
-kills:  a 3-rank run, killed 50 times, must end bit-identical to an unbroken one.
+kills:  runs with AdamW and with Muon are killed 300 times in all, at random and inside saves. On
+        the same ranks, a run must end bit-identical to an unbroken one. On a changing number of
+        ranks, it must have seen the same examples.
 memory: a Horovod rank's memory must stay flat over 5,000 steps.
 """
 
 import argparse
 import contextlib
 import json
+import operator
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -17,6 +21,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support import (
+    LIGHT,
     MICRO,
     Job,
     final_digest,
@@ -28,10 +33,21 @@ from support import (
     write_corpus,
 )
 
+# A loss with no weight, whose logged mean changes if any excerpt of the batch does.
+WITNESS = """
+import hvdac
+
+class Examples(hvdac.Loss):
+    def forward(self, output, batch):
+        return ((batch.starts * 7 + batch.recordings * 131) % 1009).float()
+"""
+RANKS = 2
+AIMED, EARLY = 0.3, 0.1  # the shares of the kills that are aimed at a save, and at the start-up
+
 
 def train(ranks: int, out: str, steps: int, *more: object) -> Job:
     flags = ["--train", "store", "--valid", "store", "--out", out, "--steps", steps]
-    return Job(*mpirun(ranks), "hvdac", "train", MICRO, *flags, "--batch-size", ranks, *more)
+    return Job(*mpirun(ranks), "hvdac", "train", MICRO, *flags, *more)
 
 
 def results(run: str) -> list[dict[str, float]]:
@@ -39,39 +55,70 @@ def results(run: str) -> list[dict[str, float]]:
     return [{k: v for k, v in line.items() if not k.startswith(measured)} for line in logged(run)]
 
 
-def kills(count: int, seed: int) -> bool:
-    choices, flags = random.Random(seed), ("--batch-size", 4, "--valid-every", 20)
-    mid_save = 0
+def is_saving(run: str) -> bool:
+    return any(Path(run, "checkpoints").glob(".tmp*"))
+
+
+def kill_once(job: Job, run: str, ranks: int, choices: random.Random) -> bool:
+    """Kills one rank, and returns whether that left a checkpoint half written."""
+    draw, victim = choices.random(), choices.randrange(ranks)
+    if draw < EARLY:  # while it imports, joins or restores
+        wait_until(lambda: len(job.family()) >= ranks)
+        time.sleep(choices.uniform(0.5, 5))
+    else:
+        job.wait_for("s/step")  # so that a slow machine gets somewhere too
+        time.sleep(choices.uniform(0, 0.5))
+    if draw > 1 - AIMED:
+        victim, writer = 0, job.rank(0)
+        while not is_saving(run):
+            writer.resume()
+            wait_until(lambda: is_saving(run), pause=0)
+            writer.suspend()
+    job.rank(victim).kill()
+    assert job.wait(60) != 0 and not re.search("checkpoint.*damaged", job.output), job.output
+    return draw >= EARLY and is_saving(run)
+
+
+def kills(count: int, optimizer: str, resizing: bool, choices: random.Random) -> bool:
+    flags = ["--valid-every=20", *(f"--set={change}" for change in LIGHT)]
+    flags += [f"--set=optimizer.type={optimizer}"]
+    flags += ["--set=loss.examples={type: 'witness:Examples', weight: 0}"]
+    broken, unbroken = (f"{optimizer}-{resizing}-{name}" for name in ("broken", "unbroken"))
+    in_saves = 0
     for number in range(1, count + 1):
-        rank, early, delay = choices.randrange(3), choices.random() < 0.15, choices.uniform(0, 2.5)
-        with train(3, "broken", 10**6, *flags, "--save-every", 2) as job:
-            if early:  # while it imports, joins or restores
-                wait_until(lambda: len(job.family()) >= 3)
-                delay = 0.5 + 4 * delay
-            else:
-                job.wait_for("s/step")  # so that a slow machine gets somewhere too
-            time.sleep(delay)
-            job.rank(rank).kill()
-            assert job.wait(60) != 0 and "damaged" not in job.output, job.output
-        mid_save += any(Path("broken/checkpoints").glob(".*"))
-        at = saved("broken")[-1].step if saved("broken") else None
-        print(f"Kill {number}: rank {rank}; the newest checkpoint is step {at}.", file=sys.stderr)
-    steps = saved("broken")[-1].step + 10
-    for out in ("broken", "unbroken"):
-        with train(3, out, steps, *flags) as job:
+        ranks = choices.randint(1, 3) if resizing else RANKS
+        with train(ranks, broken, 10**6, *flags, "--save-every=2") as job:
+            in_saves += kill_once(job, broken, ranks, choices)
+        print(f"Kill {number} of {count}, on {ranks} ranks.", file=sys.stderr)
+    steps = saved(broken)[-1].step + 10
+    for out in (broken, unbroken):
+        with train(RANKS, out, steps, *flags) as job:
             assert job.wait(3600) == 0, job.output
-    same = {
-        "same_state": final_digest("broken") == final_digest("unbroken"),
-        "same_metrics": results("broken") == results("unbroken"),
-    }
-    print(json.dumps({"kills": count, "during_a_save": mid_save, "steps": steps} | same))
-    return all(same.values())
+    found, wanted = results(broken), results(unbroken)
+    examples = ([(line["step"], line["loss/examples"]) for line in one] for one in (found, wanted))
+    same = {"same_examples": operator.eq(*examples)}
+    if not resizing:
+        same["same_state"] = final_digest(broken) == final_digest(unbroken)
+        same["same_metrics"] = found == wanted
+    facts = {"optimizer": optimizer, "resizing": resizing, "kills": count, "in_saves": in_saves}
+    print(json.dumps(facts | {"steps": steps} | same), flush=True)
+    return all(same.values()) and in_saves >= count / 6
+
+
+def all_kills(count: int, seed: int) -> bool:
+    Path("witness.py").write_text(WITNESS)
+    choices = random.Random(seed)
+    passed = [
+        kills(count // 6 if resizing else count // 3, optimizer, resizing, choices)
+        for optimizer in ("adamw", "muon")
+        for resizing in (False, True)
+    ]
+    return all(passed)
 
 
 def memory(steps: int) -> bool:
-    with train(
-        1, "run", steps, "--log-every", 10, "--valid-every", 250, "--save-every", 100
-    ) as job:
+    flags = "--batch-size=1", "--log-every=10", "--valid-every=250", "--save-every=100"
+    with train(1, "run", steps, *flags) as job:
         assert job.wait(7200) == 0, job.output
     peaks = [1024 * line["memory/host_gib"] for line in logged("run")]
     tenth = len(peaks) // 10
@@ -83,13 +130,13 @@ def memory(steps: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["kills", "memory"])
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         make_store("store", write_corpus(Path("corpus")))
-        passed = kills(args.kills, args.seed) if args.what == "kills" else memory(args.steps)
+        passed = all_kills(args.kills, args.seed) if args.what == "kills" else memory(args.steps)
     sys.exit(0 if passed else 1)
 
 

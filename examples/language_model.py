@@ -76,6 +76,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     codec = hvdac.load(args.model, trust=args.trust)
+    if set(codec.codebook_strides) != {1}:
+        parser.error("this example models only codebooks of one rate, and not SNAC or a VAE")
     windows = Windows(hvdac.Store(args.codes), args.frames)
     sampler = RandomSampler(windows, replacement=True, num_samples=16 * args.steps)
     model = LanguageModel(len(codec.codebook_sizes), max(codec.codebook_sizes))
@@ -90,7 +92,7 @@ def main() -> None:
             print(f"Step {step}: {loss.item() / np.log(2):.2f} bits for each code")
 
     sampled = model.sample(windows[0][0, 0], round(args.seconds * codec.frame_rate))
-    soundfile.write(args.out, codec.decode(sampled), codec.sample_rate, "FLOAT")
+    soundfile.write(args.out, codec.decode(sampled).T, codec.output_rate, "FLOAT")
     print(f"Wrote {args.out}.")
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hvdac.engine.trainer import Trainer
     from hvdac.models.dac.model import DAC
     from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
+    from hvdac.tasks.codec.stream import CodecStream
     from hvdac.tasks.codec.trained import Tokens, TrainedCodec
     from hvdac.tasks.context import Context
     from hvdac.torchkit.compute import Compute
@@ -33,6 +34,7 @@ __all__ = [
     "Cluster",
     "Codec",
     "CodecOutput",
+    "CodecStream",
     "Compute",
     "Context",
     "Discriminator",
@@ -62,6 +64,7 @@ _HOMES = {
     "Cluster": "cluster.protocol",
     "Codec": "models.interfaces",
     "CodecOutput": "models.interfaces",
+    "CodecStream": "tasks.codec.stream",
     "Compute": "torchkit.compute",
     "Context": "tasks.context",
     "DAC": "models.dac.model",

@@ -38,6 +38,13 @@ def store(corpus, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def stereo_store(tmp_path_factory):
+    from families import make_stereo_store
+
+    return make_stereo_store(tmp_path_factory.mktemp("stereo"))
+
+
+@pytest.fixture(scope="session")
 def words(tmp_path_factory):
     """With transcripts and log-mel frames."""
     folder = tmp_path_factory.mktemp("words")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -27,10 +28,21 @@ class Nodes:
 
     def launch(self, ranks=(1, 1)):
         """The start of a command line that runs on both nodes."""
-        hosts = ",".join(f"{name}:{count}" for name, count in zip(self.names, ranks, strict=True))
+        hosts = [f"{name} slots={count}\n" for name, count in zip(self.names, ranks, strict=True)]
+        hostfile = self._agent.with_name("hosts")
+        hostfile.write_text("".join(hosts))
         flags = f"--mca plm_rsh_agent {self._agent} --mca btl_tcp_if_include veth"
-        flags += f" --mca oob_tcp_if_include veth -H {hosts} -np {sum(ranks)}"
+        flags += f" --mca oob_tcp_if_include veth --hostfile {hostfile} -np {sum(ranks)}"
         return [self._agent, self.names[0], f"hvdac launch {flags}"]
+
+    def lose_the_second(self):
+        """Ends all that runs there, and leaves nothing for the launcher to enter."""
+        name = self.names[1]
+        running = subprocess.check_output(["ip", "netns", "pids", name]).split()
+        _call(f"ip netns delete {name}")
+        for pid in running:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
 
     def cap(self, rate):
         for name in self.names:

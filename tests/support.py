@@ -187,7 +187,8 @@ class Job:
 
     def rank(self, number):
         def is_it(process):
-            return process.environ().get("OMPI_COMM_WORLD_RANK") == str(number)
+            found = process.environ()
+            return found.get("OMPI_COMM_WORLD_RANK", found.get("PMI_RANK")) == str(number)
 
         return next(filter(is_it, self.family()))
 
@@ -206,11 +207,11 @@ def run(*command, status=0, **options):
     return job.output
 
 
-def wait_until(condition, timeout=200):
+def wait_until(condition, timeout=200, pause=0.02):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def is_gone(process):

@@ -182,7 +182,7 @@ def test_overwriting_removes_the_earlier_contents(first):
     shutil.copy("in/0.wav", "in/3.wav")
     add("in", mel=4)
     extract("in", "store", sample_rate=16000, overwrite=True)
-    assert set(stamps()) == {"index.h5", "shard-00000.h5"}
+    assert set(stamps()) == {"index.h5", "shard-00002.h5"}  # the old store used 0 and 1
     with pytest.raises(UserError, match="has been replaced"):
         Store("store", digest=first.header["digest"])
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -317,3 +318,11 @@ def test_a_tasks_own_mistake_is_named(store, name, value, message):
     setattr(task, name, value)
     with pytest.raises(UserError, match=message):
         Trainer(task, "run", Schedule(steps=1)).run()
+
+
+def test_a_state_may_hold_bf16(tmp_path):
+    state = {"weights": np.array([1.5, -3e30], ml_dtypes.bfloat16)}
+    checkpoints.check_state(state)
+    checkpoints.write(tmp_path / "step.safetensors", checkpoints.Checkpoint(1, {}, {}, state))
+    found = checkpoints.read(tmp_path / "step.safetensors").state["weights"]
+    assert found.dtype == ml_dtypes.bfloat16 and found.tobytes() == state["weights"].tobytes()

@@ -14,8 +14,9 @@ from torch import nn
 
 from hvdac import DAC
 from hvdac.config.loading import load_config
+from hvdac.models.conv.config import ConvConfig
+from hvdac.models.conv.networks import residual_unit
 from hvdac.models.dac.discriminator import BandDiscriminator, PeriodDiscriminator
-from hvdac.models.dac.model import residual_unit
 from hvdac.scores.spectral import mel_distance
 from hvdac.tasks.codec.inference import at_bitrates
 from hvdac.tasks.codec.stock import stock_mel_distance
@@ -157,14 +158,14 @@ def test_a_kernel_that_is_compiled_wrongly_is_never_used(monkeypatch):
 @pytest.mark.parametrize("hardware", [False, True])
 def test_a_residual_unit_in_bf16_and_recomputed(hardware, monkeypatch):
     monkeypatch.setattr(convolution, "cpu_has_bf16", lambda: hardware)
-    units = residual_unit(32, 3), ResidualUnit(32, 3)
+    units = residual_unit(ConvConfig(), 32, 3), ResidualUnit(32, 3)
     compare(*units, torch.randn(2, 32, 200), Options(recompute=True))
     compare(*units, torch.randn(2, 32, 200), Options(torch.bfloat16), 2e-2)
 
 
 def test_recomputation_keeps_fewer_activations():
     def kept(options):
-        sizes, unit = [], residual_unit(8, 1)
+        sizes, unit = [], residual_unit(ConvConfig(), 8, 1)
         set_options(unit, options)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), print):
             unit(torch.randn(1, 8, 4000, requires_grad=True))
@@ -231,14 +232,14 @@ def test_the_decoder_makes_every_sample_of_a_reconstruction(name):
     model = DAC(load_config(name, model=narrow).settings.codec_part().config)
     hop = model.hop_length
     for length in (1, hop - 9, hop - 8, hop - 7, hop, hop + 1, 6080, 19 * hop, 16758):
-        audio = at_bitrates(model, voice(2)[:length], [1])[0][1]
+        audio = at_bitrates(model, voice(2)[:length], 16000, [1])[0][1]
         assert audio.shape == (length,) and audio[-1] != 0
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_the_gpu_agrees_with_the_cpu():
-    unit, x = residual_unit(64, 3), torch.randn(2, 64, 300)
+    unit, x = residual_unit(ConvConfig(), 64, 3), torch.randn(2, 64, 300)
     twin = copy.deepcopy(unit).cuda()
     assert compile_kernels(torch.device("cuda"), torch.float32)
     set_options(twin, Options(compiled=True))

@@ -200,6 +200,6 @@ def test_revival_has_more_codes_used(store):
 def test_each_dead_code_gets_a_frame_of_its_own():
     dead = torch.tensor([[True, False, True, True], [False, False, False, True]])
     queries = torch.tensor([[[10.0], [11.0]], [[20.0], [21.0]]])
-    revived, values = replacements(dead, queries, torch.tensor([1, 0]))
+    revived, values = replacements(dead, queries, torch.tensor([[1, 0], [1, 0]]))
     assert revived.tolist() == [[True, False, True, False], [False, False, False, True]]
     assert values[revived].flatten().tolist() == [11, 10, 21]

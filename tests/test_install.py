@@ -64,7 +64,7 @@ def test_without_mpi_the_cure_is_named(tmp_path, monkeypatch):
     for slow in ("torch", "dac"):
         (tmp_path / f"{slow}.py").write_text("raise ImportError('libtorch_cuda.so is missing')")
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match=r"without mpirun.*apt-get install"):
+    with pytest.raises(UserError, match=r"without mpicxx.*apt-get install"):
         build.build_wheel(build.Variant(False), lambda *_: None)
     findings = {finding.part: finding for finding in doctor.examine()}
     assert "libopenmpi-dev" in findings["MPI"].cure

@@ -61,7 +61,7 @@ def test_the_example_codec_gets_everything_that_dac_gets(store, capsys):
         hvdac.load("run").encode(hvdac.Store(store).audio(3), 16000).codes,
         hvdac.Store("codes").codes(3),
     )
-    assert "is no DAC" in cli(capsys, "export", "run", "--out", "w.pth", status=2).err
+    assert ".safetensors file" in cli(capsys, "export", "run", "--out", "w.pth", status=2).err
     assert "kbit/s" in (cli(capsys, "report", "run") and Path("run/report.html").read_text())
 
 
@@ -189,7 +189,8 @@ def test_a_dac_with_a_changed_layer_starts_from_the_weights_that_fit(store, weig
     codec = hvdac.load("run")
     assert codec.module.receptive_field() is None
     assert codec.decode(codec.encode(voice(0.3), 16000)).shape == (4800,)
-    assert "other layers than a DAC" in cli(capsys, "export", "run", "--out", "w", status=2).err
+    said = cli(capsys, "export", "run", "--format", "dac", "--out", "w", status=2).err
+    assert "has other layers" in said
 
 
 @pytest.mark.parametrize(

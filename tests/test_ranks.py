@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -24,7 +25,9 @@ from support import (
     wait_until,
 )
 
-LAUNCH = ROOT / "bin/launch"
+from hvdac.engine.stragglers import Stragglers
+
+LAUNCH = [*HVDAC, "launch"]
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
         ("raise:1:3", 1, r"(?s)Error on rank 1 \(.*ZeroDivisionError: the toy broke"),
         ("raise:0:3", 1, r"Error on rank 0 \("),
         ("mistake:1:3", 2, r"Error on rank 1 \(.*\): The toy is misused"),
-        ("SIGKILL:1:3", None, r"rank 1 .* signal 9"),
+        ("SIGKILL:1:3", None, r"rank 1 .* signal 9|exit string: Killed|KILLED BY SIGNAL: 9"),
         ("SIGSTOP:0:3", 1, r"Error on rank 0 \(.*silent"),
         ("hang:1:3", 1, r"(?s)Error on rank 1 \(.*frozen.*in misbehave"),
         ("drift:1:3", 1, r"ranks \[1\] differ"),
@@ -83,6 +86,52 @@ def test_a_fault_on_one_rank_ends_the_job_and_names_it(train, fault, status, mes
     assert ("Traceback" in job.output) == fault.startswith(("raise", "drift"))
     wait_until(lambda: all(map(is_gone, ranks)), timeout=5)
     assert saved("run")[-1].step == 0
+
+
+def test_a_rank_that_stays_slow_is_named_once(train):
+    said = run(*mpirun(2), *train, "--steps", 30, env={"FAULT": "slow:1:1-30"})
+    assert said.count(f"rank 1 on {socket.gethostname()} has been slow") == 1
+
+
+def test_a_rank_that_is_slow_now_and_then_is_not_named():
+    stragglers, even = Stragglers(), [(1.0, "a"), (1.1, "b")]
+    first, second = [(2.0, "a"), (1.0, "b")], [(1.0, "a"), (2.0, "b")]
+    lines = [first, first, even, first, second, first, second, second]
+    assert not any(stragglers.check(ranks, 50) for ranks in lines)
+    assert "rank 1 on b" in stragglers.check(second, 50)
+    tilts = 0.01, -0.01, 0.01  # another rank is the slowest each time
+    whole_node = [
+        [(1.0, "a")] * 8 + [(2 + rank * tilt, "b") for rank in range(8)] for tilt in tilts
+    ]
+    assert "rank 15 on b" in [stragglers.check(ranks, 50) for ranks in whole_node][-1]
+
+
+ARRAYS = """
+import jax.numpy as jnp, ml_dtypes, numpy as np, pytest, torch, hvdac
+
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+with hvdac.joined() as cluster:
+    own = cluster.rank + 1.0
+    plain, wide, lent = np.full(3, own), np.full((3, 2), own), np.full(3, own)
+    half, tensor = np.full(3, own, ml_dtypes.bfloat16), torch.full((3,), own).bfloat16()
+    for number, array in enumerate([plain, wide[:, 0], Foreign(lent), half, tensor]):
+        cluster.allreduce(str(number), array)()
+    assert all(one.tolist() == [3, 3, 3] for one in (plain, wide[:, 0], lent, half, tensor))
+    assert wide[:, 1].tolist() == [own] * 3
+    plain.flags.writeable = False
+    for array in (plain, Foreign(plain), jnp.ones(3), [1.0], np.array(["a"])):
+        with pytest.raises(hvdac.UserError, match="cannot sum this"):
+            cluster.allreduce("refused", array)
+    print("summed or refused")
+"""
+
+
+def test_an_allreduce_sums_in_place_or_refuses():
+    pytest.importorskip("jax")
+    assert run(*mpirun(2), "python", "-c", ARRAYS).count("summed or refused") == 2
 
 
 def test_a_slow_validation_is_not_taken_for_a_frozen_rank(train):
@@ -138,11 +187,11 @@ def test_sigkill_during_a_save(train, capsys):
 
 def test_launch_restarts_a_crash_but_not_a_mistake(train, alone):
     env = {"FAULT": "SIGKILL:1:7", "FAULT_ONCE": "struck"}
-    said = run(LAUNCH, "-np", 2, "--restarts", 2, *train, "--save-every", 3, env=env)
+    said = run(*LAUNCH, "-np", 2, "--restarts", 2, *train, "--save-every", 3, env=env)
     assert said.count("Restart") == 1 and "Resuming from step" in said
     assert_same_run("run", alone)
-    assert "Restart" not in run(LAUNCH, "--restarts", 2, "-np", 1, "sh", "-c", "exit 2", status=2)
-    said = run(LAUNCH, "--restarts", 2, "-np", 1, "sh", "-c", "exit 1", status=1)
+    assert "Restart" not in run(*LAUNCH, "--restarts", 2, "-np", 1, "sh", "-c", "exit 2", status=2)
+    said = run(*LAUNCH, "--restarts", 2, "-np", 1, "sh", "-c", "exit 1", status=1)
     assert said.count("Restart") == 2
 
 
@@ -150,17 +199,18 @@ def test_launch_restarts_a_crash_but_not_a_mistake(train, alone):
     ("launcher", "number"), [([], signal.SIGINT), (["--horovodrun"], signal.SIGTERM)]
 )
 def test_launch_turns_a_signal_into_a_saved_stop(train, launcher, number):
-    with Job(LAUNCH, *launcher, "-np", 2, *train, "--steps", 9999, env={"PAUSE": "0.1"}) as job:
+    with Job(*LAUNCH, *launcher, "-np", 2, *train, "--steps", 9999, env={"PAUSE": "0.1"}) as job:
         job.wait_for("step 2/")
         family = job.family()
         job.process.send_signal(number)
         assert job.wait() == 75, job.output
     assert all(map(is_gone, family))
     assert saved("run")[-1].step == logged("run")[-1]["step"]
+    assert "aborted" not in job.output and "Stopped by" in job.output.splitlines()[-1], job.output
 
 
 def test_a_killed_launch_leaves_no_orphans():
-    with Job(LAUNCH, "-np", 2, "sh", "-c", "echo up; exec sleep 200") as job:
+    with Job(ROOT / "bin/launch", "-np", 2, "sh", "-c", "echo up; exec sleep 200") as job:
         job.wait_for("up\nup")
         family = job.family()
         job.process.kill()

@@ -22,7 +22,10 @@ def test_chunks_equal_one_whole_pass(model, monkeypatch):
     monkeypatch.setattr(inference, "_CHUNK_SECONDS", 0.3)
     samples = voice(1.234)
     whole = model(torch.from_numpy(samples)[None, None])["audio"][0, 0].numpy()
-    np.testing.assert_allclose(inference.round_trip(as_ours(model), samples), whole, atol=1e-6)
+    ours = as_ours(model)
+    chunks = inference.codes_in_chunks(ours, lambda a, b: samples[a:b], len(samples))
+    found = np.concatenate([*inference.audio_in_chunks(ours, np.concatenate([*chunks]))])
+    np.testing.assert_allclose(found[: len(whole)], whole, atol=1e-6)
 
 
 def test_audio_keeps_its_rate_channels_length_and_level(model, capsys, tmp_path):

@@ -10,18 +10,21 @@ import hvdac
 from hvdac.cli import main
 
 RELEASES = sorted(interface.HERE.glob("*.json"))
+# Without --format, `export` chooses by the model. For every model of 0.1.0 that is still "dac", as
+# test_weights.py shows.
+WIDENED = [("export", "--format", "default")]
 
 
 def broken(released, today, path=()):
     """The paths at which `released` is not a subset of `today`."""
     if not (isinstance(released, dict) and isinstance(today, dict)):
         takes_more = str(path[-1]).startswith("argument") and today == -1
-        return [] if released == today or takes_more else [path]
+        return [] if released == today or takes_more or path[-3:] in WIDENED else [path]
     found = []
     for key, value in released.items():
         if key in today:
             found += broken(value, today[key], (*path, key))
-        elif key != "choices":  # a flag that now takes any text still takes its old choices
+        elif key != "choices" and (*path, key)[-3:] not in WIDENED:  # any text has the old choices
             found.append((*path, key))
     return found
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -65,15 +66,19 @@ def status(capsys, folder):
     return json.loads(cli(capsys, "status", folder, "--json").out)
 
 
-def test_a_job_is_signalled_requeued_and_finishes(slurm, store, capsys, monkeypatch, tmp_path):
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
+def test_a_job_is_signalled_requeued_and_finishes(
+    launcher, slurm, store, capsys, monkeypatch, tmp_path
+):
     folder, named = tmp_path / AWKWARD, shutil.copytree(store, tmp_path / f"store {AWKWARD}")
     train = [TOY, "--train", named, "--steps", 40]
     cli(capsys, "train", *train, "--out", "unbroken")
     monkeypatch.setenv("PAUSE", "0.15")
     flags = ["--name", AWKWARD, "--ranks", 2, "--time", "1h", "--stage", tmp_path / "node disk"]
+    flags += ["--launcher", launcher, "--comment", AWKWARD]
     cli(capsys, "submit", *flags, *train, "--out", folder)
     assert "already has a job" in cli(capsys, "submit", *train, "--out", folder, status=2).err
-    assert ask("squeue", "-h", "-o", "%j").strip() == AWKWARD
+    assert ask("squeue", "-h", "-o", "%j|%k").strip() == f"{AWKWARD}|{AWKWARD}"
 
     wait_until(lambda: status(capsys, folder)["step"] >= 2)
     job = status(capsys, folder)["job"]
@@ -100,6 +105,45 @@ def test_a_job_that_always_crashes_gives_up(slurm, store, capsys, monkeypatch):
     assert status(capsys, "run")["job"]["state"] == "FAILED"
 
 
+def test_srun_by_hand_and_a_shell_from_it(slurm, store, capsys):
+    train = ["hvdac", "train", TOY, "--train", store, "--out"]
+    assert "on 2 ranks" in run("srun", "--mpi=pmix", "-n", 2, *train, "ranks")
+    run("srun", "--mpi=none", "-n", 2, *train, "apart", status=None)
+    assert not Path("apart").exists()  # where each would have acted as rank 0
+    typed = shlex.join(map(str, [*train, "shell"])) + "; true"  # or bash would become the command
+    terminal = "import pty, sys; pty.spawn(sys.argv[1:], stdin_read=lambda _: b'')"
+    said = run("python", "-c", terminal, "srun", "-n", 2, "--pty", "bash", "-c", typed)
+    assert "on 1 rank" in said, said
+    np.testing.assert_allclose(losses("ranks"), losses("shell"), rtol=1e-9)
+
+
+def test_a_banner_and_a_held_job_do_not_let_a_second_one_in(slurm, store, capsys, monkeypatch):
+    wrapper = Path("site/sbatch").absolute()
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\necho "Welcome! 12 hours left"\n{shutil.which("sbatch")} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{wrapper.parent}:{os.environ['PATH']}")
+    submit = ["submit", "--hold", TOY, "--train", store, "--out", "run"]
+    cli(capsys, *submit)
+    assert status(capsys, "run")["job"]["id"] == ask("squeue", "-h", "-o", "%i").strip()
+    assert "already has a job" in cli(capsys, *submit, status=2).err
+    Path("run/job.json").write_text("")
+    assert "job.json is damaged" in cli(capsys, *submit, status=2).err
+
+
+def test_a_site_with_only_srun_gets_a_script(store, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    options = ["--qos", "high", "--constraint=a100&ib", "--exclusive", "--mem-per-cpu", "2G"]
+    train = [TOY, "--train", store, "--out", "run"]
+    script = cli(capsys, "submit", "--dry-run", "--ranks", 2, *options, *train).out
+    for line in ("qos=high", 'constraint="a100&ib"', "exclusive", "mem-per-cpu=2G"):
+        assert f"#SBATCH --{line}\n" in script
+    assert "launch=(srun " in script
+    with_gpus = ["submit", "--dry-run", "--gpus", 2, "--hint=nomultithread", *train]
+    assert "--gres=gpu:2,scratch:9\n" in cli(capsys, *with_gpus, "--gres=scratch:9").out
+    assert "--gres=gpu:a100:2\n" in cli(capsys, *with_gpus, "--gres=gpu:a100:2").out
+
+
 def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
     flags = (
         "--nodes 4 --gpus 8 --cpus 6 --memory 200G --time 1-12:00:00 --partition gpu --account a"
@@ -117,5 +161,8 @@ def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
         (["--valid", "nowhere"], "does not exist"),
         (["--nodes", 33], "raise --batch-size"),
         (["--time", "90"], "no duration"),
+        (["--output", "log"], "depends on its own --output"),
+        (["--gres", "gpu:8"], "Give --gpus too"),
+        (["--stepz", "1"], "No such option"),
     ]:
         assert message in cli(capsys, "submit", "--dry-run", *train, *mistake, status=2).err

@@ -1,8 +1,9 @@
 """mpirun across two nodes that share no disk for the run."""
 
+import numpy as np
 import pytest
 from nodes import two_nodes
-from support import MICRO, cli, logged, losses, need_root, run
+from support import MICRO, TOY, Job, cli, logged, losses, need_root, run
 
 from hvdac import Store
 
@@ -32,6 +33,19 @@ def test_staging_then_resuming_where_only_rank_zero_sees_the_run(nodes, store, c
     assert [path.name for path in far.iterdir()] == ["store"]
     assert [line["step"] for line in logged(near / "run")] == [1, 2, 3, 4]
     assert losses(near / "run")[-1][1] == pytest.approx(losses("unbroken")[-1][1], rel=1e-3)
+
+
+def test_a_restart_leaves_out_a_node_that_is_lost(nodes, store, capsys):
+    train = [TOY, "--train", store, "--steps", 40, "--save-every", 2]
+    cli(capsys, "train", *train, "--out", "unbroken")
+    launch = [*nodes.launch(), "--restarts 1 hvdac train", *train, "--out", "run"]
+    with Job(*launch, env={"PAUSE": "0.1"}) as job:
+        job.wait_for("step 6/")
+        nodes.lose_the_second()
+        assert job.wait() == 0, job.output
+    assert f"do not answer: {nodes.names[1]}." in job.output
+    assert "on 2 ranks" in job.output and "on 1 rank" in job.output.partition("Resuming")[2]
+    np.testing.assert_allclose(losses("run"), losses("unbroken"), rtol=1e-9)
 
 
 def test_extraction_across_nodes_needs_a_shared_folder(nodes, corpus, store, tmp_path):

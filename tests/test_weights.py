@@ -239,7 +239,8 @@ def test_an_export_for_transformers_loads_there_and_comes_back(transformers, cha
 def test_an_export_overwrites_no_other_folder(weights, capsys):
     Path("mine").mkdir()
     Path("mine/config.json").write_text(json.dumps({"model_type": "bert"}))
-    assert "Name it .pth" in cli(capsys, "export", weights, "--out", "a.safetensors", status=2).err
+    misnamed = "--format", "dac", "--out", "a.safetensors"
+    assert "Name it .pth" in cli(capsys, "export", weights, *misnamed, status=2).err
     flags = "--format", "transformers", "--out", "mine"
     assert "something other" in cli(capsys, "export", weights, *flags, status=2).err
 

@@ -91,6 +91,8 @@ class Toy:
             raise UserError("The toy is misused.")
         if self.strikes("hang"):
             time.sleep(1000)
+        if self.strikes("slow"):
+            time.sleep(0.1)
         if self.strikes("drift"):
             self.weights[0] += 1e-9
         for name in ("SIGKILL", "SIGSTOP", "SIGUSR1", "SIGTERM", "SIGINT"):

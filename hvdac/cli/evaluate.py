@@ -22,6 +22,7 @@ _SCORES = (
     "dnsmos",
     "wer",
     "cer",
+    "stereo_error",
 )
 
 

@@ -1,6 +1,9 @@
 """The commands that start jobs, directly or through Slurm."""
 
+import difflib
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,12 @@ from hvdac.cli.options import COUNT, Duration
 from hvdac.util.console import say
 
 _PASS_ON = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
+# Those of sbatch's options that take no value, or take one only after an equals sign.
+_SBATCH_FLAGS = """
+    contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit
+    oversubscribe parsable propagate quiet reboot requeue spread-job test-only use-min-nodes
+    verbose wait
+""".split()
 
 
 @click.command(context_settings=_PASS_ON | {"allow_interspersed_args": False})
@@ -76,12 +85,18 @@ def launch(restarts: int, horovodrun: bool, arguments: tuple[str, ...]) -> int:
 @click.option(
     "--stage", metavar="FOLDER", help="First copy the stores to this folder on each node."
 )
+@click.option(
+    "--launcher",
+    type=click.Choice(["mpirun", "srun"]),
+    help="What starts the ranks.  [default: mpirun, where there is one]",
+)
 @click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED)
 def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resources: Any) -> None:
     """Submit a run to Slurm. ARGUMENTS are those of `hvdac train`.
 
-    The job saves before its time limit, and requeues itself until the run is finished.
+    Any other long option, such as --qos or --constraint, is passed on to sbatch. The job saves
+    before its time limit, and requeues itself until the run is finished.
     """
     from hvdac.cluster import slurm
     from hvdac.config.loading import load_config
@@ -91,7 +106,8 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
 
     if arguments[0] == "train":
         arguments = arguments[1:]
-    with train.train.make_context("hvdac train", list(arguments)) as parsed:
+    for_train, for_sbatch = _separated(arguments)
+    with train.train.make_context("hvdac train", list(for_train)) as parsed:
         flags = dict(parsed.params)
     request = Request.of(*(flags.pop(name) for name in Request._fields))
     del flags["profile"]
@@ -99,9 +115,33 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
         named_tracker(name)  # which refuses one that is not installed
     config = load_config(flags.pop("config"), flags.pop("overrides"), **train.given(flags))
     run = Path(os.path.abspath(request.out))
-    job = slurm.Job(resources.pop("name") or run.name, **resources)
-    script = job_script(job, config, request, arguments, stage, dry_run)
+    job = slurm.Job(resources.pop("name") or run.name, **resources, options=for_sbatch)
+    script = job_script(job, config, request, for_train, stage, dry_run)
     if dry_run:
         click.echo(script, nl=False)
     else:
         say(f"Submitted job {slurm.submit(script, run)}. See `hvdac status` and `hvdac logs`.")
+
+
+def _separated(arguments: Sequence[str]) -> tuple[list[str], dict[str, str | None]]:
+    """Returns the arguments of `train`, and sbatch's options with their values."""
+    options = [one for one in train.train.params if isinstance(one, click.Option)]
+    known = {name: option for option in options for name in option.opts}
+    for_train: list[str] = []
+    for_sbatch: dict[str, str | None] = {}
+    words = list(arguments)
+    while words:
+        word = words.pop(0)
+        flag, equals, value = word.partition("=")
+        is_misspelt = flag != "--hint" and difflib.get_close_matches(flag, known, cutoff=0.82)
+        if not re.fullmatch(r"--[a-z][a-z-]+", flag) or is_misspelt:
+            for_train.append(word)
+            if flag in known and not (equals or known[flag].is_flag) and words:
+                for_train.append(words.pop(0))
+        elif equals or flag[2:] in _SBATCH_FLAGS:
+            for_sbatch[flag[2:]] = value if equals else None
+        elif words and not words[0].startswith("--"):
+            for_sbatch[flag[2:]] = words.pop(0)
+        else:
+            raise click.UsageError(f"No such option: {flag}. If it is sbatch's, give it a value.")
+    return for_train, for_sbatch

@@ -1,6 +1,8 @@
 """Gathers the commands, and turns mistakes into messages."""
 
+import io
 import os
+import sys
 import warnings
 
 import click
@@ -45,6 +47,9 @@ def run() -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The `dac` package uses parts of torch that are deprecated, which a user cannot change.
     warnings.filterwarnings("ignore", r".*torch\.(nn\.utils\.weight_norm|jit\.script)")
+    # A path may hold bytes that are not UTF-8, which are printed as they are.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         with explaining_paths():
             return int(hvdac.main(prog_name="hvdac", standalone_mode=False) or 0)

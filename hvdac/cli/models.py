@@ -38,13 +38,12 @@ def tokenize(**arguments: Any) -> None:
 
 @click.command()
 @click.argument("model", metavar="RUN")
-@click.option("--out", required=True, type=PATH, help="The file, or for transformers the folder.")
+@click.option("--out", required=True, type=PATH, help="The file or folder to write.")
 @click.option(
     "--format",
-    type=click.Choice(["dac", "transformers"]),
-    default="dac",
-    show_default=True,
-    help="The library that is to read it.",
+    type=click.Choice(["dac", "transformers", "snac", "diffusers", "voxcpm", "hvdac"]),
+    help="The library that is to read it.  [default: hvdac for a .safetensors file, and otherwise "
+    "that of the model's family]",
 )
 @click.option(
     "--sample-rate", type=COUNT, help="The rate of weights whose file states none, in Hz."
@@ -52,7 +51,7 @@ def tokenize(**arguments: Any) -> None:
 @checkpoint
 @trust
 def export(**arguments: Any) -> None:
-    """Write a run's DAC for Descript's package, or for transformers.
+    """Write a run's codec for its family's own library, or as one file for hvdac.load.
 
     That library loads and runs the result before it is put in place. RUN may also be anything
     else that `train --init` takes, which is then converted.

@@ -32,7 +32,7 @@ def _describe(run: Path, found: dict[str, Any]) -> str:
         line += f", ETA {clock(found['eta_seconds'])}"
     lines = [line, *map(describe_ancestor, reversed(found["lineage"]))]
     if job := found["job"]:
-        lines.append(f"Slurm job {job['id']}: {job['state']}")
+        lines.append(f"Slurm job {job['id'] or '?'}: {job['state']}")
     if (last := found["metrics"]) and last.get("loss") is not None:
         lines.append(f"Loss: {last['loss']:.4g} at step {last['step']:,}")
     if best := found["best"]:

@@ -140,7 +140,7 @@ def config(name: str, overrides: tuple[str, ...], **flags: Any) -> None:
     multiple=True,
     default=["stock"],
     show_default=True,
-    help="The `dac` package's classes in fp32, under bf16 autocast, or under torch.compile. May be "
+    help="The owner's own classes in fp32, under bf16 autocast, or under torch.compile. May be "
     "repeated.",
 )
 @click.option(
@@ -160,7 +160,7 @@ def benchmark(
     overrides: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Time hvdac's training step beside that of the `dac` package's classes.
+    """Time hvdac's training step beside that of the codec's own package, such as `dac` or `snac`.
 
     It runs alone or under a launcher. Unless --batch-size is given, each rank gets 9 examples on a
     GPU, as in the paper on 8 GPUs, and 4 on a CPU.

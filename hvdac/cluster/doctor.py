@@ -65,18 +65,17 @@ def examine() -> Iterator[Finding]:
         yield Finding("tools", f"no {missing}", needed)
     else:
         yield Finding("tools", ", ".join(TOOLS), None)
-    yield Finding(
-        "MPI", mpi or "no mpirun: hvdac runs in one process only", None if mpi else needed
-    )
-    if not mpi:
+    if not mpi and not shutil.which("srun"):
+        yield Finding("MPI", "no mpirun: hvdac runs in one process only", needed)
         return
+    yield Finding("MPI", mpi or "no mpirun, so test it with `srun -n 2 hvdac doctor --train`", None)
     mpi4py = _try("mpi4py", _MPI4PY, "pip install --force-reinstall --no-binary mpi4py mpi4py")
     yield mpi4py
     horovod = _try("Horovod", _HOROVOD, "hvdac install-horovod")
     if gpu and horovod.found.endswith("for CPUs"):
         horovod = horovod._replace(cure="hvdac install-horovod --nccl")
     yield horovod
-    if not (mpi4py.cure or horovod.cure):
+    if mpi and not (mpi4py.cure or horovod.cure):
         cure = "Make mpirun, mpi4py and Horovod use one MPI; then run: hvdac install-horovod"
         mpirun = ["mpirun", *mpirun_flags(), "-np"]
         yield _try("allreduce", _ALLREDUCE.format(device="cpu"), cure, [*mpirun, "2"])

@@ -26,10 +26,24 @@ def launched() -> tuple[int, int] | None:
     for names in _VARIABLES:
         if all(os.environ.get(name, "").isdigit() for name in names):
             size, rank = (int(os.environ[name]) for name in names)
-            # A shell from `srun --pty` or in a container has the others too, with a size of 1.
-            if size > 1 or names == _VARIABLES[0]:
+            # A shell in a container has the others too, with a size of 1.
+            # srun sets PMI's too, and so does MPICH's mpirun, which adds one of its own.
+            is_sruns = "SLURM_PROCID" in names or "PMI_RANK" in names
+            is_shell = is_sruns and "MPI_LOCALNRANKS" not in os.environ and _is_in_sruns_shell()
+            if names == _VARIABLES[0] or (size > 1 and not is_shell):
                 return size, rank
     return None
+
+
+def _is_in_sruns_shell() -> bool:
+    """Tells a command that is typed into `srun --pty bash` from a task that srun has started."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    task = os.environ.get("SLURM_TASK_PID", "")
+    try:
+        return task != str(os.getpid()) and os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts")
+    except OSError:
+        return True
 
 
 def let_rank_zero_speak() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -10,6 +11,8 @@ from hvdac.cluster.watchdog import Watchdog
 from hvdac.util.errors import UserError
 
 T = TypeVar("T")
+
+_DLPACK_CPU = 1
 
 
 class MpiCluster:
@@ -32,8 +35,8 @@ class MpiCluster:
         if world.size != expected_size:
             raise UserError(
                 f"A launcher started {expected_size} processes, but MPI has not joined them, and "
-                "each would act as rank 0. Start the job with horovodrun, or with the mpirun of "
-                "the MPI that `hvdac doctor` names."
+                "each would act as rank 0. Start the job with horovodrun, `srun --mpi=pmix`, or "
+                "the mpirun of the MPI that `hvdac doctor` names."
             )
         if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
             raise UserError("This MPI lacks MPI_THREAD_MULTIPLE. Load one that is built with it.")
@@ -44,6 +47,7 @@ class MpiCluster:
         self._large = pkl5.Intracomm(world)  # has no limit of 2 GiB, and does not copy arrays
         self._watchdog = Watchdog(world.Dup())
         self._horovod: Any = None
+        self.allreduce_seconds = 0.0  # for which this rank has waited
 
     def start_horovod(self) -> None:
         if self._horovod:
@@ -69,14 +73,20 @@ class MpiCluster:
         import torch
 
         hvd = self._horovod
-        tensor = torch.as_tensor(array)
+        tensor = _in_place(name, array)
         if tensor.is_cuda and not hvd.nccl_built():
             raise UserError("This Horovod has no GPU support. Run `hvdac install-horovod --nccl`.")
-        handle = hvd.allreduce_async_(tensor, name=name, op=hvd.Sum)
+        # Horovod takes neither bf16 nor gaps in memory. Such a sum is copied back.
+        summed = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous()
+        handle = hvd.allreduce_async_(summed, name=name, op=hvd.Sum)
 
         def wait() -> None:
+            began = time.perf_counter()
             with self._watchdog.waiting():
                 hvd.synchronize(handle)
+            self.allreduce_seconds += time.perf_counter() - began
+            if summed is not tensor:
+                tensor.copy_(summed)
 
         return wait
 
@@ -104,3 +114,29 @@ class MpiCluster:
     def fail(self, message: str, status: int) -> NoReturn:
         sys.stdout.flush()
         self._watchdog.fail(message, status)
+
+
+def _in_place(name: str, array: Any) -> Any:
+    """Returns a torch tensor that shares the array's memory, which must be open to writing."""
+    import numpy as np
+    import torch
+
+    if isinstance(array, torch.Tensor):
+        return array.detach()
+    try:
+        if isinstance(array, np.ndarray):
+            view = array
+        elif array.__dlpack_device__()[0] == _DLPACK_CPU:
+            view = np.from_dlpack(array, copy=False)  # unlike torch, it knows what is read-only
+        else:
+            return torch.from_dlpack(array)
+        if not view.flags.writeable:
+            raise ValueError("it is read-only")
+        if view.dtype.name == "bfloat16":
+            return torch.from_numpy(view.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(view)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The allreduce {name!r} cannot sum this {type(array).__name__} in place ({error}). "
+            "Give it a copy from np.array(...), and use that copy afterwards."
+        ) from error

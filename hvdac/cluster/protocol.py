@@ -19,8 +19,9 @@ class Cluster(Protocol):
     local_size: int
 
     def allreduce(self, name: str, array: Any) -> Callable[[], None]:
-        """Starts summing a contiguous NumPy array or torch tensor in place, over all ranks.
+        """Starts summing an array in place, over all ranks.
 
+        It takes NumPy's, torch's, and any other that DLPack can share for writing.
         Returns a function that waits for the sum, which has the same bits on every rank.
         """
 

@@ -8,40 +8,65 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hvdac.cluster.supervisor import mpirun_flags
 from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError
-from hvdac.util.files import atomic, is_locked, write_json
+from hvdac.util.files import atomic, write_json
+from hvdac.util.locks import is_locked
+from hvdac.util.outputs import check_apart
 
 SCRIPT, LOG, JOB, _CRASHES = "job.sbatch", "slurm.log", "job.json", ".crashes"
 # Slurm's own default of one core would be shared by the step, the prefetcher and Horovod's thread.
 _CORES_FOR_A_GPU, _GIB_FOR_A_GPU = 4, 16
 _ENDED = "no longer in the queue"
+# A job in any other state may yet run, such as one in REQUEUE_HOLD.
+_FINAL_STATES = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
+    *("PREEMPTED", "TIMEOUT", _ENDED),
+}
+_NO_SQUEUE = "unknown: there is no squeue here"
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", re.MULTILINE)
+# sbatch's options that the script depends on, and those that replace one of its own.
+_RESERVED = "array no-requeue ntasks ntasks-per-node open-mode output signal wrap".split()
+_RESERVED += ["parsable", "test-only", "wait"]
+_REPLACING = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "gpus-per-node": "gres"}
+_REPLACING |= {"cpus-per-gpu": "cpus-per-task"}
+_GRACE = 0.8  # of the lead, after which the job is requeued whether or not the ranks have stopped
 
 _BODY = f"""
-# Slurm sends USR1 before the time limit, and mpirun passes it on: the ranks save and stop.
-signalled= child=
-trap 'signalled=1; [ -z "$child" ] || kill -USR1 "$child"' USR1
+# Slurm sends USR1 before the time limit. Launchers differ in what they make of a signal, so a file
+# passes it on to rank 0. The ranks then save and stop.
+deadline=
+signalled=$run/.signalled-$SLURM_JOB_ID
+export HVDAC_STATUS_FILE=$run/.status
+rm -f "$signalled" "$HVDAC_STATUS_FILE"
+trap 'deadline=${{deadline:-$((SECONDS + grace))}}; touch "$signalled"' USR1
 
 # Runs a command in the background, since bash runs no trap while one is in the foreground.
 supervise() {{
-    [ -z "$signalled" ] || return {INTERRUPTED}
+    [ -z "$deadline" ] || return {INTERRUPTED}
     "$@" &
-    child=$!
-    while kill -0 "$child" 2>/dev/null; do wait "$child"; done
+    local child=$!
+    while kill -0 "$child" 2>/dev/null; do
+        if [ -n "$deadline" ] && [ "$SECONDS" -ge "$deadline" ]; then
+            echo "The ranks have not stopped in time. The next try takes the last checkpoint." >&2
+            kill "$child"
+            return {INTERRUPTED}
+        fi
+        sleep 0.5
+    done
     wait "$child"
-    local status=$?
-    child=
-    return "$status"
 }}
 
 newest() {{ ls "$run/checkpoints" 2>/dev/null | grep -o '^step-[0-9]*' | tail -n 1; }}
 before=$(newest)
 work
 status=$?
+status=$(cat "$HVDAC_STATUS_FILE" 2>/dev/null || echo "$status")
+rm -f "$signalled" "$HVDAC_STATUS_FILE"
 
 # Finished, a mistake that only you can mend, or stopped by `hvdac stop`: the job is over.
 if [ "$status" = 0 ] || [ "$status" = {MISTAKE} ] || [ -e "$run/stop" ]; then exit "$status"; fi
@@ -74,6 +99,8 @@ class Job:
     partition: str | None = None
     account: str | None = None
     retries: int = 3
+    launcher: str | None = None  # mpirun or srun; by default mpirun, where there is one
+    options: Mapping[str, str | None] = field(default_factory=dict)  # any others, for sbatch
 
 
 def script(
@@ -104,22 +131,66 @@ def script(
         "open-mode": "append",
         "signal": f"B:USR1@{math.ceil(lead)}",
     }
-    # Slurm gives every node the submitter's environment, so nothing needs passing on.
-    mpirun = shlex.join(["mpirun", *mpirun_flags(export=False), "-np", str(job.nodes * ranks)])
+    given = _with_options({name: str(value) for name, value in directives.items() if value}, job)
     steps = [["features", "stage", *pair] for pair in copies.items()] + [["train", *arguments]]
     work = " &&\n".join(f'    supervise "${{launch[@]}}" {shlex.join(step)}' for step in steps)
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH --{key}={_quoted(str(value))}" for key, value in directives.items() if value),
+        *(
+            f"#SBATCH --{k}" if v is None else f"#SBATCH --{k}={_quoted(v)}"
+            for k, v in given.items()
+        ),
         "#SBATCH --requeue",
         "",
         f"cd {shlex.quote(os.getcwd())} || exit {MISTAKE}",
         f"run={shlex.quote(str(run))}",
         f"retries={job.retries}",
-        f"launch=({mpirun} {shlex.join(hvdac)})",
+        f"grace={math.ceil(_GRACE * lead)}",
+        f"launch=({shlex.join([*_launcher(job, ranks, given), *hvdac])})",
         f"work() {{\n{work}\n}}",
     ]
     return "\n".join(lines) + "\n" + _BODY
+
+
+def _with_options(own: dict[str, str | None], job: Job) -> dict[str, str | None]:
+    """Adds the user's sbatch options to the script's own directives."""
+    merged = dict(own)
+    for name, value in job.options.items():
+        if name in _RESERVED:
+            raise UserError(f"The batch script depends on its own --{name}. Leave that out.")
+        asks_for_gpus = name.startswith("gpus-") or (name == "gres" and "gpu" in (value or ""))
+        if asks_for_gpus and not job.gpus:
+            raise UserError(f"--{name} asks for GPUs. Give --gpus too, so that each gets a rank.")
+        if name == "gres" and job.gpus and not asks_for_gpus:
+            value = f"{own['gres']},{value}"
+        merged.pop(_REPLACING.get(name, name), None)
+        merged[name] = value
+    return merged
+
+
+def _launcher(job: Job, ranks: int, directives: Mapping[str, str | None]) -> list[str]:
+    """Slurm gives every node the submitter's environment, so nothing needs passing on."""
+    if job.launcher == "mpirun" or (not job.launcher and shutil.which("mpirun")):
+        return ["mpirun", *mpirun_flags(export=False), "-np", str(job.nodes * ranks)]
+    command = ["srun", "--kill-on-bad-exit"]
+    if cores := directives.get("cpus-per-task"):  # which some releases of srun do not inherit
+        command.append(f"--cpus-per-task={cores}")
+    if _needs_pmix():
+        command.append("--mpi=pmix")
+    return command
+
+
+def _needs_pmix() -> bool:
+    """Tells whether srun has PMIx, where neither the user nor the site has chosen a plugin."""
+    if "SLURM_MPI_TYPE" in os.environ or not (shutil.which("scontrol") and shutil.which("srun")):
+        return False
+    config, plugins = _ask("scontrol", "show", "config"), _ask("srun", "--mpi=list")
+    has_no_default = re.search(r"^MpiDefault\s*= (none|\(null\))", config.stdout, re.MULTILINE)
+    return bool(has_no_default) and "pmix" in plugins.stdout + plugins.stderr
+
+
+def _ask(*command: str | Path) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(command, capture_output=True, text=True, errors="replace")
 
 
 def _quoted(text: str) -> str:
@@ -137,31 +208,40 @@ def submit(text: str, run: Path) -> str:
         raise UserError("There is no sbatch here. Submit from a login node, or use --dry-run.")
     earlier = job_status(run)
     if is_locked(run) or (earlier and earlier["active"]):
+        known = f" (Slurm job {earlier['id']}: {earlier['state']})" if earlier else ""
         raise UserError(
-            f"{run} already has a job. See `hvdac status`, and stop or cancel it first."
+            f"{run} already has a job{known}. Stop or cancel it first. If you are sure that it has "
+            f"ended, remove {run / JOB}."
         )
+    check_apart(run)
+    if (run / SCRIPT).exists() and b"supervise() {" not in (run / SCRIPT).read_bytes():
+        raise UserError(f"{run / SCRIPT} is not from hvdac. Move it, or choose another --out.")
     with atomic(run / SCRIPT) as temporary:
         temporary.write_bytes(os.fsencode(text))
     for left in (_CRASHES, "stop"):
         (run / left).unlink(missing_ok=True)
-    done = subprocess.run(["sbatch", "--parsable", run / SCRIPT], capture_output=True, text=True)
+    done = _ask("sbatch", "--parsable", run / SCRIPT)
     if done.returncode:
         raise UserError(f"Slurm refused {run / SCRIPT}: {done.stderr.strip()}\nChange the request.")
-    number = done.stdout.strip().partition(";")[0]
-    write_json(run / JOB, {"id": number})
-    return number
+    if not (numbers := _JOB_ID.findall(done.stdout)):  # a site's banner may come before or after
+        said = (done.stdout + done.stderr).strip()
+        raise UserError(f"sbatch gave no job's id: {said}\nSee `squeue` before you submit again.")
+    write_json(run / JOB, {"id": numbers[-1]})
+    return str(numbers[-1])
 
 
 def job_status(run: Path) -> dict[str, Any] | None:
     """Returns the id and state of the run's latest Slurm job, if it has had one."""
     if not (run / JOB).exists():
         return None
-    number = str(int(json.loads((run / JOB).read_bytes())["id"]))
-    state = "unknown: there is no squeue here"
+    try:  # release 0.1.0 may have kept a banner with the id
+        number = _JOB_ID.findall(str(json.loads((run / JOB).read_bytes())["id"]))[-1]
+    except (ValueError, LookupError, TypeError):
+        return {"id": None, "state": f"unknown: {JOB} is damaged", "active": True}
+    state = _NO_SQUEUE
     if shutil.which("squeue"):
-        query = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={number}"]
-        done = subprocess.run(query, capture_output=True, text=True)
+        done = _ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={number}")
         forgotten = not done.returncode or "Invalid job id" in done.stderr
-        state = done.stdout.strip() or (_ENDED if forgotten else "unknown: Slurm does not answer")
-    active = state in ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "COMPLETING")
-    return {"id": number, "state": state, "active": active}
+        states = re.findall(r"^[A-Z_]+$", done.stdout, re.MULTILINE)
+        state = states[-1] if states else _ENDED if forgotten else "unknown: Slurm does not answer"
+    return {"id": number, "state": state, "active": state not in (*_FINAL_STATES, _NO_SQUEUE)}

@@ -1,19 +1,25 @@
 """Starts a job under horovodrun or mpirun, forwards signals to it, and starts it again."""
 
+import itertools
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 from hvdac.cluster.build import APT_LINE, mpi_version
+from hvdac.cluster.hostfile import Hostfile
 from hvdac.util.console import say
 from hvdac.util.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
 
@@ -29,6 +35,10 @@ _EXPORTED_PREFIXES = (
     "TORCH",
     "TRITON_",
     "UCX_",
+)
+_RULE = re.compile(rb"-{70,}\n")
+_NOTICE = re.compile(
+    rb"Primary job +terminated normally|one or more processes exited with non-zero"
 )
 
 
@@ -57,7 +67,11 @@ def mpirun_flags(export: bool = True) -> list[str]:
 def launcher_command(horovodrun: bool, arguments: Sequence[str]) -> list[str]:
     """Returns the command line of horovodrun or mpirun, with the flags that it needs."""
     if not horovodrun:
-        return ["mpirun", *mpirun_flags(), *arguments]
+        # The ranks' PATH may lead to another MPI first. Only then is the path given, since Open MPI
+        # takes it as a prefix to put before their PATH.
+        chosen = shutil.which("mpirun")
+        is_hidden = chosen != shutil.which("mpirun", path=search_path())
+        return [chosen if chosen and is_hidden else "mpirun", *mpirun_flags(), *arguments]
     if not shutil.which("horovodrun", path=search_path()):
         raise UserError("There is no horovodrun. Run `hvdac install-horovod`.")
     return ["horovodrun", *arguments]
@@ -76,8 +90,18 @@ class Supervisor:
 
     def run(self, restarts: int) -> int:
         """Runs the job, again after each of up to `restarts` crashes, and returns its status."""
+        hostfile = Hostfile.of(self._command) if restarts else None
         for attempt in range(restarts + 1):
-            status = self._run_once()
+            with tempfile.TemporaryDirectory() as folder:
+                command = self._command
+                if hostfile and attempt:
+                    command = hostfile.command(Path(folder), self._env)
+                    if hostfile.has_lost_rank_zero:  # whose own disk may have held the run
+                        self._env["HVDAC_MUST_RESUME"] = "1"
+                        command = _also_exporting("HVDAC_MUST_RESUME", command)
+                if attempt:
+                    command = _also_exporting("HVDAC_RESTARTED", command)
+                status = self._run_once(command)
             if status in (0, INTERRUPTED, MISTAKE):
                 return status
             if self._stop_requested:  # the ranks were stopped before they could answer
@@ -91,14 +115,18 @@ class Supervisor:
         self._kill_requested = self._stop_requested and number == signal.SIGINT
         self._stop_requested = True
 
-    def _run_once(self) -> int:
+    def _run_once(self, command: Sequence[str]) -> int:
         # In a session of its own, since mpirun answers INT and TERM by killing the ranks in 2 s.
         job = subprocess.Popen(
-            self._command,
+            command,
             env=self._env,
             stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             start_new_session=True,
         )
+        notices: list[bytes] = []
+        relay = threading.Thread(target=_relay, args=(job.stderr, notices), daemon=True)
+        relay.start()
         # Ends the job when its input closes, which happens even if this process is killed.
         guard = ["sh", "-c", 'read -r _; kill -TERM "-$0" 2>/dev/null', str(job.pid)]
         started: set[psutil.Process] = set()
@@ -120,13 +148,43 @@ class Supervisor:
         for left in psutil.wait_procs(started - {leader}, timeout=3)[1]:
             with suppress(psutil.Error):
                 left.kill()
-        return job.wait()
+        status = job.wait()
+        relay.join(5)
+        if status not in (INTERRUPTED, MISTAKE):  # for those, the ranks have said all there is
+            _write(b"".join(notices))
+        return status
+
+
+def _also_exporting(name: str, command: Sequence[str]) -> list[str]:
+    """Only Open MPI's command has -x. The other launchers pass the whole environment on."""
+    launcher, *rest = command
+    if "-x" in rest and Path(launcher).name == "mpirun":
+        return [launcher, "-x", name, *rest]
+    return list(command)
+
+
+def _relay(errors: IO[bytes], notices: list[bytes]) -> None:
+    """Passes the job's messages on, but holds back Open MPI's notices that it was "aborted"."""
+    for line in errors:
+        if not _RULE.fullmatch(line):
+            _write(line)
+        elif _NOTICE.search(title := next(errors, b"")):
+            body = itertools.takewhile(lambda one: not _RULE.fullmatch(one), errors)
+            notices += [line, title, *body, line]
+        else:
+            _write(line + title)
+
+
+def _write(data: bytes) -> None:
+    with suppress(OSError):  # the terminal may have gone, which must not stop the job
+        sys.stderr.buffer.write(data)
+        sys.stderr.buffer.flush()
 
 
 def _ask_to_stop(processes: Sequence[psutil.Process]) -> bool:
     """Signals mpirun, which horovodrun would not, once it has ranks to pass the signal to."""
-    for process in processes:
-        is_mpirun = process.name().startswith(("mpirun", "mpiexec", "orterun", "prte"))
+    for process in reversed(processes):  # Intel's mpirun is a script that the signal would kill
+        is_mpirun = process.name().startswith(("mpirun", "mpiexec", "orterun", "prterun"))
         if is_mpirun and process.children():
             process.send_signal(signal.SIGUSR1)
             return True

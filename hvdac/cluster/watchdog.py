@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from hvdac.util.errors import CRASHED
@@ -111,6 +111,10 @@ class Watchdog:
         where = "" if is_shared else f" on rank {rank} ({self._hosts[rank]})"
         # Not through `sys.stderr`, which the main thread may have redirected.
         os.write(2, f"Error{where}: {message}\n".encode(errors="backslashreplace"))
+        # srun reports an aborted job as killed, whatever the status.
+        if path := os.environ.get("HVDAC_STATUS_FILE"):
+            with suppress(OSError), open(path, "w") as file:
+                file.write(str(status))
         time.sleep(0.1)  # for the launcher to forward the message
         self._comm.Abort(status)
         os._exit(status)

@@ -8,7 +8,6 @@ import functools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ class Stored:
                 segments[key].add((entry.offset or 0.0, printable(entry.text)))
         old_stamps = {key: _stamp_of_format_1(found) for key, found in segments.items()}
         known_stamps = set(stored.values())
-        extracted = (self.store.path / INDEX).stat().st_mtime_ns
+        extracted = (self.store.path / INDEX).stat().st_mtime_ns if old_stamps else 0
 
         def is_stored(entry: Entry) -> bool:
             if old_stamps and (key := _key_of_format_1(entry)) in old_stamps:
@@ -291,8 +290,3 @@ class Appending(StoreBuild):
         for number in np.flatnonzero(replaced).tolist():
             sums -= mel_sums_of(base.mel(number))
         return np.asarray(sums)
-
-
-def first_free_shard(header: dict[str, Any]) -> int:
-    names = (Path(name).stem for name in header["files"] if name.startswith("shard-"))
-    return 1 + max(int(name.removeprefix("shard-")) for name in names)

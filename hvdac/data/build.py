@@ -3,9 +3,10 @@
 import itertools
 import json
 import shutil
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,12 @@ from hvdac.data.folder import (
     FORMAT,
     HEADER,
     INDEX,
+    REQUEST,
     UNFINISHED,
     damaged,
+    data_files,
     file_problem,
+    header_if_whole,
     read_header,
     shard_name,
 )
@@ -35,6 +39,8 @@ __all__ = ["COLUMNS", "Job", "StoreBuild", "check_strict"]
 
 LEFT_OUT = "left out: "  # begins a warning that a part of a file's audio is not in the store
 BATCH = 4096  # rows of the index that are in memory at once
+_END = "end"  # the last line of a receipt
+_SPARE_INDEX = "index-00000.h5"  # appends number theirs from 1
 _CHANGES = {
     "sources": "files were added, removed or changed",
     "codes": "the model or the levelling differs",
@@ -60,6 +66,9 @@ class Job:
     def receipt(self) -> Path:
         return self.store / UNFINISHED / f"{self.number:05}.json"
 
+    def renumbered(self, offset: int) -> "Job":
+        return replace(self, number=self.number + offset)
+
     def key(self) -> str:
         """Returns a digest of everything that decides the shard's contents."""
         raise NotImplementedError
@@ -68,7 +77,15 @@ class Job:
         """Records the finished shard's checksum and rows, and `more` in the summary."""
         summary = {"key": self.key(), "file": file_facts(self.path)} | _EMPTY_RECEIPT | more
         with atomic(self.receipt) as temporary, temporary.open("w") as file:
-            file.writelines(json.dumps(line) + "\n" for line in itertools.chain([summary], rows))
+            lines = itertools.chain([summary], rows, [_END])
+            file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def has_whole_receipt(self) -> bool:
+        try:
+            with self.receipt.open() as file:
+                return list(deque(map(json.loads, file), maxlen=1)) == [_END]
+        except (FileNotFoundError, ValueError):
+            return False
 
     def summary(self) -> dict[str, Any]:
         with self.receipt.open() as file:
@@ -76,7 +93,8 @@ class Job:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         with self.receipt.open() as file:
-            yield from map(json.loads, itertools.islice(file, 1, None))
+            rows = map(json.loads, itertools.islice(file, 1, None))
+            yield from (row for row in rows if row != _END)
 
 
 class StoreBuild:
@@ -97,19 +115,31 @@ class StoreBuild:
         self.known_sources: set[str] = set()  # those that are known to have usable audio
         self._room = room
         self._filled_groups: set[str] = set()  # any other gets one recording, even if too long
-        self._request_file = store / UNFINISHED / "request.json"
+        self._request_file = store / REQUEST
+        self._replaced_header: dict[str, Any] | None = None
 
     def is_finished(self, overwrite: bool) -> bool:
         """Tells whether the folder holds this very store. Refuses any other, unless `overwrite`."""
+        present = header_if_whole(self.store)
+        if present and bool(present["codes"]) != bool(self.request["codes"]):
+            kind = "tokens" if present["codes"] else "audio"
+            raise UserError(
+                f"{self.store} is a store of {kind}, which this command never replaces. Choose "
+                "another --out."
+            )
         try:
             if (self.store / HEADER).exists():
                 header = read_header(self.store)
                 self._compare(header.get("request", {}), "a store")
                 self._check_files(header, overwrite)
-                shutil.rmtree(self.store / UNFINISHED, ignore_errors=True)
+                if (self.store / UNFINISHED).exists():  # from a replacement that was given up
+                    with suppress(UserError):  # the store may be read-only
+                        self._clean_up(header)
                 with Store(self.store) as store:  # a skipped file may have been mended since
                     return not (overwrite and notes_of(store, "skipped"))
-            if self._request_file.exists():
+            if (self.store / INDEX).exists() and not self._request_file.exists():
+                raise damaged(self.store, f"{HEADER} is missing")
+            with suppress(FileNotFoundError, ValueError):  # receipts have keys of their own
                 earlier = json.loads(self._request_file.read_bytes())
                 if earlier.pop("format", 1) == FORMAT:  # receipts of format 1 are of no use
                     self._compare(earlier, "an unfinished store")
@@ -119,7 +149,7 @@ class StoreBuild:
         return False
 
     def begin(self, retry_skipped: bool = False) -> list[Any]:
-        """Clears the folder of all but finished shards, and returns the jobs that remain."""
+        """Clears away all but a whole store and finished shards, and returns the remaining jobs."""
         with writing(self.store):
             write_json(self._request_file, self.request | {"format": FORMAT})
             kept = self._make_way()
@@ -136,6 +166,13 @@ class StoreBuild:
 
     def check(self) -> None:
         """Refuses what the finished jobs would make of the store, before anything has changed."""
+        if not next(self.kept_rows(), None):
+            raise UserError(self._why_empty())
+
+    def give_up(self) -> None:
+        """Leaves a store that was to be replaced exactly as it was."""
+        if self._replaced_header:
+            self._clean_up(self._replaced_header)
 
     def finish(self, strict: bool = False) -> None:
         """Joins the receipts into the index, and writes the header, which makes it a store."""
@@ -146,18 +183,46 @@ class StoreBuild:
             index.flush()
         header["files"][header["index"]] = file_facts(self.store / header["index"])
         write_json(self.store / HEADER, header)
+        self._replaced_header = None
+        if header["index"] == _SPARE_INDEX:
+            header = self._with_usual_index(header)
         self._clean_up(header)
 
     def _make_way(self) -> set[str]:
-        """Makes the folder an unfinished store, and returns the names of the files to keep."""
-        (self.store / HEADER).unlink(missing_ok=True)
-        return set()
+        """Returns the names of the files to keep.
+
+        A store that is replaced stays whole until the new header takes the place of its own. So
+        the new shards get numbers that it does not use.
+        """
+        old = header_if_whole(self.store)
+        if not old and (self.store / INDEX).exists():  # it may lack nothing but its header
+            receipts = (self.store / UNFINISHED).glob("[0-9]*.json")
+            new = {shard_name(int(receipt.stem)) for receipt in receipts}
+            old = {"files": dict.fromkeys({INDEX, *data_files(self.store)} - new)}
+        self._replaced_header = old
+        if not old:
+            return set()
+        if old["files"].keys() & {job.path.name for job in self.jobs}:
+            self.jobs = [job.renumbered(first_free_shard(old)) for job in self.jobs]
+        return set(old["files"])
+
+    def _with_usual_index(self, header: dict[str, Any]) -> dict[str, Any]:
+        """Gives the index the name that the replaced store has now given up."""
+        with atomic(self.store / INDEX) as temporary:
+            shutil.copyfile(self.store / header["index"], temporary)
+        files = dict(header["files"])
+        files[INDEX] = files.pop(header["index"])
+        header = header | {"index": INDEX, "files": files}
+        write_json(self.store / HEADER, header)
+        return header
 
     def _first_header(self) -> dict[str, Any]:
         """Returns the header that `_fill` completes."""
         settings = {key: self.request[key] for key in ("sample_rate", "channels", "codes", "mel")}
         empty = {"groups": {}, "not_audio": 0, "filtered": 0, "earlier": [], "files": {}}
-        return {"format": FORMAT, **settings, "index": INDEX, **empty, "request": self.request}
+        is_taken = self._replaced_header and INDEX in self._replaced_header["files"]
+        index = _SPARE_INDEX if is_taken else INDEX
+        return {"format": FORMAT, **settings, "index": index, **empty, "request": self.request}
 
     def _add_earlier(self, index: IndexWriter, digest: xxhash.xxh3_128) -> np.ndarray:
         """Adds the rows that precede the jobs' own, and returns their `mel_sums`."""
@@ -251,25 +316,27 @@ class StoreBuild:
                 raise damaged(self.store, problem)
 
     def _is_done(self, job: Job, retry_skipped: bool) -> bool:
-        try:
-            summary = job.summary()
-        except (FileNotFoundError, ValueError):
+        if not job.has_whole_receipt():
             return False
+        summary = job.summary()
         if summary.get("provisional") or (retry_skipped and summary["skipped"]):
             return False
         is_whole = not file_problem(self.store, job.path.name, summary["file"], False)
         return bool(is_whole and summary["key"] == job.key())
 
     def _remove_files_but(self, kept: Iterable[str]) -> None:
-        found = {
-            path.name for kind in ("shard", "index") for path in self.store.glob(f"{kind}-*.h5")
-        }
-        for name in found.difference(kept):
-            (self.store / name).unlink()
+        for name in data_files(self.store).difference(kept):
+            with writing(self.store):
+                (self.store / name).unlink()
 
     def _clean_up(self, header: dict[str, Any]) -> None:
         self._remove_files_but(header["files"])  # a shard that gave no recording is not listed
-        shutil.rmtree(self.store / UNFINISHED)
+        shutil.rmtree(self.store / UNFINISHED, ignore_errors=True)
+
+
+def first_free_shard(header: dict[str, Any]) -> int:
+    names = (Path(name).stem for name in header["files"] if name.startswith("shard-"))
+    return 1 + max(int(name.removeprefix("shard-")) for name in names)
 
 
 def check_strict(skipped: Iterable[Sequence[str]], warnings: Iterable[Sequence[str]]) -> None:

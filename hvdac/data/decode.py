@@ -29,6 +29,7 @@ _SEEKABLE |= {"PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 _WEAK_SIGNATURES = {"MPC2K": ".snd", "MAT4": ".mat"}  # believed only with their extension
 _PLAIN_FORMATS = "AU", "CAF", "NIST", "RF64", "W64"  # hardly more than a header and samples
 _HEADER_BYTES = 1 << 14  # at most, in those
+_RATES, _MOST_CHANNELS = (1000, 3_072_000), 256
 _HELD_BLOCKS = 16  # for segments that overlap
 
 
@@ -114,6 +115,11 @@ class AudioFile:
                 if self._suffix in ffmpeg.BARE_SUFFIXES:
                     raise Undecodable(ffmpeg.NO_HEADER) from error
                 raise
+        if not _RATES[0] <= self.rate <= _RATES[1] or self.channels > _MOST_CHANNELS:
+            raise Undecodable(
+                f"it claims {self.rate:,} Hz and {self.channels} channels, where the limits are "
+                f"{_RATES[0]:,} to {_RATES[1]:,} Hz and {_MOST_CHANNELS} channels"
+            )
         if unread := self._structure.unread:
             self.findings.left_out = (
                 f"{unread:,} bytes that lie past the length in its header. If they are audio, "
@@ -269,13 +275,12 @@ def resampled(pieces: Iterable[np.ndarray], source: int, target: int) -> Iterato
     yield stream.resample_chunk(piece[:0], last=True)
 
 
-def read_whole(path: Path) -> tuple[np.ndarray, int]:
-    """Returns a file's audio, as float32 [frames, channels], and its rate."""
+@contextmanager
+def opened(path: Path) -> Iterator[AudioFile]:
+    """Opens a file that the user has named, and afterwards says what was wrong with it."""
     try:
         with closing(AudioFile(str(path))) as audio:
-            blocks = list(audio.blocks())
-        if not blocks or not all(np.isfinite(block).all() for block in blocks):
-            raise Undecodable("it is empty, or holds samples that are not finite")
+            yield audio
     except Undecodable as error:
         raise UserError(f"{path}: {error}. Give an audio file.") from error
     if audio.findings.damage:
@@ -284,4 +289,21 @@ def read_whole(path: Path) -> tuple[np.ndarray, int]:
         say(f"{path}: left out {audio.findings.left_out}.")
     if audio.findings.conversion:
         say(f"{path}: {audio.findings.conversion}.")
-    return np.concatenate(blocks), audio.rate
+
+
+def checked_blocks(audio: AudioFile) -> Iterator[np.ndarray]:
+    """Yields the whole file, as `AudioFile.blocks` does, unless it is empty or not finite."""
+    is_empty = True
+    for block in audio.blocks():
+        if not np.isfinite(block).all():
+            raise Undecodable("it holds samples that are not finite")
+        is_empty = False
+        yield block
+    if is_empty:
+        raise Undecodable("it is empty")
+
+
+def read_whole(path: Path) -> tuple[np.ndarray, int]:
+    """Returns a file's audio, as float32 [frames, channels], and its rate."""
+    with opened(path) as audio:
+        return np.concatenate([*checked_blocks(audio)]), audio.rate

@@ -9,6 +9,7 @@ import numpy as np
 from hvdac.data.corpus import list_corpus
 from hvdac.data.decode import resampled
 from hvdac.data.folder import BLOCK
+from hvdac.data.loudness import loudness_of_blocks
 from hvdac.data.plan import plan_store
 from hvdac.data.recipe import Recipe
 from hvdac.data.selection import selection_of
@@ -26,10 +27,21 @@ def extract_here(store: Path, recipe: Recipe, root: Path) -> Path:
 
 
 def as_stored(samples: np.ndarray, source_rate: int, rate: int) -> tuple[np.ndarray, float]:
-    """Returns mono audio [samples] as a store at `rate` would give it back, and its loudness."""
+    """Returns mono or stereo audio as a store at `rate` would give it back, and its loudness."""
+    frames = np.ascontiguousarray(np.atleast_2d(samples).T)
+    channels = frames.shape[1]
     with h5py.File(io.BytesIO(), "w") as file:
         writer = AudioWriter(file, rate, None)
-        row = writer.add(resampled([np.ascontiguousarray(samples)[:, None]], source_rate, rate))
+        row = writer.add(resampled([frames], source_rate, rate), channels)
         writer.flush()
         blocks = file["samples"][:].reshape(-1, BLOCK) * file["scale"][:][:, None]
-    return blocks.ravel()[: row["length"]], float(np.float32(row["loudness"]))
+        power = file["power"][:]
+    if samples.ndim == 1:
+        return blocks.ravel()[: row["length"]], float(np.float32(row["loudness"]))
+    stereo = blocks.reshape(-1, channels, BLOCK).transpose(1, 0, 2).reshape(channels, -1)
+    return stereo[:, : row["length"]], stereo_loudness(power.reshape(-1, channels).T, rate)
+
+
+def stereo_loudness(power: np.ndarray, rate: int) -> float:
+    """Returns the loudness of a stored recording's powers [channels, blocks], played in stereo."""
+    return loudness_of_blocks(2 * power.mean(0), rate / BLOCK)

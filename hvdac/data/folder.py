@@ -1,20 +1,31 @@
 """The files in a store's folder: their names, the header that lists them, and their checks."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+import h5py
+
 from hvdac.util.errors import UserError
 from hvdac.util.files import checksum
+from hvdac.util.outputs import check_apart
 
 FORMAT = 2
 BLOCK = 256  # the samples that share a scale and a power; every recording starts on a block
 SILENT_SCALE = 2.0**-100  # the scale of a block of zeros
 HEADER, INDEX, UNFINISHED = "store.json", "index.h5", ".hvdac-unfinished"
 
+REQUEST = f"{UNFINISHED}/request.json"
+_DATA_FILE = re.compile(r"(shard|index)-\d{5,}\.h5")
+
 _REQUIRED = {"sample_rate", "groups", "files", "digest", "mel", "codes"}
 # What the header's later keys are for a store of format 1. It has no `spans`.
 _FORMAT_1: dict[str, Any] = {"index": INDEX, "columns": [], "filtered": 0, "earlier": []}
+
+
+class LaterFormat(UserError):
+    """A store is whole, but a later release has written it."""
 
 
 def shard_name(number: int) -> str:
@@ -36,10 +47,10 @@ def parse_header(data: bytes, store: object) -> dict[str, Any]:
     try:
         header = dict(json.loads(data))
         version = int(header["format"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise damaged(store, f"{HEADER} cannot be read") from error
     if version > FORMAT:
-        raise UserError(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
+        raise LaterFormat(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
     required = _REQUIRED if version == 1 else _REQUIRED | _FORMAT_1.keys() | {"spans"}
     if missing := required - header.keys():
         raise damaged(store, f"{HEADER} lacks {min(missing)}")
@@ -56,12 +67,38 @@ def versions(header: dict[str, Any]) -> list[dict[str, Any]]:
     return [header, *(header | earlier for earlier in reversed(header["earlier"]))]
 
 
+def data_files(folder: Path) -> set[str]:
+    """Returns the names of the shards and the numbered indexes that are in a folder."""
+    return {path.name for path in folder.iterdir() if _DATA_FILE.fullmatch(path.name)}
+
+
+def header_if_whole(folder: Path) -> dict[str, Any] | None:
+    """Returns the header, or None if it is missing or damaged."""
+    try:
+        return read_header(folder)
+    except LaterFormat:
+        raise
+    except UserError:
+        return None
+
+
 def check_destination(folder: Path) -> None:
     """Refuses to write a store anywhere but in a new or empty folder, or over another store."""
-    if not folder.exists() or (folder / HEADER).exists() or (folder / UNFINISHED).is_dir():
+    check_apart(folder)
+    if not folder.exists() or header_if_whole(folder):
+        return
+    if (folder / UNFINISHED).is_dir() or _has_our_index(folder):  # whatever its header's state
         return
     if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
         raise UserError(f"{folder} holds something other than a store. Choose a new folder.")
+
+
+def _has_our_index(folder: Path) -> bool:
+    try:
+        with h5py.File(folder / INDEX, "r", locking=False) as index:
+            return bool(index.attrs["format"] <= FORMAT and {"id", "shard", "start"} <= set(index))
+    except (OSError, LookupError, TypeError):
+        return False
 
 
 def file_problem(store: Path, name: str, expected: dict[str, Any], thorough: bool) -> str | None:

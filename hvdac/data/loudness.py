@@ -4,9 +4,14 @@ import functools
 import math
 from array import array
 from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
+# A model's rule: the LUFS that its input is set to, or the range that it has heard if it is not.
+LevelRule: TypeAlias = float | tuple[float, float]
+
+UNLEVELLED = -36.0, -10.0  # the rule that is assumed of the families that level nothing
 SILENCE = -70.0
 _OFFSET = -0.691
 _GATE = 10 ** ((SILENCE - _OFFSET) / 10)
@@ -73,14 +78,43 @@ class Weighting:
 
 
 def loudness(samples: np.ndarray, rate: int) -> float:
-    """Returns the loudness of mono audio [samples], which is padded to half a second if shorter."""
-    length = max(len(samples), rate // 2)
-    padded = np.zeros(length + -length % _RUN, np.float32)
-    padded[: len(samples)] = samples
-    weighted = Weighting(rate)(padded)[:length]
+    """Returns the loudness of audio [samples] or [channels, samples], whose powers are added.
+
+    The audio is padded to half a second if it is shorter.
+    """
+    channels, length = np.atleast_2d(samples), max(samples.shape[-1], rate // 2)
+    padded = np.zeros((len(channels), length + -length % _RUN), np.float32)
+    padded[:, : channels.shape[1]] = channels
+    weighted = [Weighting(rate)(channel)[:length] for channel in padded]
     window, hop = int(0.4 * rate), int(0.4 * rate * 0.25)
-    parts = (weighted[start : start + window] for start in _starts(length, window, hop))
-    return _gated(float(part @ part) / window for part in parts)
+    spans = (slice(start, start + window) for start in _starts(length, window, hop))
+    return _gated(sum(float(one[span] @ one[span]) for one in weighted) / window for span in spans)
+
+
+class Meter:
+    """Measures the loudness of audio that comes in blocks [samples, channels], in little memory."""
+
+    def __init__(self, rate: int, channels: int) -> None:
+        self._hop = int(0.1 * rate)
+        self._weightings = [Weighting(rate) for _ in range(channels)]
+        self._samples = np.zeros((0, channels), np.float32)  # that make no whole run yet
+        self._squares = np.zeros(0)  # that make no whole hop yet
+        self._powers = array("d")  # of each hop
+
+    def add(self, block: np.ndarray) -> None:
+        held = np.concatenate([self._samples, block])
+        runs, self._samples = np.split(held, [len(held) - len(held) % _RUN])
+        pairs = zip(self._weightings, runs.T, strict=True)
+        new = sum(np.square(weighting(one), dtype=float) for weighting, one in pairs)
+        squares = np.concatenate([self._squares, new])
+        hops, self._squares = np.split(squares, [len(squares) - len(squares) % self._hop])
+        self._powers.extend(hops.reshape(-1, self._hop).mean(1))
+
+    def loudness(self, gain: float = 1) -> float:
+        """Returns the loudness that the audio so far has at this gain."""
+        rest = self._squares.sum() + np.square(self._samples, dtype=float).sum()
+        powers = np.array([*self._powers, rest / self._hop] if rest else self._powers)
+        return loudness_of_blocks(powers * gain**2, 10)
 
 
 def loudness_of_blocks(power: np.ndarray, per_second: float) -> float:
@@ -104,8 +138,20 @@ def _gated(powers: Iterator[float]) -> float:
     return _OFFSET + 10 * math.log10(sum(loud) / len(loud))
 
 
+def as_rule(saved: Any) -> LevelRule:
+    """Reads a rule as JSON holds it. Raises `ValueError` or `TypeError` for anything else."""
+    if isinstance(saved, list | tuple):
+        low, high = map(float, saved)
+        return low, high
+    return float(saved)
+
+
+def describe_rule(rule: LevelRule) -> str:
+    return f"{rule[0]:g} to {rule[1]:g} LUFS" if isinstance(rule, tuple) else f"{rule:g} LUFS"
+
+
 def level(samples: np.ndarray, rate: int, target: float) -> np.ndarray:
-    """Scales mono audio [samples] to `target` LUFS, or lower if its peak would pass 1."""
+    """Scales all channels alike to `target` LUFS, or lower if its peak would pass 1."""
     gain = 10 ** ((target - loudness(samples, rate)) / 20)
     peak = float(np.abs(samples).max())
     return samples * np.float32(gain if gain * peak <= 1 else 1 / peak)

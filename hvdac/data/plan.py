@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from hvdac.data.append import Appending, Stored, first_free_shard
+from hvdac.data.append import Appending, Stored
 from hvdac.data.archives import Damaged, Part
-from hvdac.data.build import StoreBuild
+from hvdac.data.build import StoreBuild, first_free_shard
 from hvdac.data.columns import Columns
 from hvdac.data.corpus import list_corpus
 from hvdac.data.entries import Entry, file_stamps

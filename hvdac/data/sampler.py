@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hvdac.data.folder import BLOCK
-from hvdac.data.loudness import level, loudness_of_blocks
+from hvdac.data.loudness import LevelRule, level, loudness_of_blocks
 from hvdac.data.mix import Mix, keyed
+from hvdac.data.signals import as_stereo, with_length
 from hvdac.data.spectra import shift_phase
 from hvdac.data.store import Store
 from hvdac.util import host
-from hvdac.util.settings import Count, Decibels, Positive, Weight
+from hvdac.util.settings import Count, Decibels, Repeats, Seconds, Weight
 
 __all__ = ["Clips", "Draw", "Excerpts", "Sampling", "keyed"]
 
@@ -28,16 +29,29 @@ _THREADED_SECONDS = 0.5  # after which reading without threads is tried again
 class Sampling:
     """How excerpts are drawn: a config's `data` section. The defaults are the paper's settings."""
 
-    seconds: Positive = 0.38  # the length of a training excerpt
-    valid_seconds: Positive = 5.0  # the greatest length of a validation clip
+    seconds: Seconds = 0.38  # the length of a training excerpt
+    valid_seconds: Seconds = 5.0  # the greatest length of a validation clip
     valid_clips: Count = 250  # the greatest number of validation clips
     loudness: Decibels = -16.0  # every excerpt is set to this, in LUFS
+    loudness_range: tuple[Decibels, Decibels] | None = None  # or else to a random level in this
     min_loudness: Decibels = -40.0  # a quieter excerpt is drawn again
-    tries: Count = 8  # the most draws for one excerpt
+    tries: Repeats = 8  # the most draws for one excerpt
     shift_phase: bool = True  # whether each excerpt gets a random phase shift
     weights: dict[str, Weight] = field(default_factory=dict)  # replace the groups' stored weights
     by: Literal["recording", "duration"] = "recording"  # what has an equal chance within a group
     mono: Literal["mix", "first", "random"] = "mix"  # what to take where a store keeps channels
+
+    def __post_init__(self) -> None:
+        if self.loudness_range and self.loudness_range[0] >= self.loudness_range[1]:
+            raise ValueError("give loudness_range as [quietest, loudest], such as [-36, -10]")
+
+    def level_rule(self) -> LevelRule:
+        return self.loudness_range or self.loudness
+
+    def draw_loudness(self, seed: int, position: int) -> float:
+        if self.loudness_range is None:
+            return self.loudness
+        return keyed(seed, "loudness", position).uniform(*self.loudness_range)
 
 
 class Draw(NamedTuple):
@@ -46,8 +60,9 @@ class Draw(NamedTuple):
     store: Store
     recording: int
     start: int  # in samples
-    angle: float  # of the phase shift
-    channel: int | None = None  # None means the mean of the recording's channels
+    channel: int | None = None  # None means all of the recording's channels, or their mean
+    angle: float = 0  # of the phase shift
+    loudness: float = Sampling.loudness  # to which it is set
 
     def __str__(self) -> str:
         found = self.store.recording(self.recording)
@@ -56,10 +71,12 @@ class Draw(NamedTuple):
 
 
 class Excerpts:
-    """The training stream: `excerpts[position]` is float32 [length]."""
+    """The training stream: `excerpts[position]` is float32 [length], or in stereo [2, length]."""
 
-    def __init__(self, stores: Sequence[Store], sampling: Sampling, seed: int) -> None:
-        self._sampling, self._seed = sampling, seed
+    def __init__(
+        self, stores: Sequence[Store], sampling: Sampling, seed: int, stereo: bool = False
+    ) -> None:
+        self._sampling, self._seed, self._stereo = sampling, seed, stereo
         self.mix = Mix(stores, sampling.weights, seed, sampling.by)
         self.length = int(sampling.seconds * stores[0].sample_rate)
         self._readers = ThreadPoolExecutor(_READERS, "read")  # its threads start on first use
@@ -74,17 +91,18 @@ class Excerpts:
         return self._draw_in(*self.mix[position], position)
 
     def read(self, draw: Draw) -> np.ndarray:
-        """Returns a draw's samples, levelled and phase-shifted, as float32 [length]."""
-        return self._finished(draw, _samples(draw, self.length))
+        """Returns a draw's samples, levelled and phase-shifted."""
+        return self._finished(draw, _samples(draw, self.length, self._stereo))
 
     def batch(self, positions: Iterable[int]) -> tuple[list[Draw], np.ndarray]:
-        """Returns the draws at these positions and their samples, as float32 [positions, length].
+        """Returns the draws at these positions and their samples, stacked.
 
         Where reads are slow, threads wait for them side by side. The arithmetic stays in the
         calling thread, so that they seldom compete for the GIL with the one that launches kernels.
         """
         places = [(position, *self.mix[position]) for position in positions]
-        draws, audio = [], np.empty((len(places), self.length), np.float32)
+        shape = (2, self.length) if self._stereo else (self.length,)
+        draws, audio = [], np.empty((len(places), *shape), np.float32)
         for row, (draw, samples) in enumerate(self._fetched(places)):
             draws.append(draw)
             audio[row] = self._finished(draw, samples)
@@ -105,27 +123,37 @@ class Excerpts:
     def _fetch(self, place: tuple[int, Store, int]) -> tuple[Draw, np.ndarray]:
         position, store, recording = place
         draw = self._draw_in(store, recording, position)
-        return draw, _samples(draw, self.length)
+        return draw, _samples(draw, self.length, self._stereo)
 
     def _draw_in(self, store: Store, recording: int, position: int) -> Draw:
         random = keyed(self._seed, "excerpt", position)
         angle = random.uniform(-math.pi, math.pi)
-        return _loud_draw(store, recording, self.length, self._sampling, random, angle)
+        draw = _loud_draw(store, recording, self.length, self._sampling, self._stereo, random)
+        return draw._replace(
+            angle=angle, loudness=self._sampling.draw_loudness(self._seed, position)
+        )
 
     def _finished(self, draw: Draw, samples: np.ndarray) -> np.ndarray:
         rate = draw.store.sample_rate
-        samples = level(_padded(samples, self.length), rate, self._sampling.loudness)
-        return shift_phase(samples, rate, draw.angle) if self._sampling.shift_phase else samples
+        samples = level(with_length(samples, self.length), rate, draw.loudness)
+        if not self._sampling.shift_phase:
+            return samples
+        if self._stereo:  # one angle for both, which keeps the stereo image
+            return np.stack([shift_phase(channel, rate, draw.angle) for channel in samples])
+        return shift_phase(samples, rate, draw.angle)
 
 
 class Clips:
-    """The validation set: `clips[number]` is levelled float32 [samples], the same for any seed.
+    """The validation set: `clips[number]` is a levelled excerpt, the same for any seed.
 
     A short recording is padded only up to `shortest`, since silence would flatter the scores.
     """
 
-    def __init__(self, store: Store, sampling: Sampling, shortest: int) -> None:
+    def __init__(
+        self, store: Store, sampling: Sampling, shortest: int, stereo: bool = False
+    ) -> None:
         self._store, self._sampling, self._shortest = store, sampling, shortest
+        self._stereo = stereo
         self._length = int(sampling.valid_seconds * store.sample_rate)
         turns = []  # the groups take turns, so that each is heard
         for number, group in enumerate(Mix([store], {}, 0).groups):
@@ -139,9 +167,10 @@ class Clips:
     def __getitem__(self, number: int) -> np.ndarray:
         store, recording = self._store, self.recordings[number]
         random = keyed(0, "clip", recording)
-        draw = _loud_draw(store, recording, self._length, self._sampling, random)
-        samples = _padded(_samples(draw, self._length), self._shortest)
-        return level(samples, store.sample_rate, self._sampling.loudness)
+        draw = _loud_draw(store, recording, self._length, self._sampling, self._stereo, random)
+        samples = _samples(draw, self._length, self._stereo)
+        samples = with_length(samples, max(samples.shape[-1], self._shortest))
+        return level(samples, store.sample_rate, self._sampling.draw_loudness(0, recording))
 
 
 def _loud_draw(
@@ -149,30 +178,28 @@ def _loud_draw(
     recording: int,
     length: int,
     sampling: Sampling,
+    stereo: bool,
     random: np.random.Generator,
-    angle: float = 0,
 ) -> Draw:
     """Tries random starts, judged by the stored powers. If all are quiet, it keeps the last."""
     channels, samples = store.shape(recording)
     channel = None
-    if channels > 1 and sampling.mono != "mix":
+    if channels > 1 and sampling.mono != "mix" and not stereo:
         channel = int(random.integers(channels)) if sampling.mono == "random" else 0
     if samples <= length:
-        return Draw(store, recording, 0, angle, channel)
+        return Draw(store, recording, 0, channel)
     *tries, last = random.integers(0, samples - length, sampling.tries, endpoint=True).tolist()
     for start in tries:
         power = store.power(recording, start, start + length, mono=channel is None)
         power = power if channel is None else power[channel]
         if loudness_of_blocks(power, store.sample_rate / BLOCK) > sampling.min_loudness:
-            return Draw(store, recording, start, angle, channel)
-    return Draw(store, recording, last, angle, channel)
+            return Draw(store, recording, start, channel)
+    return Draw(store, recording, last, channel)
 
 
-def _samples(draw: Draw, length: int) -> np.ndarray:
-    is_mixed = draw.channel is None
+def _samples(draw: Draw, length: int, stereo: bool) -> np.ndarray:
+    is_mixed = draw.channel is None and not stereo
     samples = draw.store.audio(draw.recording, draw.start, draw.start + length, mono=is_mixed)
+    if stereo:
+        return as_stereo(samples, draw)
     return samples if is_mixed else samples[draw.channel]
-
-
-def _padded(samples: np.ndarray, length: int) -> np.ndarray:
-    return samples if len(samples) >= length else np.pad(samples, (0, length - len(samples)))

@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,6 +44,11 @@ class ShardJob(Job):
     # the number of its first job.
     room: float = math.inf
     first_of_group: int = 0
+
+    def renumbered(self, offset: int) -> Job:
+        return replace(
+            self, number=self.number + offset, first_of_group=self.first_of_group + offset
+        )
 
     def key(self) -> str:
         recipe = self.recipe

@@ -7,17 +7,22 @@ from typing import Any
 
 from hvdac.data.folder import (
     HEADER,
+    INDEX,
+    REQUEST,
     UNFINISHED,
     check_destination,
     damaged,
+    data_files,
     file_problem,
+    header_if_whole,
     parse_header,
     read_header,
     versions,
 )
 from hvdac.data.remote import Remote
 from hvdac.util.errors import UserError
-from hvdac.util.files import atomic, checksum, locked, remove_partials, writing
+from hvdac.util.files import atomic, checksum, remove_partials, writing
+from hvdac.util.locks import locked
 
 _CHECKED_AT_START = 1 << 30  # bytes for each rank; beyond that, each read checks its own chunks
 
@@ -45,26 +50,45 @@ def copy_to_folder(store: Path | Remote, data: bytes, destination: Path) -> Iter
     check_destination(destination)
     # Nodes may share the destination. Each then waits its turn, and finds the work done.
     with locked(destination, timeout=float("inf")), writing(destination):
-        present = _header_unless_damaged(destination)
-        if present:
-            _check_same_store(present, header, destination)
+        present = _check_destination(destination, header)
         remove_partials(destination)
+        waiting = []  # files that would spoil the present store, until all of them are here
         for name, expected in header["files"].items():
             is_needed = bool(file_problem(destination, name, expected, True))
             if is_needed:
                 if problem := problem_of(name, expected):
                     raise damaged(name_of_store, problem)
-                with atomic(destination / name) as temporary:
+                (destination / UNFINISHED).mkdir(exist_ok=True)
+                target = destination / name
+                if present.get(name, expected) != expected:
+                    waiting.append(target := destination / UNFINISHED / name)
+                with atomic(target) as temporary:
                     fetch(name, temporary)
                     if checksum(temporary) != expected["checksum"]:
                         raise damaged(name_of_store, f"{name} does not match its checksum")
-                    (destination / UNFINISHED).mkdir(exist_ok=True)
-                    if not present or present["files"].get(name, expected) != expected:
-                        (destination / HEADER).unlink(missing_ok=True)
             yield is_needed
+        for path in waiting:
+            (destination / HEADER).unlink(missing_ok=True)
+            path.replace(destination / path.name)
         with atomic(destination / HEADER) as temporary:
             temporary.write_bytes(data)
+        for name in data_files(destination).intersection(present).difference(header["files"]):
+            (destination / name).unlink()
         shutil.rmtree(destination / UNFINISHED, ignore_errors=True)
+
+
+def _check_destination(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a folder that holds another store, and returns the files of an earlier copy."""
+    if present := header_if_whole(folder):
+        _check_same_store(present, wanted, folder)
+        return dict(present["files"])
+    if (folder / REQUEST).exists():
+        raise UserError(f"{folder} holds an unfinished store. Choose a new destination.")
+    # A damaged header is one more file to restore, if the index shows that the store is the same.
+    has_lost_header = (folder / INDEX).exists() and not (folder / UNFINISHED).exists()
+    if has_lost_header and file_problem(folder, INDEX, wanted["files"][INDEX], True):
+        raise UserError(f"{folder} holds another, damaged store. Choose a new destination.")
+    return {}
 
 
 def _access(
@@ -111,16 +135,12 @@ def upload(store: Path, data: bytes, destination: Remote) -> Iterator[bool]:
     destination.end_upload()
 
 
-def _header_unless_damaged(folder: Path) -> dict[str, Any] | None:
-    try:
-        return read_header(folder)
-    except UserError:  # a damaged header is one more file to restore
-        return None
-
-
 def _check_same_store(present: dict[str, Any], wanted: dict[str, Any], where: object) -> None:
     """A copy that was made before an append counts as the same store."""
-    if present["digest"] not in [version["digest"] for version in versions(wanted)]:
+    has_same_audio = present["digest"] in [version["digest"] for version in versions(wanted)]
+    bands = [(header["mel"] or {}).get("bands") for header in (present, wanted)]
+    has_more = bands[0] not in (None, bands[1]) or set(present["columns"]) - set(wanted["columns"])
+    if has_more or not has_same_audio:
         raise UserError(f"{where} holds another store. Remove it, or choose a new destination.")
 
 

@@ -179,10 +179,15 @@ class Store:
         return self._frames(number, "mel", start, stop).astype(np.float32)
 
     def codes(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Returns a recording's frames of codes `[start:stop]`, as int64 [frames, codebooks]."""
+        """Returns a recording's frames of codes `[start:stop]`, as int64 [frames, codebooks].
+
+        A VAE's codes are its latents, as float32 [frames, dimensions]. A codebook that has a stride
+        in `header["codes"]["strides"]` repeats each of its codes over so many frames.
+        """
         if not self.header["codes"]:
             raise UserError(f"{self.path} has no codes. Make them with `hvdac features tokenize`.")
-        return self._frames(number, "codes", start, stop).astype(np.int64)
+        frames = self._frames(number, "codes", start, stop)
+        return frames.astype(np.int64 if self.header["codes"]["codebooks"] else np.float32)
 
     def require_audio(self) -> None:
         """Raises `UserError` if this is a token store, which holds no audio."""

@@ -98,9 +98,14 @@ def describe(store: Store) -> str:
     if found["mel"]:
         lines.append(f"Log-mel frames: {found['mel']['bands']} bands every 10 ms.")
     if codes := found["codes"]:
+        frame = f"{codes['codebooks']} codebooks of {codes['size']}"
+        if "strides" in codes:
+            frame += f" with the strides {', '.join(map(str, codes['strides']))}"
+        if "dimensions" in codes:
+            frame = f"a VAE's latents of {codes['dimensions']} dimensions"
         lines.append(
-            f"Codes, and no audio: {codes['codebooks']} codebooks of {codes['size']}, every "
-            f"{codes['hop']} samples, from the encoder {codes['encoder']}."
+            f"Codes, and no audio: {frame}, every {codes['hop']} samples, from the encoder "
+            f"{codes['encoder']}."
         )
     if found["filtered"]:
         lines.append(f"Recordings that --where left out: {found['filtered']:,}.")

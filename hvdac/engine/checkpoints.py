@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -62,14 +63,14 @@ def check_state(state: State) -> None:
     """Refuses a value that a checkpoint cannot hold."""
     for name, value in state.items():
         is_array = isinstance(value, np.ndarray)
-        if is_array and value.dtype.kind in "bfiu":
+        if is_array and (value.dtype.kind in "bfiu" or value.dtype == ml_dtypes.bfloat16):
             continue
         with suppress(TypeError):
             json.dumps(value)
             continue
         raise UserError(
             f"The task's state has {name} as {value.dtype if is_array else type(value).__name__}. "
-            "Give an array of one of NumPy's own real types, or a value that JSON holds."
+            "Give an array of NumPy's real types or of ml_dtypes.bfloat16, or a JSON value."
         )
 
 

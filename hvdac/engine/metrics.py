@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.engine.task import Audio, Mean, Metrics
+from hvdac.util.files import cut_log
 
 COMMUNICATION = "time/communication"
 _LINE_START = re.compile(rb'\{"step": (\d+)')
@@ -60,6 +60,16 @@ class StepTimer:
         if isinstance(audio := metrics.get("audio_seconds"), Mean):
             self._audio.append(audio)
 
+    def work(self, cluster_waited: float) -> tuple[float, int]:
+        """Returns the seconds of a step in which this rank did not wait, and the steps counted.
+
+        `cluster_waited` is the time spent in allreduces, for a task that does not report its own.
+        """
+        waited = sum(map(float, self._waits)) if self._waits else cluster_waited
+        return (
+            self._seconds["data"] + self._seconds["compute"] - waited
+        ) / self._steps, self._steps
+
     def metrics(self) -> Metrics:
         waited = sum(map(float, self._waits))  # the task's waits were timed as compute
         seconds, audio = self._seconds, self._audio
@@ -97,11 +107,13 @@ def append_line(path: Path, step: int, numbers: Mapping[str, float]) -> None:
 
 
 def rewind(path: Path, step: int) -> None:
-    """Drops the lines after `step`, and a torn last one."""
+    """Drops the lines after `step`. Damage among them is set aside, and any other stays."""
     if path.exists():
         with path.open("rb") as file:
             kept = max((end for end, own, _ in _lines(file) if own <= step), default=0)
-        os.truncate(path, kept)
+            file.seek(kept)
+            unreadable = b"".join(line for line in file if not _is_after(line, step))
+        cut_log(path, kept, unreadable)
 
 
 def read_lines(path: Path, about: int) -> Iterator[dict[str, Any]]:
@@ -111,9 +123,9 @@ def read_lines(path: Path, about: int) -> Iterator[dict[str, Any]]:
     spacing, last_end = path.stat().st_size // about, -math.inf
     with path.open("rb") as file:
         for end, _, line in _lines(file):
-            if end - last_end >= spacing or b'"valid/' in line:
+            if (end - last_end >= spacing or b'"valid/' in line) and (numbers := _parsed(line)):
                 last_end = end
-                yield json.loads(line)
+                yield numbers
 
 
 def last_line(path: Path) -> dict[str, Any] | None:
@@ -123,7 +135,7 @@ def last_line(path: Path) -> dict[str, Any] | None:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
         lines = [line for _, _, line in _lines(file)]
-    return dict(json.loads(lines[-1])) if lines else None
+    return next(filter(None, map(_parsed, reversed(lines))), None)
 
 
 def shows_training(path: Path, first_step: int) -> bool:
@@ -134,11 +146,24 @@ def shows_training(path: Path, first_step: int) -> bool:
         return any(not re.match(rb'\{"step": %d[,}]' % first_step, line) for line in file)
 
 
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    """Returns None for a line that was torn, and then continued by the next."""
+    try:
+        return dict(json.loads(line))
+    except ValueError:
+        return None
+
+
+def _is_after(line: bytes, step: int) -> bool:
+    found = _LINE_START.match(line)
+    return bool(found and int(found[1]) > step)
+
+
 def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
     """Yields the offset of each whole line's end, its step, and the line."""
     end = file.tell()
     for line in file:
         end += len(line)
         found = _LINE_START.match(line)
-        if found and line.endswith(b"}\n") and b"\0" not in line:
+        if found and line.endswith((b"}\n", b"}\r\n")) and b"\0" not in line:
             yield end, int(found[1]), line

@@ -21,11 +21,14 @@ from hvdac.engine.task import Audio, State
 from hvdac.engine.trackers import Guarded, Tracker
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
-from hvdac.util.files import is_locked, locked, remove_partials, write_json, writing
+from hvdac.util.files import remove_partials, write_json, writing
+from hvdac.util.locks import is_locked, locked
+from hvdac.util.outputs import check_apart
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
 EVALUATION = "evaluation.json"
 LINEAGE = "--branch"  # the key of a definition that lists a branch's ancestors
+_SIGNALLED = ".signalled"  # by which the batch script of `hvdac submit` passes on Slurm's signal
 _COLUMNS = 100  # of a log line, which drops the memory if it would be longer
 
 
@@ -43,9 +46,8 @@ class RunWriter:
 
     def open(self, definition: Mapping[str, Any], first_step: int) -> Checkpoint | None:
         """Locks the folder, and returns the checkpoint to resume from, if there is one."""
+        check_apart(self._folder)
         self._held.enter_context(locked(self._folder))
-        with writing(self._folder):
-            (self._folder / STOP).unlink(missing_ok=True)
         checkpoint = self.checkpoints.newest_good()
         if checkpoint:
             self._check_same_run(checkpoint.definition, json.loads(json.dumps(definition)))
@@ -54,6 +56,10 @@ class RunWriter:
                 f"{self._folder} holds a {METRICS}, but its checkpoints are gone. Restore "
                 f"{self.checkpoints.folder}, or choose a new --out to start over."
             )
+        else:
+            _check_new_folder(self._folder)
+        with writing(self._folder):
+            (self._folder / STOP).unlink(missing_ok=True)
         return checkpoint
 
     def begin(self, step: int, steps: int, resumed: bool, state: State) -> None:
@@ -114,8 +120,14 @@ class RunWriter:
         facts = {"state": state, "step": self.bar.done, "steps": self.bar.total}
         write_json(self._folder / PROGRESS, facts | {"eta_seconds": self.bar.seconds_left()})
 
-    def is_asked_to_stop(self) -> bool:
-        return (self._folder / STOP).exists()
+    def reason_to_stop(self) -> str | None:
+        """Returns who has asked the run to stop, if anyone has. Fails if the folder is lost."""
+        with writing(self._folder):
+            if (self._folder / STOP).exists():
+                return "`hvdac stop`"
+            job = os.environ.get("SLURM_JOB_ID")
+            is_signalled = job and (self._folder / f"{_SIGNALLED}-{job}").exists()
+        return "SIGUSR1" if is_signalled else None
 
     def save(self, checkpoint: Checkpoint, best: float | None) -> None:
         """Returns once the arrays are copied. A background thread then writes them."""
@@ -199,9 +211,9 @@ def read_status(folder: Path) -> dict[str, Any]:
     """Returns a run's state, step, checkpoints and latest metrics."""
     checkpoints = Checkpoints(folder)
     saved, best = checkpoints.list(), checkpoints.best()
-    progress = {"state": "stopped", "step": 0, "steps": None}
-    if (folder / PROGRESS).exists():
-        progress = json.loads((folder / PROGRESS).read_bytes())
+    # Without a readable file, the checkpoints still tell where the run is.
+    last = {"state": "stopped", "step": saved[-1].step if saved else 0, "steps": None}
+    progress = _read_progress(folder / PROGRESS) or last
     if not is_locked(folder):
         progress["eta_seconds"] = None
         progress["step"] = saved[-1].step if saved else 0  # where a resume would start
@@ -218,6 +230,34 @@ def read_status(folder: Path) -> dict[str, Any]:
         ],
         "metrics": metrics.last_line(folder / METRICS),
     }
+
+
+def _read_progress(path: Path) -> dict[str, Any] | None:
+    try:
+        found = json.loads(path.read_bytes())
+        return {key: found[key] for key in ("state", "step", "steps", "eta_seconds")}
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _check_new_folder(folder: Path) -> None:
+    """Refuses a folder in which a new run would replace something."""
+    if "HVDAC_MUST_RESUME" in os.environ:
+        raise UserError(
+            f"Rank 0 has moved to another host, which sees no checkpoint in {folder}. Copy the "
+            "run there, or keep it on a disk that all hosts share."
+        )
+    for name in (PROGRESS, STOP, EVALUATION, "test.json"):
+        path = folder / name
+        if (
+            path.exists()
+            and path.stat().st_size
+            and not (name == PROGRESS and _read_progress(path))
+        ):
+            raise UserError(
+                f"{folder} holds no run, but has a {name}, which a run would replace. Choose a "
+                "new --out, or move that file."
+            )
 
 
 def describe_ancestor(entry: Mapping[str, Any]) -> str:

@@ -21,7 +21,7 @@ class Mean(NamedTuple):
 class Audio(NamedTuple):
     """A metric to listen to, in TensorBoard and in the report."""
 
-    samples: np.ndarray  # mono floats, as [samples]
+    samples: np.ndarray  # floats, as [samples] or [samples, channels]
     sample_rate: int
 
 

@@ -6,7 +6,6 @@ at, and checks its checksums in Python: it takes 2.4 s for 5 MB of clips, where 
 """
 
 import io
-import os
 import struct
 import textwrap
 import time
@@ -22,6 +21,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvdac.engine.task import Audio
+from hvdac.util.files import cut_log
 
 EVENTS = "tensorboard"
 _FILES = "events.out.tfevents.*.hvdac"
@@ -58,7 +58,7 @@ class TensorBoard:
                 self._last_wavs[tag] = wav.getvalue()
                 audio = Summary.Audio(
                     sample_rate=rate,
-                    num_channels=1,
+                    num_channels=1 if sound.ndim == 1 else sound.shape[1],
                     length_frames=len(sound),
                     encoded_audio_string=wav.getvalue(),
                     content_type="audio/wav",
@@ -77,9 +77,9 @@ def read_sounds(folder: Path) -> Iterator[tuple[int, dict[str, float], dict[str,
     for path in sorted(folder.glob(_FILES)):
         for _, event in _records(path):
             values = event.summary.value
-            if event.step and (
-                not values or values[-1].HasField("simple_value")
-            ):  # samples are last
+            if not values or (
+                event.step and values[-1].HasField("simple_value")
+            ):  # sounds are last
                 continue
             numbers = {v.tag: v.simple_value for v in values if v.HasField("simple_value")}
             sounds = {v.tag: v.audio.encoded_audio_string for v in values if v.HasField("audio")}
@@ -87,17 +87,21 @@ def read_sounds(folder: Path) -> Iterator[tuple[int, dict[str, float], dict[str,
 
 
 def _cut(path: Path, step: int) -> bool:
-    """Drops events from `step` on, and a torn last one. Returns whether any are left."""
-    kept = max((end for end, event in _records(path) if event.step < step), default=0)
-    if kept:
-        os.truncate(path, kept)
-    else:
+    """Drops events from `step` on, and sets any damage aside. Returns whether any are left."""
+    kept = readable = 0
+    for readable, event in _records(path):
+        if event.step < step and event.HasField("summary"):
+            kept = readable
+    with path.open("rb") as file:
+        file.seek(readable)
+        cut_log(path, kept, file.read())
+    if not kept:
         path.unlink()
     return bool(kept)
 
 
 def _records(path: Path) -> Iterator[tuple[int, Event]]:
-    """Yields each whole event that has a summary, with the offset of its end."""
+    """Yields each whole event, with the offset of its end."""
     size = path.stat().st_size
     with path.open("rb") as file:
         # A record is its length (8 bytes), a checksum (4), the event, and a checksum (4).
@@ -109,5 +113,4 @@ def _records(path: Path) -> Iterator[tuple[int, Event]]:
                 event = Event.FromString(file.read(length + 4)[:length])
             except DecodeError:  # a power cut can leave zeros
                 return
-            if event.HasField("summary"):
-                yield file.tell(), event
+            yield file.tell(), event

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -15,6 +16,7 @@ from hvdac.engine.metrics import StepTimer, gather
 from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
+from hvdac.engine.stragglers import Stragglers
 from hvdac.engine.task import Mean, Metrics, State, Task
 from hvdac.engine.trackers import Tracker
 from hvdac.util import signals
@@ -71,7 +73,8 @@ class Trainer:
         self._steps = schedule.length(task.steps_per_epoch)
         self._milestones = set(schedule.milestones.values())
         self._history = _History(task.score, getattr(task, "learns_from", 0))
-        self._timer = StepTimer()
+        self._timer, self._stragglers = StepTimer(), Stragglers()
+        self._waited = 0.0  # in allreduces, up to the last log line
         self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
         self._slowest: float | None = None  # of the steps so far, in seconds
 
@@ -88,7 +91,7 @@ class Trainer:
 
     def _loop(self, step: int, batches: Iterator[Any]) -> tuple[int, str | None]:
         schedule = self._schedule
-        stop, _ = self._agree()
+        stop, _ = self._agree(step)
         while not (stop or self._is_finished(step)):
             began = time.monotonic()
             with self._cluster.watch(self._time_limit()):
@@ -97,16 +100,17 @@ class Trainer:
                 with self._timer.timing("compute"):
                     metrics = self._task.train_batch(step, batch)
                 with self._timer.timing("communication"):
-                    stop, overdue = self._agree()
+                    stop, overdue = self._agree(step + 1)
             step += 1
             self._count(step, metrics, time.monotonic() - began)
 
-            last = step == self._steps
-            epoch = bool(schedule.epochs) and step % self._task.steps_per_epoch == 0
+            epoch = self._ends_epoch(step)
             scheduled = epoch or step % schedule.valid_every == 0
             best = None
-            if last or scheduled or step % schedule.log_every == 0:
-                best = self._log(step, metrics, validate=last or scheduled, is_scheduled=scheduled)
+            if self._validates(step) or step % schedule.log_every == 0:
+                best = self._log(
+                    step, metrics, validate=self._validates(step), is_scheduled=scheduled
+                )
             if stop or best is not None or self._is_finished(step):
                 self._save(step, best)
             elif overdue or epoch or self._is_save_step(step):
@@ -143,18 +147,27 @@ class Trainer:
     def _first_state(self) -> State:
         return self._task.state()
 
-    def _agree(self) -> tuple[str | None, bool]:
-        """Returns any rank's reason to stop, and whether rank 0's clock calls for a save."""
+    def _agree(self, step: int) -> tuple[str | None, bool]:
+        """Returns any rank's reason to stop, and whether rank 0 calls for a save of this step."""
         stop, overdue = signals.received(), False
         if writer := self._writer:
             writer.wait(block=False)
-            if writer.is_asked_to_stop():
-                stop = "`hvdac stop`"
+            if reason := writer.reason_to_stop():
+                stop = reason
             elif self._clock() >= (self._schedule.max_time or math.inf):
                 stop = "the time limit"
             overdue = self._clock() - self._saved_at >= 60 * self._schedule.save_minutes
+            # A validation cannot be interrupted, and may outlast Slurm's warning of the time limit.
+            overdue |= "SLURM_JOB_ID" in os.environ and self._validates(step + 1)
         votes = self._cluster.allgather((stop, overdue))
         return next((reason for reason, _ in votes if reason), None), votes[0][1]
+
+    def _ends_epoch(self, step: int) -> bool:
+        return bool(self._schedule.epochs) and step % self._task.steps_per_epoch == 0
+
+    def _validates(self, step: int) -> bool:
+        is_due = step == self._steps or step % self._schedule.valid_every == 0
+        return is_due or self._ends_epoch(step)
 
     def _time_limit(self) -> float:
         timeout = self._schedule.step_timeout
@@ -206,6 +219,8 @@ class Trainer:
         self._check_skips()
         timed = {} if metrics is None else {**metrics, **self._timer.metrics()}
         numbers, shown = gather(self._cluster, timed)
+        if metrics is not None and self._cluster.size > 1:
+            self._look_for_a_straggler()
         self._timer = StepTimer()
         if seconds := numbers.pop("audio_seconds", None):
             numbers["audio_per_second"] = seconds / numbers["time/step"]
@@ -232,6 +247,13 @@ class Trainer:
                 writer.note(f"Step {step}: {self._task.score} {score:.4f}{mark}")
             writer.report("running")
         return score if is_best else None
+
+    def _look_for_a_straggler(self) -> None:
+        waited = getattr(self._cluster, "allreduce_seconds", 0.0)
+        seconds, steps = self._timer.work(waited - self._waited)
+        ranks, self._waited = self._cluster.allgather((seconds, socket.gethostname())), waited
+        if self._writer and (warning := self._stragglers.check(ranks, steps)):
+            self._writer.note(warning)
 
     def _save(self, step: int, best: float | None, unless_skipping: bool = False) -> None:
         self._check_skips()

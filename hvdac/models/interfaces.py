@@ -26,6 +26,8 @@ class Batch:
     """[batch]: the number of each excerpt's recording in its store."""
     starts: Tensor
     """[batch]: the sample of its recording at which each excerpt starts."""
+    downsampled: Tensor | None = None
+    """The excerpts at the encoder's rate, for a codec whose decoder has a higher one."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class CodecOutput:
     audio: Tensor
     """The reconstruction, as [batch, channels, samples]."""
     codes: Tensor
-    """Integers [batch, codebooks, frames]."""
+    """Integers [batch, codebooks, frames], or with no codebooks floats [batch, dim, frames]."""
     losses: dict[str, Tensor] = field(default_factory=dict)
     """The codec's own losses, each [batch], by the names in its `loss_weights`."""
     latents: Tensor | None = None
@@ -48,7 +50,9 @@ class Codec(nn.Module):
     """The base class of a codec, which turns audio into codes and back.
 
     A subclass has a `Config` dataclass of its settings, one of which is `sample_rate`. It sets
-    `hop_length` and `codebook_sizes`, and defines `forward`, `encode` and `decode`.
+    `hop_length` and `codebook_sizes`, and defines `forward`, `encode` and `decode`. A setting
+    `audio_channels` of 2 makes it stereo. A setting `output_rate`, which is a multiple of
+    `sample_rate`, is the rate of the audio that it returns.
     """
 
     Config: ClassVar[Any]
@@ -67,12 +71,20 @@ class Codec(nn.Module):
     hop_length: int
     """The samples in one frame."""
     codebook_sizes: Sequence[int]
-    """The number of codes in each codebook, which is at most 65,536."""
+    """The number of codes in each codebook, which is at most 65,536. A VAE has no codebook."""
+    latent_dim: int
+    """Only for a codec with no codebook: the floats in one frame, which are its codes."""
+    codebook_strides: Sequence[int] = ()
+    """If codebooks differ in their rates: over how many frames each repeats one code."""
+    frame_multiple: int = 1
+    """The number of frames that is coded together. Audio is padded to whole groups of them."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
         self.sample_rate: int = config.sample_rate
+        self.output_rate: int = getattr(config, "output_rate", None) or config.sample_rate
+        self.audio_channels: int = getattr(config, "audio_channels", 1)
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
         """Reconstructs audio [batch, channels, samples] of whole frames, for training.
@@ -89,6 +101,10 @@ class Codec(nn.Module):
     def decode(self, codes: Tensor) -> Tensor:
         """Turns codes [batch, codebooks, frames] into audio [batch, channels, frames * hop]."""
         raise NotImplementedError
+
+    def decode_from(self, codes: Tensor, first_frame: int) -> Tensor:
+        """Decodes a chunk of a recording. Only a decoder that adds noise needs to know where."""
+        return self.decode(codes)
 
     def draw(self, random: np.random.Generator, frames: int) -> Mapping[str, np.ndarray]:
         """Returns the random arrays, such as noise, that `forward` needs for one example.
@@ -107,7 +123,11 @@ class Codec(nn.Module):
 
     def padded_length(self, samples: int) -> int:
         """Returns the length to which audio is padded with zeros before it is reconstructed."""
-        return samples + -samples % self.hop_length
+        return samples + -samples % (self.hop_length * self.frame_multiple)
+
+    def code_width(self) -> int:
+        """Returns the number of values in one frame of codes."""
+        return len(self.codebook_sizes) or self.latent_dim
 
     def codebooks(self) -> Sequence[Tensor]:
         """Returns the learned codebooks, each [size, dim], if their dead codes can be revived."""

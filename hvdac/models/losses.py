@@ -3,15 +3,28 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from hvdac.models.interfaces import Batch, CodecOutput, Loss
 from hvdac.scores import spectral
-from hvdac.util.settings import Count
+from hvdac.util.settings import Width
 
-FftSize = Annotated[int, Field(ge=32, multiple_of=4)]
+FftSize = Annotated[int, Field(ge=32, le=65536, multiple_of=4)]
 FftSizes = Annotated[tuple[FftSize, ...], Field(min_length=1)]
+
+
+def with_mid_and_side(audio: Tensor) -> Tensor:
+    """Turns stereo [batch, 2, samples] into left, right, mid and side. Mono stays as it is.
+
+    The magnitudes of left and right do not show the phase between them, and those of mid and side
+    do not tell left from right.
+    """
+    if audio.shape[1] == 1:
+        return audio
+    left, right = audio.unbind(1)
+    return torch.stack([left, right, (left + right) / 2, (left - right) / 2], 1)
 
 
 class MelLoss(Loss):
@@ -22,7 +35,7 @@ class MelLoss(Loss):
     @dataclass(frozen=True)
     class Config:
         fft_sizes: FftSizes = spectral.MEL_WINDOWS
-        bands: tuple[Count, ...] = spectral.MEL_BANDS
+        bands: tuple[Width, ...] = spectral.MEL_BANDS
 
         def __post_init__(self) -> None:
             if len(self.fft_sizes) != len(self.bands):
@@ -30,7 +43,8 @@ class MelLoss(Loss):
 
     def forward(self, output: CodecOutput, batch: Batch) -> Tensor:
         sizes, bands = self.config.fft_sizes, self.config.bands
-        return spectral.mel_distance(output.audio, batch.audio, self.sample_rate, sizes, bands)
+        fake, real = with_mid_and_side(output.audio), with_mid_and_side(batch.audio)
+        return spectral.mel_distance(fake, real, self.sample_rate, sizes, bands)
 
 
 class StftLoss(Loss):
@@ -43,7 +57,8 @@ class StftLoss(Loss):
         fft_sizes: FftSizes = spectral.STFT_WINDOWS
 
     def forward(self, output: CodecOutput, batch: Batch) -> Tensor:
-        return spectral.stft_distance(output.audio, batch.audio, self.config.fft_sizes)
+        fake, real = with_mid_and_side(output.audio), with_mid_and_side(batch.audio)
+        return spectral.stft_distance(fake, real, self.config.fft_sizes)
 
 
 class WaveformLoss(Loss):

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hvdac.models.conv.codecs import FsqCodec, RvqCodec, Vae
 from hvdac.models.dac.model import DAC
 from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.losses import MelLoss, StftLoss, WaveformLoss
@@ -17,7 +18,7 @@ from hvdac.util import imports
 from hvdac.util.settings import plain, validate
 
 BUILT_IN: dict[type, dict[str, type]] = {
-    Codec: {"dac": DAC, "spectral": SpectralCodec},
+    Codec: {"dac": DAC, "rvq": RvqCodec, "fsq": FsqCodec, "vae": Vae, "spectral": SpectralCodec},
     Discriminator: {"stft": MultiScaleStftDiscriminator},
     Loss: {"mel": MelLoss, "stft": StftLoss, "waveform": WaveformLoss},
 }

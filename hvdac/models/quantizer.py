@@ -1,5 +1,6 @@
-"""DAC's residual vector quantizer, with low-dimensional codes that are looked up by cosine."""
+"""The quantizers: DAC's residual vector quantizer, and finite scalar quantization."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,10 +22,14 @@ class Quantized(NamedTuple):
 
 
 class Stage(nn.Module):
-    """One codebook, with its projections from the latent space and back."""
+    """One codebook of low-dimensional codes, which are looked up by cosine, and its projections.
 
-    def __init__(self, latent_dim: int, size: int, dim: int) -> None:
+    It quantizes the mean of every `stride` frames, and repeats the result over them.
+    """
+
+    def __init__(self, latent_dim: int, size: int, dim: int, stride: int = 1) -> None:
         super().__init__()
+        self.stride = stride
         self.in_proj = NormedConv(nn.Conv1d(latent_dim, dim, 1), always_fp32=True)
         self.out_proj = NormedConv(nn.Conv1d(dim, latent_dim, 1), always_fp32=True)
         self.codebook = nn.Embedding(size, dim)
@@ -34,10 +39,15 @@ class Stage(nn.Module):
 
         `directions` [size, dim] is the codebook at unit length. A query's length changes no choice.
         """
+        if self.stride > 1:
+            residual = residual.unflatten(1, (-1, self.stride)).mean(2)
         query = _project(self.in_proj, residual)
         codes = (query.detach() @ directions.T).argmax(-1)
         straight_through = query + (self.codebook(codes) - query).detach()
-        return _project(self.out_proj, straight_through), codes, query
+        results = _project(self.out_proj, straight_through), codes, query
+        if self.stride > 1:
+            return tuple(one.repeat_interleave(self.stride, 1) for one in results)
+        return results
 
     def decode(self, codes: Tensor) -> Tensor:
         """Turns codes [batch, frames] into [batch, frames, latent_dim]."""
@@ -47,9 +57,13 @@ class Stage(nn.Module):
 class ResidualQuantizer(nn.Module):
     """Each stage quantizes what the earlier ones left. It always computes in fp32."""
 
-    def __init__(self, latent_dim: int, codebooks: int, size: int, dim: int) -> None:
+    def __init__(
+        self, latent_dim: int, codebooks: int, size: int, dim: int, strides: Sequence[int] = ()
+    ) -> None:
         super().__init__()
-        self.quantizers = nn.ModuleList(Stage(latent_dim, size, dim) for _ in range(codebooks))
+        self.quantizers = nn.ModuleList(
+            Stage(latent_dim, size, dim, stride) for stride in strides or [1] * codebooks
+        )
 
     def stages(self) -> list[Stage]:
         return list(self.quantizers)  # type: ignore[arg-type]
@@ -87,6 +101,38 @@ class ResidualQuantizer(nn.Module):
         with autocast(codes.device, torch.float32):
             pairs = zip(self.stages(), codes.unbind(1), strict=False)
             return torch.stack([stage.decode(own) for stage, own in pairs]).sum(0).mT
+
+
+class ScalarQuantizer(nn.Module):
+    """Finite scalar quantization (Mentzer et al., 2023), which rounds each dimension by itself.
+
+    The dimensions come in groups with one for each of the `levels`. A group's digits, read as one
+    number, are a codebook's code.
+    """
+
+    levels: Tensor
+    place_values: Tensor
+
+    def __init__(self, levels: Sequence[int]) -> None:
+        super().__init__()
+        counts = torch.tensor(levels)[:, None]
+        self.register_buffer("levels", counts, persistent=False)
+        self.register_buffer("place_values", counts.cumprod(0) // counts, persistent=False)
+
+    def forward(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns latents [batch, dimensions, frames] rounded within -1 to 1, and their codes."""
+        groups = latents.float().unflatten(1, (-1, len(self.levels)))
+        exact = (groups.tanh() + 1) / 2 * (self.levels - 1)
+        digits = exact.detach().round().nan_to_num()  # so that a skipped step's codes are valid
+        codes = (digits.long() * self.place_values).sum(2)
+        return self._centred(digits + (exact - exact.detach())), codes
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """Turns codes [batch, codebooks, frames] into latents."""
+        return self._centred((codes[:, :, None] // self.place_values % self.levels).float())
+
+    def _centred(self, digits: Tensor) -> Tensor:
+        return (2 * digits / (self.levels - 1) - 1).flatten(1, 2)
 
 
 def _project(layer: NormedConv, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.models.quantizer import ResidualQuantizer
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.spectra import InvertibleStft, mel_filters
-from hvdac.util.settings import Count, SampleRate, Whole
+from hvdac.util.settings import Repeats, SampleRate, Whole, Width, check_parameters
 
 _KERNEL = 7  # frames
 _OVERLAP = 4  # windows that cover each sample
@@ -31,16 +31,25 @@ class SpectralConfig:
     """The defaults are the full-size model at 24 kHz."""
 
     sample_rate: SampleRate = 24000
-    stft_hop: Annotated[int, Field(ge=64, multiple_of=2)] = 240  # a window is four of these
-    stride: Count = 2  # STFT frames in one frame of codes
-    mel_bands: Count = 160
-    width: Count = 512
-    encoder_blocks: Count = 8
-    decoder_blocks: Count = 12
-    n_codebooks: Count = 8
+    stft_hop: Annotated[int, Field(ge=64, le=16384, multiple_of=2)] = (
+        240  # a window is four of these
+    )
+    stride: Repeats = 2  # STFT frames in one frame of codes
+    mel_bands: Width = 160
+    width: Width = 512
+    encoder_blocks: Repeats = 8
+    decoder_blocks: Repeats = 12
+    n_codebooks: Repeats = 8
     codebook_size: Annotated[int, Field(ge=2, le=65536)] = 1024
-    codebook_dim: Count = 8
-    griffin_lim: Whole = 0  # iterations that find the phase. With 0, the decoder predicts it
+    codebook_dim: Width = 8
+    griffin_lim: Annotated[Whole, Field(le=1024)] = (
+        0  # iterations that find the phase. With 0, the decoder predicts it
+    )
+
+    def __post_init__(self) -> None:
+        layers = 4 * (self.encoder_blocks + self.decoder_blocks) + 2 * self.stride
+        check_parameters(layers * self.width * max(self.width, self.mel_bands))
+        check_parameters(self.n_codebooks * self.codebook_size * self.codebook_dim)
 
 
 class SpectralCodec(Codec):

@@ -11,7 +11,7 @@ from hvdac.models.losses import FftSizes
 from hvdac.torchkit.blocks import Sequential
 from hvdac.torchkit.layers import NormedConv
 from hvdac.torchkit.spectra import stft
-from hvdac.util.settings import Count
+from hvdac.util.settings import Repeats
 
 
 class MultiScaleStftDiscriminator(Discriminator):
@@ -22,7 +22,7 @@ class MultiScaleStftDiscriminator(Discriminator):
     @dataclass(frozen=True)
     class Config:
         fft_sizes: FftSizes = (2048, 1024, 512, 256, 128)
-        channels: Count = 32
+        channels: Repeats = 32
 
     def __init__(self, config: Config, sample_rate: int) -> None:
         super().__init__(config, sample_rate)

@@ -59,7 +59,7 @@ def _summary(run: Run) -> dict[str, Any]:
         keys = *own["unscored"], "step", "bitrate"
         method = {key: (run.evaluation | own)[key] for key in _METHOD}
         found["evaluation"] = {key: own[key] for key in keys} | {"method": method}
-    return found | {"bitrate": run.codec and run.codec.bitrate(), "curves": curves}
+    return found | {"bitrate": (run.codec and run.codec.bitrate()) or None, "curves": curves}
 
 
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
@@ -77,7 +77,8 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
             cells = [f"{best['score']:.4f}", f"{best['step']:,}", clock(best["seconds"])]
         cells += [tables.formatted(metric, run["evaluation"].get(metric)) for metric in saved]
         if saved and (own := run["evaluation"]):
-            cells.append(f"step {own['step']:,}, {own['bitrate'] / 1000:.3g} kbit/s")
+            spent = f", {own['bitrate'] / 1000:.3g} kbit/s" if own["bitrate"] else ""
+            cells.append(f"step {own['step']:,}{spent}")
         elif saved:
             cells.append("-")
         bitrate = f"{run['bitrate'] / 1000:.3g}" if run["bitrate"] else "-"

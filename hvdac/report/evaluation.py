@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from hvdac.report import plots, tables
 
-_LOWER_IS_BETTER = "mel_distance", "stft_distance", "wer", "cer"
+_LOWER_IS_BETTER = "mel_distance", "stft_distance", "wer", "cer", "stereo_error"
 
 
 def plot_scores(result: tables.Result, kind: str, metrics: list[str] | None = None) -> bytes:
@@ -37,7 +37,7 @@ def plot_scores(result: tables.Result, kind: str, metrics: list[str] | None = No
                 axes.set_ylim(0)
         labels = [plots.shortened(name) for name in result["models"]]
         figure.legend(handles, labels, loc="outside lower center", ncols=2 * columns)
-        figure.savefig(picture, format=kind)
+        figure.savefig(picture, format=kind, metadata={"Creator": tables.PLOT_MARK})
     return picture.getvalue()
 
 

@@ -56,13 +56,16 @@ class CodecFacts(NamedTuple):
 
     sample_rate: int
     hop_length: int
-    codebook_sizes: list[int]
+    codebook_sizes: list[int]  # of which a VAE has none
+    codebook_strides: list[int]
+    code_width: int
 
     def frame_rate(self) -> float:
         return self.sample_rate / self.hop_length
 
     def bitrate(self, codebooks: int | None = None) -> float:
-        return self.frame_rate() * sum(map(math.log2, self.codebook_sizes[:codebooks]))
+        pairs = list(zip(self.codebook_sizes, self.codebook_strides, strict=True))[:codebooks]
+        return self.frame_rate() * sum(math.log2(size) / stride for size, stride in pairs)
 
 
 class Run(NamedTuple):
@@ -124,10 +127,16 @@ def _codec_facts(state: dict[str, Any]) -> CodecFacts | None:
         return None
     model = state["model"]
     if "hop_length" in state:
-        return CodecFacts(model["sample_rate"], state["hop_length"], state["codebook_sizes"])
-    # Release 0.1.0 trained only DAC, and saved only its arguments.
-    sizes = [model["codebook_size"]] * model["n_codebooks"]
-    return CodecFacts(model["sample_rate"], math.prod(model["encoder_rates"]), sizes)
+        hop, sizes = state["hop_length"], state["codebook_sizes"]
+    else:  # release 0.1.0 trained only DAC, and saved only its arguments
+        hop, sizes = (
+            math.prod(model["encoder_rates"]),
+            [model["codebook_size"]] * model["n_codebooks"],
+        )
+    strides = state.get("codebook_strides", [1] * len(sizes))
+    return CodecFacts(
+        model["sample_rate"], hop, sizes, strides, state.get("code_width", len(sizes))
+    )
 
 
 def _read_evaluation(run: Path) -> dict[str, Any] | None:

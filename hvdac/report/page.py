@@ -105,15 +105,19 @@ def render(folder: Path) -> str:
 def _codec_facts(run: Run, codec: CodecFacts) -> list[tuple[str, str]]:
     """Returns what a codec's user asks first, each as a figure and its label."""
     frames = codec.frame_rate()
-    facts = [
-        (f"{frames:.4g}", "frames per second"),
-        (f"{frames * len(codec.codebook_sizes):,.0f}", "tokens per second"),
-        (f"{codec.bitrate() / 1000:.3g}", f"kbit/s, at {codec.sample_rate / 1000:g} kHz"),
-    ]
+    facts, rate = [(f"{frames:.4g}", "frames per second")], f"at {codec.sample_rate / 1000:g} kHz"
+    if codec.codebook_sizes:
+        tokens = sum(frames / stride for stride in codec.codebook_strides)
+        facts.append((f"{tokens:,.0f}", "tokens per second"))
+        facts.append((f"{codec.bitrate() / 1000:.3g}", f"kbit/s, {rate}"))
+    else:
+        facts.append((str(codec.code_width), f"latent dimensions, {rate}"))
     own = run.evaluation["own"] if run.evaluation else {}
     for metric, label in (("wer", "word errors"), ("stoi", "STOI (intelligibility)")):
         if own.get(metric) is not None:
-            where = f"at step {own['step']:,} and {own['bitrate'] / 1000:.3g} kbit/s"
+            where = f"at step {own['step']:,}"
+            if own["bitrate"]:
+                where += f" and {own['bitrate'] / 1000:.3g} kbit/s"
             facts.append((tables.formatted(metric, own[metric]), f"{label}, {where}"))
     return facts
 

@@ -136,8 +136,8 @@ def codebooks(used: Sequence[float], entropy: Sequence[float]) -> str:
 
 def spectrograms(wavs: Sequence[bytes]) -> list[str]:
     """Draws log-mel spectrograms, all on the colour scale of the first."""
-    sounds = [soundfile.read(io.BytesIO(wav), dtype="float32") for wav in wavs]
-    frames = [LogMel(rate, _BANDS)(samples, last=True).T for samples, rate in sounds]
+    sounds = [soundfile.read(io.BytesIO(wav), dtype="float32", always_2d=True) for wav in wavs]
+    frames = [LogMel(rate, _BANDS)(samples.mean(1), last=True).T for samples, rate in sounds]
     top, pictures = frames[0].max(), []
     for values, (samples, rate) in zip(frames, sounds, strict=True):
         centres = mel_filters(rate, 8192, _BANDS).argmax(1) * rate / 8192 / 1000  # in kHz

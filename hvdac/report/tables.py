@@ -5,6 +5,7 @@ from typing import Any
 
 Result = Mapping[str, Any]  # with each model's summary under "models"
 
+PLOT_MARK = "hvdac evaluate"  # in a plot's metadata, by which a later plot may replace it
 _PERCENTAGES = "wer", "cer", "bitrate_efficiency"
 
 

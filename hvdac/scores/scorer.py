@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hvdac.data.signals import as_mono
 from hvdac.scores import judges, signals
 from hvdac.scores.intervals import Counted
 from hvdac.scores.words import count_errors
@@ -19,7 +20,8 @@ Row = dict[str, Any]
 
 _ERROR_RATES = "wer", "cer"
 _PAIRED = signals.SCORES | {"speaker_similarity": judges.speaker_similarity}
-METRICS = [*_PAIRED, "dnsmos", *_ERROR_RATES]
+STEREO = "stereo_error"
+METRICS = [*_PAIRED, "dnsmos", *_ERROR_RATES, STEREO]
 _DEFAULT = "mel_distance", "stft_distance", "si_sdr", "stoi", "pesq", "visqol"
 _EXTRAS = {  # the module that a metric needs, and what pip installs for it
     "pesq": ("pesq", "pesq"),
@@ -43,11 +45,12 @@ _FLOORS = {
 _SILENT_RANGE = 3 / 32768  # an offset, with 16-bit dither on it
 
 
-def choose_metrics(asked: Sequence[str]) -> tuple[list[str], str | None]:
+def choose_metrics(asked: Sequence[str], stereo: bool = False) -> tuple[list[str], str | None]:
     """Returns the metrics asked for, or else the usual ones and a notice of any not installed."""
     if unknown := [name for name in asked if name not in METRICS]:
         raise UserError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(METRICS)}.")
-    wanted = {*asked, *_ERROR_RATES} if set(asked) & set(_ERROR_RATES) else asked or _DEFAULT
+    usual = (*_DEFAULT, STEREO) if stereo else _DEFAULT
+    wanted = {*asked, *_ERROR_RATES} if set(asked) & set(_ERROR_RATES) else asked or usual
     names = [name for name in METRICS if name in wanted]
     missing = [n for n in names if n in _EXTRAS and not importlib.util.find_spec(_EXTRAS[n][0])]
     cure = f"`pip install {' '.join(dict.fromkeys(_EXTRAS[name][1] for name in missing))}`"
@@ -65,8 +68,9 @@ def pieces(start: int, stop: int, rate: int) -> list[tuple[int, int]]:
 
 def is_silent(samples: np.ndarray, rate: int) -> bool:
     """Tells whether audio is constant, at its own level. Resampling rings at the very ends."""
-    edge = min(rate // 100, len(samples) // 4)
-    return not len(samples) or bool(np.ptp(samples[edge : len(samples) - edge]) <= _SILENT_RANGE)
+    length = samples.shape[-1]
+    edge = min(rate // 100, length // 4)
+    return not length or bool(np.ptp(samples[..., edge : length - edge], -1).max() <= _SILENT_RANGE)
 
 
 def counted(row: Row, name: str) -> Counted:
@@ -93,9 +97,13 @@ class Scorer:
         self.of_originals = [name for name in metrics if name in ("dnsmos", *_ERROR_RATES)]
 
     def score_piece(self, fake: np.ndarray, real: np.ndarray, rate: int) -> Row:
-        """Scores a piece whose original is not silent."""
+        """Scores a piece whose original is not silent. Mono metrics take the channels' mean."""
+        piece: Row = {}
+        if STEREO in self.metrics:
+            piece[STEREO] = signals.stereo_error(fake, real, rate)
+        fake, real = as_mono(fake), as_mono(real)
         floors = {} if fake.any() else _FLOORS
-        piece: Row = {
+        piece |= {
             name: floors[name] if name in floors else _PAIRED[name](fake, real, rate)
             for name in self.metrics
             if name in _PAIRED

@@ -1,4 +1,7 @@
-"""Scores mono audio `fake` against `real`. A score is NaN where its metric gives none."""
+"""Scores audio `fake` against `real`. A score is NaN where its metric gives none.
+
+The audio is mono, except for `stereo_error`.
+"""
 
 import functools
 import math
@@ -10,7 +13,12 @@ import numpy as np
 import soxr
 import torch
 
+from hvdac.data.signals import as_stereo
 from hvdac.scores import spectral
+from hvdac.torchkit.spectra import mel_filters, stft
+
+_STEREO_BANDS = 20
+_SEPARATION_DB = 20  # beyond which a source is heard at the very side, whatever the difference
 
 
 def mel_distance(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
@@ -35,6 +43,29 @@ def si_sdr(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
     target = reference * (estimate @ reference) / (reference @ reference)
     signal, noise = (x @ x + 1e-12 * (reference @ reference) for x in (target, estimate - target))
     return 10 * math.log10(signal / noise) if estimate.any() else math.nan
+
+
+def stereo_error(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns how far the stereo image has moved, in dB. Mono audio counts as centred.
+
+    In each mel band of each window of about 64 ms, it compares two level differences: left against
+    right, which is a source's place, and mid against side, which is its width. The mean absolute
+    error is weighted by the original's amplitude.
+    """
+    size = 2 ** round(math.log2(0.064 * rate))
+    if real.shape[-1] < size or not real.any():
+        return math.nan
+    filters = mel_filters(rate, size, _STEREO_BANDS, torch.device("cpu"))
+
+    def image(audio: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        left, right = stft(torch.tensor(as_stereo(audio, "The audio")), size)
+        signals = torch.stack([left, left + right, right, left - right])
+        first, second = (signals.abs().square().double() @ filters.double()).chunk(2)
+        differences = 10 * ((first + 1e-30) / (second + 1e-30)).log10()  # [2, frames, bands]
+        return differences.clamp(-_SEPARATION_DB, _SEPARATION_DB), (first + second)[0].sqrt()
+
+    (found, _), (wanted, weights) = image(fake), image(real)
+    return float(((found - wanted).abs().mean(0) * weights).sum() / weights.sum())
 
 
 def stoi(fake: np.ndarray, real: np.ndarray, rate: int) -> float:

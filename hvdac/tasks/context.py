@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from hvdac.cluster.protocol import Cluster, share
 from hvdac.data.store import Store
@@ -14,7 +16,7 @@ from hvdac.util.settings import Count, Whole
 class Stream:
     """The settings that, with the stores, fix the examples of every step."""
 
-    batch_size: Count
+    batch_size: Annotated[Count, Field(le=1 << 24)]
     seed: Whole = 0
 
 

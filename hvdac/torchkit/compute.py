@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic.dataclasses import dataclass
 
 from hvdac.util.errors import UserError
-from hvdac.util.settings import Count
+from hvdac.util.settings import Count, Repeats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Compute:
     """`auto` is bf16 if every rank has it in hardware."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is one GPU for each rank, if there are GPUs."""
-    threads: Count | None = None
+    threads: Repeats | None = None
     """CPU threads for each rank. By default, the ranks of a node share its cores."""
     compile: bool = True
     """Whether to use compiled, fused kernels."""

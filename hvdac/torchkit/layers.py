@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hvdac.torchkit.device import autocast
-from hvdac.torchkit.kernels import pointwise
+from hvdac.torchkit.kernels import depthwise, pointwise
 from hvdac.torchkit.kernels.convolution import convolve
 from hvdac.torchkit.kernels.products import Geometry
 
@@ -55,20 +55,46 @@ class Snake(FastLayer):
         x = x.to(self.options.dtype).movedim(1, -1)
         return pointwise.snake(x, self.alpha.view(-1), self.options.compiled).movedim(-1, 1)
 
+    def coefficients(self) -> tuple[Tensor, Tensor]:
+        """Returns the factors inside the sine and outside it, each [channels]."""
+        return self.alpha.view(-1), pointwise.inverse_of(self.alpha.view(-1))
+
+
+class SnakeBeta(FastLayer):
+    """The activation x + sin(a x)^2 / b. `alpha` and `beta` are the logarithms of a and b."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.zeros(1, channels, 1))
+        self.beta = nn.Parameter(torch.zeros(1, channels, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.options.dtype).movedim(1, -1)
+        return pointwise.snake_beta(x, *self.coefficients(), self.options.compiled).movedim(-1, 1)
+
+    def coefficients(self) -> tuple[Tensor, Tensor]:
+        """Returns the factors inside the sine and outside it, each [channels]."""
+        return self.alpha.view(-1).exp(), pointwise.inverse_of(self.beta.view(-1).exp())
+
 
 class NormedConv(FastLayer):
     """A torch convolution, `plain`, with weight normalisation.
 
-    The parameters have the names and shapes that `torch.nn.utils.weight_norm` gives them.
+    The parameters have the names and shapes that `torch.nn.utils.weight_norm` gives them. A
+    `causal` layer has all of its padding on the left, so it sees no later input.
     """
 
     def __init__(
-        self, plain: nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d, always_fp32: bool = False
+        self,
+        plain: nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d,
+        always_fp32: bool = False,
+        causal: bool = False,
     ) -> None:
         super().__init__()
-        is_ordinary = plain.groups == 1 and plain.padding_mode == "zeros"
-        if not is_ordinary or any(plain.output_padding) or plain.bias is None:
+        if not _has_fast_form(plain, causal):
             raise ValueError(f"{plain} has no fast form")
+        self.groups, self.causal = plain.groups, causal
+        self.output_padding = plain.output_padding[0]
         self.in_channels, self.out_channels = plain.in_channels, plain.out_channels
         self.kernel_size, self.stride = plain.kernel_size, plain.stride
         self.padding = tuple(int(amount) for amount in plain.padding)
@@ -83,7 +109,7 @@ class NormedConv(FastLayer):
 
     def extra_repr(self) -> str:
         names = "in_channels", "out_channels", "kernel_size", "stride", "dilation", "transposed"
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return ", ".join(f"{name}={getattr(self, name)}" for name in (*names, "groups", "causal"))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,6 +126,8 @@ class NormedConv(FastLayer):
         return self.shared_weight() if self.shared_weight else self.normalised()
 
     def forward(self, x: Tensor, activation: nn.LeakyReLU | None = None) -> Tensor:
+        if self.bias is None:  # the CPU's quickest paths all add one
+            return self.convolve(x, x.new_zeros(self.out_channels, dtype=self.dtype), activation)
         return self.convolve(x, self.bias.to(self.dtype), activation)
 
     def convolve(
@@ -114,7 +142,7 @@ class NormedConv(FastLayer):
             if is_one_line:
                 rows, weight = (t.reshape(len(t), 1, -1, t.shape[-1]) for t in (rows, weight))
                 geometry = geometry.turned()
-            y = convolve(rows, weight, bias, geometry)
+            y = self._convolve_rows(rows, weight, bias, geometry)
             if activation:
                 # On a GPU, y is a view, for which an in-place change would cost autograd a copy.
                 y = F.leaky_relu(y.to(self.options.dtype), activation.negative_slope, y.is_cpu)
@@ -122,7 +150,32 @@ class NormedConv(FastLayer):
             y = y.view(len(y), -1, *x.shape[3:], y.shape[-1])
         return y.movedim(-1, 1)
 
+    def _convolve_rows(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Tensor:
+        """The kernels pad both ends alike, so any other padding is done here."""
+        kernel = depthwise.convolve if self.groups > 1 else convolve
+        padding, unpadded = self.padding[0], geometry._replace(padding=(0, 0))
+        if self.transposed and (self.causal or self.output_padding):
+            y = kernel(rows, weight, bias, unpadded)
+            length = y.shape[2] - 2 * padding + self.output_padding
+            return y.narrow(2, 0 if self.causal else padding, length)
+        if self.causal and padding:
+            return kernel(F.pad(rows, (0, 0, 2 * padding, 0)), weight, bias, unpadded)
+        return kernel(rows, weight, bias, geometry)
+
     def _geometry(self) -> Geometry:
         """A 1-D convolution is given as a vertical one."""
         stride, padding, dilation = (*self.stride, 1), (*self.padding, 0), (*self.dilation, 1)
         return Geometry(stride[:2], padding[:2], dilation[:2], self.transposed)
+
+
+def _has_fast_form(plain: nn.Conv1d | nn.ConvTranspose1d | nn.Conv2d, causal: bool) -> bool:
+    if plain.padding_mode != "zeros":
+        return False
+    if isinstance(plain, nn.Conv2d):
+        return plain.groups == 1 and not causal
+    if plain.transposed:
+        return plain.groups == 1 and plain.output_padding[0] <= int(plain.padding[0])
+    is_depthwise = plain.groups == plain.in_channels == plain.out_channels and plain.stride == (1,)
+    return plain.groups == 1 or is_depthwise

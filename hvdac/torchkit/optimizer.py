@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
@@ -14,6 +13,7 @@ from torch.optim.adamw import adamw
 from hvdac.engine.task import State
 from hvdac.torchkit import muon
 from hvdac.torchkit.allreduce import Allreduces
+from hvdac.torchkit.arrays import to_numpy, to_torch
 from hvdac.torchkit.device import processor
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
@@ -292,7 +292,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 def to_state(tensors: dict[str, Tensor]) -> State:
     """Returns tensors as the NumPy arrays that a checkpoint holds."""
-    return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+    return {name: to_numpy(tensor) for name, tensor in tensors.items()}
 
 
 def from_state(tensors: dict[str, Tensor], state: State) -> None:
@@ -303,4 +303,4 @@ def from_state(tensors: dict[str, Tensor], state: State) -> None:
                 f"The checkpoint has no {name} of the shape {list(tensor.shape)}. If a class has "
                 "changed since the run began, restore it, or start a new run with --partial-init."
             )
-        tensor.detach().copy_(torch.from_numpy(np.asarray(state[name])))
+        tensor.detach().copy_(to_torch(state[name]))

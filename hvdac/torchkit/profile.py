@@ -8,6 +8,7 @@ import torch
 from hvdac.engine.task import Metrics, Task
 from hvdac.util.console import say
 from hvdac.util.files import atomic
+from hvdac.util.outputs import begins_with, check_output
 
 _TRACED = range(2, 5)  # counted from the launch: the first steps compile, tune and allocate
 
@@ -16,6 +17,7 @@ class Profiled:
     """Stands in for `task`, and writes a Chrome trace to `path`."""
 
     def __init__(self, task: Task[Any], path: Path) -> None:
+        check_output(path, "a trace", begins_with(rb'.*"(schemaVersion|traceEvents)"'))
         self._task, self._path = task, path
         self._profiler = torch.profiler.profile(record_shapes=True)
         self._calls, self._written = 0, False

@@ -1,26 +1,27 @@
-"""Atomic writes, folder locks, checksums and text files."""
+"""Atomic writes, checksums and text files."""
 
 import errno
-import fcntl
 import gzip
 import hashlib
 import io
 import json
 import os
-import time
+import shutil
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from hvdac.util.console import say
 from hvdac.util.errors import PassingFault, UserError
 
 LFS_POINTER = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
-_LOCK = ".lock"
-_MAX_LINE = 1 << 24  # characters
+_MAX_LINE, _MAX_TEXT = 1 << 24, 1 << 26  # characters
+
+held_locks: dict[Path, int] = {}  # the descriptor of each lock file that `locks.locked` holds
 
 
 def raise_if_passing(path: Path, error: BaseException) -> None:
@@ -34,6 +35,7 @@ def raise_if_passing(path: Path, error: BaseException) -> None:
 def writing(path: Path) -> Iterator[None]:
     """Turns a failure to write `path` into a message with the cure."""
     try:
+        _check_locks(path)
         yield
     except OSError as error:
         raise_if_passing(path, error)
@@ -43,6 +45,19 @@ def writing(path: Path) -> Iterator[None]:
             reason = os.strerror(error.errno) if error.errno else error
             cause = f"{reason}. Choose a folder that you can write to, or mend this one"
         raise UserError(f"Cannot write {path}: {cause}, then run the command again.") from error
+
+
+def _check_locks(path: Path) -> None:
+    """A folder that was removed may have been made again by another job, with a lock of its own."""
+    for lock, descriptor in list(held_locks.items()):
+        if path.absolute().is_relative_to(lock.parent):
+            with suppress(FileNotFoundError):
+                if os.path.samestat(lock.stat(), os.fstat(descriptor)):
+                    continue
+            raise UserError(
+                f"{lock.parent} was removed, moved or replaced while this job was writing to it, "
+                "so the job stops. If it was moved, run the command again with the new path."
+            )
 
 
 @contextmanager
@@ -60,10 +75,25 @@ def atomic(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
 
 
+def move_files(source: Path, folder: Path) -> None:
+    """Moves files that belong together into `folder`, once all of them are safely on the disk."""
+    with writing(folder):
+        files = sorted(source.iterdir())
+        for file in files:
+            _sync(file)
+        folder.mkdir(exist_ok=True)
+        for file in files:
+            file.replace(folder / file.name)
+        _sync(folder)
+
+
 def remove_partials(folder: Path) -> None:
     """Removes the temporary files of killed writers. The caller must hold the folder's lock."""
     for left in folder.glob(".*.partial"):
-        left.unlink(missing_ok=True)
+        if left.is_dir():
+            shutil.rmtree(left)
+        else:
+            left.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -79,44 +109,15 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def locked(folder: Path, timeout: float | None = None) -> Iterator[None]:
-    """Creates `folder` and locks it. The kernel frees the lock when its holder dies."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        handle = (folder / _LOCK).open("a")
-    # A killed job takes a moment to go, and NFS keeps a dead node's lock for its lease of 90 s.
-    restarted = {"SLURM_RESTART_COUNT", "HVDAC_RESTARTED"} & os.environ.keys()
-    with handle:
-        deadline = time.monotonic() + (timeout or (300 if restarted else 3))
-        while not _try_lock(handle.fileno(), fcntl.LOCK_EX, folder):
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Another job is writing to {folder}. Wait for it or stop it, or choose "
-                    "another folder. If that job's node has died, its lock lapses within minutes."
-                )
-            time.sleep(0.1)
-        yield
-
-
-def is_locked(folder: Path) -> bool:
-    if not (folder / _LOCK).exists():
-        return False
-    with (folder / _LOCK).open() as handle:
-        return not _try_lock(handle.fileno(), fcntl.LOCK_SH, folder)
-
-
-def _try_lock(descriptor: int, kind: int, folder: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        raise UserError(
-            f"{folder} is on a file system without locks ({error.strerror}), so two jobs could "
-            "write to it at once. Choose another, or have it mounted with the `flock` option."
-        ) from error
-    return True
+def cut_log(path: Path, length: int, unreadable: bytes) -> None:
+    """Cuts a log to `length` bytes, and keeps the unreadable part of the rest beside it."""
+    if unreadable:
+        # TensorBoard would read any file with "tfevents" in its name.
+        aside = path.with_name(f"{path.name.replace('tfevents.', '')}.damaged")
+        with aside.open("ab") as file:
+            file.write(unreadable)
+        say(f"The end of {path} is damaged. It is moved to {aside.name}.")
+    os.truncate(path, length)
 
 
 def cache_folder() -> Path:
@@ -140,9 +141,17 @@ def is_lfs_pointer(head: bytes) -> bool:
     return head.startswith(b"version https://git-lfs")
 
 
-def read_text(path: Path, data: bytes | None = None) -> str:
-    """Reads a whole text file, as `read_lines` does."""
-    return "".join(read_lines(path, data))
+def read_text(path: Path, data: bytes | None = None, most: int = _MAX_TEXT) -> str:
+    """Reads a whole text file of at `most` so many characters, as `read_lines` does."""
+    text = io.StringIO()
+    for line in read_lines(path, data):
+        if text.tell() + len(line) > most:
+            raise UserError(
+                f"{path} is longer than the limit of {most:,} characters. Check that this is the "
+                "right file."
+            )
+        text.write(line)
+    return text.getvalue()
 
 
 def read_lines(path: Path, data: bytes | None = None) -> Generator[str, None, None]:

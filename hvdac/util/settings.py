@@ -33,10 +33,43 @@ Share = Annotated[float, pydantic.Field(ge=0, le=1), _NUMBER]
 Decay = Annotated[float, pydantic.Field(ge=0, lt=1), _NUMBER]
 Decibels = Annotated[float, pydantic.Field(le=0, allow_inf_nan=False), _NUMBER]
 SampleRate = Annotated[int, pydantic.Field(ge=8000, le=192_000)]
+# These limits lie well above real use. Past them, a slip would fill the memory or never end.
+Width = Annotated[int, pydantic.Field(ge=1, le=16384), _NUMBER]  # channels, bands or dimensions
+Repeats = Annotated[int, pydantic.Field(ge=1, le=1024), _NUMBER]  # layers, codebooks or tries
+Seconds = Annotated[float, pydantic.Field(gt=0, le=3600), _NUMBER]
+_MOST_PARAMETERS = 2_000_000_000
+_MOST_CHARACTERS, _MOST_VALUES, _DEEPEST = 1 << 24, 1_000_000, 64  # in a YAML file
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps keys as text (a group may be called `no` or `2024`), and refuses a repeated key."""
+    """Keeps keys as text (a group may be called `no` or `2024`), and refuses a repeated key.
+
+    It also limits the nesting, and the size to which aliases expand.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._sizes: dict[yaml.Node, int] = {}  # the values in each node, with its aliases expanded
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            problem = f"it is nested more deeply than the limit of {_DEEPEST}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            parts = [] if isinstance(node, yaml.ScalarNode) else node.value
+            if isinstance(node, yaml.MappingNode):
+                parts = [part for pair in parts for part in pair]
+            # A node that has no size yet contains itself.
+            self._sizes[node] = 1 + sum(self._sizes.get(part, _MOST_VALUES) for part in parts)
+            if max(self._sizes[node], len(self._sizes)) > _MOST_VALUES:
+                problem = f"with its aliases, it has more than the limit of {_MOST_VALUES:,} values"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -62,7 +95,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 def read_yaml(path: Path) -> dict[str, Any]:
     """Reads a file of settings."""
     try:
-        values = yaml.load(read_text(path), _Loader)
+        values = yaml.load(read_text(path, most=_MOST_CHARACTERS), _Loader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -71,6 +104,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. Write one `key: value` a line.")
     return values
+
+
+def check_parameters(estimate: int) -> None:
+    """Refuses a model whose sizes are each within their limits, but together are not."""
+    if estimate > _MOST_PARAMETERS:
+        raise ValueError(
+            f"it has about {estimate / 1e9:,.0f} billion parameters, and the limit is "
+            f"{_MOST_PARAMETERS / 1e9:.0f} billion. Make it narrower"
+        )
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
@@ -93,7 +135,10 @@ def split_override(assignment: str) -> tuple[str, Any]:
     try:
         return key.strip(), yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
-        message = f"--set {assignment}: the value is not YAML. Write a list as [1,2]."
+        problem = getattr(error, "problem", error)
+        message = (
+            f"--set {assignment[:200]}: the value is not YAML ({problem}). Write a list as [1,2]."
+        )
         raise UserError(message) from error
 
 
@@ -102,6 +147,8 @@ def nested(key: str, value: Any, kind: Any) -> dict[str, Any]:
 
     Within a table of numbers or text, such as the groups' weights, dots are part of the name.
     """
+    if key.count(".") > _DEEPEST:
+        raise UserError(f"--set {key[:60]}...: a key may have {_DEEPEST} dots at most. Shorten it.")
     first, dot, rest = key.partition(".")
     if typing.get_origin(kind) is dict:
         inner = typing.get_args(kind)[1]

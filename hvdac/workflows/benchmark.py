@@ -30,6 +30,7 @@ from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
+from hvdac.tasks.codec.owners import owner_of
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
@@ -62,7 +63,9 @@ def benchmark(
         batch_size = (GPU_BATCH if device.type == "cuda" else _CPU_BATCH) * cluster.size
         config = load_config(name, [f"batch_size={batch_size}", *overrides], **settings)
         folder = Path(scratch)
-        with Store(store or noise_store(folder, config.settings.model["sample_rate"])) as opened:
+        rate, stereo = config.settings.data_rate(), config.settings.is_stereo()
+        with Store(store or noise_store(folder, rate, stereo)) as opened:
+            CodecTask.check_stores(config.settings, [opened], [])
             context = make_context(cluster, config, [opened], None)
             stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
             with explaining_out_of_memory(config.compute.micro_batch or len(context.positions(0))):
@@ -87,14 +90,15 @@ def check_comparable(config: Config, with_stock: bool) -> None:
     if not issubclass(config.task_class, CodecTask):
         raise UserError(f"The task {config.task} trains no codec. Give a codec's config.")
     settings, paper = config.settings, CodecConfig()
+    has_owner = settings.model["type"] == "dac" or owner_of(settings.codec_part().config)
     has_other_parts = (
-        settings.model["type"] != paper.model["type"]
+        not has_owner
         or settings.discriminator.keys() != paper.discriminator.keys()
-        or settings.loss != {name: settings.loss_weights().get(name) for name in paper.loss}
+        or settings.loss_parts() != paper.loss_parts()
     )
     if with_stock and has_other_parts:
         raise UserError(
-            "The `dac` package cannot take this config's step, which has a codec, discriminator or "
+            "No other package can take this config's step, which has a codec, discriminator or "
             "loss of another kind. Add --baseline none to time hvdac alone."
         )
 
@@ -131,9 +135,11 @@ def time_stock(
     cluster = context.cluster
     if cluster.rank == 0:
         say(f"Timing the baseline: {kind}...")
-    excerpts = Excerpts(context.train, config.settings.data, context.seed)
+    settings = config.settings
+    excerpts = Excerpts(context.train, settings.data, context.seed, settings.is_stereo())
     steps = range(_WARM_UP + timed)
-    batches = [np.stack([excerpts[at][None] for at in context.positions(step)]) for step in steps]
+    batches = [excerpts.batch(context.positions(step))[1] for step in steps]
+    batches = [batch.reshape(len(batch), -1, excerpts.length) for batch in batches]
     hosts = cluster.allgather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
     rendezvous = None
@@ -199,7 +205,9 @@ def _peak(device: torch.device) -> float:
     return torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else peak_gib()
 
 
-def noise_store(folder: Path, rate: int) -> Path:
+def noise_store(folder: Path, rate: int, stereo: bool = False) -> Path:
     """Makes a store of 30 seconds of noise within `folder`."""
-    soundfile.write(folder / "noise.wav", np.random.default_rng(0).normal(0, 0.1, 30 * rate), rate)
-    return extract_here(folder / "store", Recipe(rate, {"noise": Group(["noise.wav"])}), folder)
+    noise = np.random.default_rng(0).normal(0, 0.1, (30 * rate, 2 if stereo else 1))
+    soundfile.write(folder / "noise.wav", noise, rate)
+    recipe = Recipe(rate, {"noise": Group(["noise.wav"])}, channels="keep" if stereo else "mix")
+    return extract_here(folder / "store", recipe, folder)

@@ -58,7 +58,8 @@ def count(
     with workflow(), tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         config = load_config(name, [f"batch_size={GPU_BATCH}", *overrides], **settings)
         check_comparable(config, with_stock)
-        with Store(noise_store(Path(scratch), config.settings.model["sample_rate"])) as store:
+        rate, stereo = config.settings.data_rate(), config.settings.is_stereo()
+        with Store(noise_store(Path(scratch), rate, stereo)) as store:
             task = task_on_meta(config, store)
             batch = task.batch(0)
         steps = {"stock": _count_stock(config, batch["audio"])} if with_stock else {}

@@ -1,22 +1,18 @@
 """Writes WAV files with a trained codec: from a token store, or from audio files."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-import soundfile
-
 from hvdac.data.corpus import list_corpus
-from hvdac.data.decode import read_whole
 from hvdac.data.recipe import Group, Recipe
 from hvdac.data.store import Store
+from hvdac.data.wav import check_wav, write_wav
 from hvdac.tasks.codec.inference import check_codebooks
+from hvdac.tasks.codec.reconstruction import reconstruct_file
 from hvdac.tasks.codec.systems import file_names
-from hvdac.tasks.codec.trained import Tokens, reconstruct_recording
+from hvdac.tasks.codec.trained import Tokens
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
-from hvdac.util.files import atomic
 from hvdac.workflows.common import Device, workflow
 from hvdac.workflows.load import on_device, share_weights
 
@@ -44,14 +40,18 @@ def decode(
         codec = on_device(weights, cluster, device)
         gains, names = store.column("gain"), file_names(store.column("id").tolist())
         own = range(cluster.rank, len(store), cluster.size)
+        for number in own:  # before any work
+            if (out / names[number]).resolve() == Path(store.recording(number).path).resolve():
+                raise UserError(
+                    f"{out / names[number]} is the original recording. Choose another --out."
+                )
+            check_wav(out / names[number])
         with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
             for done, number in enumerate(own, 1):
-                shape = (int(store.lengths[number]),)
+                shape = codec.channels, int(store.lengths[number])
                 tokens = Tokens(store.codes(number), store.sample_rate, shape, float(gains[number]))
-                audio = codec.decode(tokens, codebooks=codebooks)
-                _write_wav(
-                    out / names[number], audio, store.sample_rate, store.recording(number).path
-                )
+                audio = codec.decode(tokens, codebooks=codebooks).T
+                write_wav(out / names[number], [audio], codec.output_rate, audio.shape)
                 bar.update(done)
         cluster.allgather(None)
         if cluster.rank == 0:
@@ -75,8 +75,7 @@ def reconstruct(
         jobs = list(_targets(sources, out, codec.sample_rate).items())
         cluster.allgather(None)  # every rank lists the folders before any writes
         for target, source in jobs[cluster.rank :: cluster.size]:
-            samples, rate = read_whole(source)
-            _write_wav(target, reconstruct_recording(codec, samples, rate, codebooks), rate, source)
+            reconstruct_file(codec, source, target, codebooks)
             say(f"Wrote {target}.")
 
 
@@ -106,14 +105,6 @@ def _targets(sources: Sequence[Path], out: Path, rate: int) -> Mapping[Path, Pat
                 f"{target} would be written twice or over an input. Choose another --out, or give "
                 "files of the same name in separate commands."
             )
+        check_wav(target)
         targets[target] = source
     return targets
-
-
-def _write_wav(path: Path, samples: np.ndarray, rate: int, original: str | Path) -> None:
-    if path.resolve() == Path(original).resolve():
-        raise UserError(f"{path} is the original recording. Choose another --out.")
-    wav = io.BytesIO()
-    soundfile.write(wav, samples, rate, "FLOAT", format="WAV")  # which neither clips nor rounds
-    with atomic(path) as temporary:
-        temporary.write_bytes(wav.getbuffer())

@@ -14,8 +14,10 @@ from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.run import EVALUATION
+from hvdac.report.tables import PLOT_MARK
 from hvdac.scores.judges import DEFAULT_RECOGNISER
-from hvdac.scores.scorer import Row, Scorer, choose_metrics
+from hvdac.scores.scorer import STEREO, Row, Scorer, choose_metrics
+from hvdac.tasks.codec.config import check_stereo
 from hvdac.tasks.codec.evaluation import differences, evaluate_system
 from hvdac.tasks.codec.inference import check_codebooks, usual_codebooks
 from hvdac.tasks.codec.systems import Decoded, Neural, Opus, System
@@ -25,8 +27,11 @@ from hvdac.tasks.ctc.model import Recogniser
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, write_json, writing
+from hvdac.util.outputs import begins_with, check_output
 from hvdac.workflows.common import Device, PathLike, model_name, workflow
 from hvdac.workflows.load import rank_device, share_weights
+
+_CSV_HEADER = rb"(\xef\xbb\xbf)?(model,)?recording,id,group,"
 
 
 def evaluate(
@@ -87,7 +92,11 @@ def evaluate(
             return result
 
         opened.require_audio()
-        wanted, notice = on_rank_zero(cluster, lambda: choose_metrics(metrics))
+        has_channels = opened.header["channels"] == "keep"
+        stereo = has_channels and bool(opened.column("channels").max() == 2)
+        wanted, notice = on_rank_zero(cluster, lambda: choose_metrics(metrics, stereo))
+        if STEREO in wanted:
+            check_stereo(opened)
         if notice and cluster.rank == 0:
             say(notice)
         # Every model is read before any is scored, so that a mistake in the last shows at once.
@@ -145,13 +154,17 @@ def _neural(
 ) -> Maker:
     weights = share_weights(cluster, name, checkpoint, trust)
     module, facts = weights.build(), {"model": weights.digest(), "step": weights.step}
-    most, kept = len(module.codebook_sizes), sorted(set(codebooks)) or usual_codebooks(module)
+    asked = sorted(set(codebooks))
     if is_one_of_several:  # each model takes as many of the codebooks asked for as it has
-        kept = sorted({min(count, most) for count in kept}) if module.scalable else [most]
-    for count in kept:
+        most = len(module.codebook_sizes)
+        asked = sorted({min(count, most) for count in asked}) if module.scalable else []
+    for count in asked:
         check_codebooks(module, count)
+    kept = asked or usual_codebooks(module)
+    if module.audio_channels == 2:
+        check_stereo(store)
     if module.sample_rate != store.sample_rate and cluster.rank == 0:
-        say(f"{name} takes {module.sample_rate} Hz, so the audio is resampled to that and back.")
+        say(f"{name} takes {module.sample_rate} Hz, so the audio is resampled for it.")
     loudness = weights.loudness
     return lambda: (Neural(TrainedCodec(module.to(device), loudness), kept), facts)
 
@@ -174,10 +187,12 @@ def _check_request(
         raise UserError("--save keeps the result in a run's folder, but no model is one.")
     if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"{plot} is no picture. Give --plot a .png, .svg or .pdf file.")
+    if csv:
+        check_output(Path(csv), "a table of scores", begins_with(_CSV_HEADER))
+    if plot:
+        check_output(Path(plot), "a plot", lambda path: PLOT_MARK.encode() in path.read_bytes())
     outputs = [Path(one) for one in (csv, plot) if one]
     for path in outputs + [Path(run, EVALUATION) for run in runs if save]:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Give a file's name.")
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()

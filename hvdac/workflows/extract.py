@@ -20,7 +20,7 @@ from hvdac.data.store import Store
 from hvdac.data.summary import describe
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.files import locked
+from hvdac.util.locks import locked
 from hvdac.util.settings import parse, read_yaml
 from hvdac.workflows.common import PathLike, workflow
 from hvdac.workflows.spreading import open_on_every_rank, write_shards
@@ -165,11 +165,16 @@ def _build(
     workers = workers or len(os.sched_getaffinity(0)) + 1
     work = functools.partial(write_shard, strict=strict)
     unfinished = write_shards(cluster, builds, work, overwrite, workers)
-    # If one of a pair of stores is already finished, so is this check.
-    if all(build in unfinished or isinstance(build, Appending) for build in builds):
-        plan.check_sources(builds)
-    for build in unfinished:
-        build.check()
+    try:
+        # If one of a pair of stores is already finished, so is this check.
+        if all(build in unfinished or isinstance(build, Appending) for build in builds):
+            plan.check_sources(builds)
+        for build in unfinished:
+            build.check()
+    except UserError:
+        for build in unfinished:
+            build.give_up()
+        raise
     for build in builds:
         if build in unfinished:
             build.finish(strict)

@@ -48,7 +48,7 @@ def _wants_nccl(cuda_arch: str | None) -> bool:
     if gpus.has_gpu() and not build.cuda_toolkit():
         say(
             "There is a GPU but no CUDA toolkit, so this Horovod is for CPUs. For GPU ranks, load "
-            "the toolkit and run: hvdac install-horovod --nccl"
+            "the toolkit or install hvdac's extra `nvcc`, and run: hvdac install-horovod --nccl"
         )
         return False
     return gpus.has_gpu()

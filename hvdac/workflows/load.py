@@ -27,8 +27,9 @@ def load(
     """Loads a codec that can `encode` audio and `decode` tokens.
 
     Args:
-        model: A run's folder or one of its checkpoint files; a `dac` weights file; a transformers
-            folder or hub name; a folder of Descript's trainer; or a released name, as "dac-44khz".
+        model: A run's folder or one of its checkpoint files; an export; the file, folder or hub
+            name of a DAC, SNAC, Oobleck or VoxCPM; a folder of Descript's trainer; or a released
+            name, as "dac-44khz".
         checkpoint: Of a run: "latest", "best", a step, or a milestone's name.
         device: Any torch device. "auto" is a GPU if there is one.
         trust: For a codec of your own class, unless its module is already imported: the run's

@@ -19,6 +19,8 @@ from hvdac.util.settings import dotted, plain
 from hvdac.workflows.branch import Branch, find_branch
 from hvdac.workflows.common import PathLike, model_name
 
+_BATCH_HOURS = 2
+
 
 class Request(NamedTuple):
     """The paths of a call to `train`."""
@@ -53,6 +55,11 @@ class Request(NamedTuple):
             raise UserError(
                 "--checkpoint chooses among the checkpoints of --branch. Give --branch too, or "
                 "give --init the checkpoint's own file."
+            )
+        if test and init and Path(init).resolve() == Path(out, "weights.pth").resolve():
+            raise UserError(
+                f"--test would export the result over {init}, which is the --init. Choose "
+                "another --out."
             )
         return cls(
             [Path(store) for store in stores],
@@ -130,6 +137,14 @@ def default_settings(config: Config) -> dict[str, Any]:
 
 
 def check_batch(config: Config, ranks: int) -> None:
+    if issubclass(config.task_class, BuiltInTask):
+        data = getattr(config.settings, "data", None)  # the recogniser takes whole utterances
+        hours = config.stream.batch_size * (data.seconds if data else 1) / 3600
+        if hours > _BATCH_HOURS * ranks:
+            raise UserError(
+                f"A batch would hold about {hours:,.0f} hours of audio, and the limit is "
+                f"{_BATCH_HOURS} for each rank. Lower --batch-size or data.seconds."
+            )
     if (size := config.stream.batch_size) < ranks:
         raise UserError(
             f"The batch of {size} is the whole job's, and leaves some of the {ranks} ranks no "

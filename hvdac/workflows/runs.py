@@ -8,6 +8,9 @@ from hvdac.cluster import slurm
 from hvdac.engine.run import LOG, read_status
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic
+from hvdac.util.outputs import begins_with, check_output
+
+_PAGE = rb"<!doctype html>.*?<title>([^<]*: hvdac report|hvdac: runs side by side)</title>"
 
 
 def status(run: Path) -> dict[str, Any]:
@@ -36,9 +39,8 @@ def report(run: Path, out: Path | None) -> Path:
     """Writes the run's report, and returns its path."""
     from hvdac.report.page import render  # matplotlib is slow to import, and `status` needs none
 
-    page, out = render(run), out or run / "report.html"
-    with atomic(out) as temporary:
-        temporary.write_text(page, "utf-8", "replace")
+    out = out or run / "report.html"
+    _write_page(out, render(run))
     return out
 
 
@@ -48,6 +50,11 @@ def compare(runs: Sequence[Path], out: Path | None) -> dict[str, Any]:
 
     read = comparison.read_runs(runs)
     if out:
-        with atomic(out) as temporary:
-            temporary.write_text(comparison.render(read), "utf-8", "replace")
+        _write_page(out, comparison.render(read))
     return comparison.summarise(read)
+
+
+def _write_page(path: Path, page: str) -> None:
+    check_output(path, "a page", begins_with(_PAGE))
+    with atomic(path) as temporary:
+        temporary.write_text(page, "utf-8", "replace")

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from hvdac.scores.judges import DEFAULT_RECOGNISER
-from hvdac.scores.scorer import Scorer, choose_metrics, is_silent, pieces
-from hvdac.tasks.codec.trained import Array, as_mono
+from hvdac.scores.scorer import STEREO, Scorer, choose_metrics, is_silent, pieces
+from hvdac.tasks.codec.arrays import as_audio
+from hvdac.tasks.codec.trained import Array
 from hvdac.util.errors import UserError
 
 
@@ -28,27 +29,28 @@ def score(
     metric cannot score them, as when the original is too short or silent.
 
     Args:
-        reconstruction: Floating-point audio, as [samples] or [1, samples].
+        reconstruction: Floating-point audio, as [samples], or for "stereo_error" [2, samples].
         original: The same, of the same length.
         sample_rate: Of both, in Hz.
         metrics: The scores to compute. By default, those that need no pretrained model.
         transcript: The words spoken, for "wer". Without it, those heard in the original count.
         recogniser: The Whisper or CTC model that listens for "wer" and "cer".
     """
-    fake, real = as_mono(reconstruction), as_mono(original)
-    if len(fake) != len(real):
+    names, _ = choose_metrics([metrics] if isinstance(metrics, str) else metrics)
+    channels = 2 if STEREO in names else 1
+    fake, real = as_audio(reconstruction, channels), as_audio(original, channels)
+    if fake.shape != real.shape:
         raise UserError(
-            f"The reconstruction has {len(fake)} samples, and the original {len(real)}. Align "
-            "them, and cut them to one length."
+            f"The reconstruction has {fake.shape[-1]} samples, and the original {real.shape[-1]}. "
+            "Align them, and cut them to one length."
         )
     if not isinstance(sample_rate, int | np.integer) or sample_rate < 8000:
         raise UserError(f"The sample rate is {sample_rate!r}. Give 8000 Hz or more, as an integer.")
-    names, _ = choose_metrics([metrics] if isinstance(metrics, str) else metrics)
     scorer = _scorer(tuple(names), recogniser)
     scored = [
-        scorer.score_piece(fake[start:stop], real[start:stop], sample_rate)
-        for start, stop in pieces(0, len(real), sample_rate)
-        if not is_silent(real[start:stop], sample_rate)
+        scorer.score_piece(fake[..., start:stop], real[..., start:stop], sample_rate)
+        for start, stop in pieces(0, real.shape[-1], sample_rate)
+        if not is_silent(real[..., start:stop], sample_rate)
     ]
     return scorer.row(scored, transcript)
 

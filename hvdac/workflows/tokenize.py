@@ -9,13 +9,14 @@ import torch
 from hvdac.data.folder import check_destination
 from hvdac.data.store import Store
 from hvdac.data.summary import describe
+from hvdac.tasks.codec.config import check_stereo
 from hvdac.tasks.codec.inference import device_of
 from hvdac.tasks.codec.tokens import plan_tokens, write_tokens
 from hvdac.torchkit.kernels.pointwise import compile_kernels
 from hvdac.torchkit.layers import Options, set_options, uses_fast_layers
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.files import locked
+from hvdac.util.locks import locked
 from hvdac.workflows.common import Device, PathLike, workflow
 from hvdac.workflows.load import on_device, share_weights
 from hvdac.workflows.spreading import open_on_every_rank, write_shards
@@ -55,6 +56,8 @@ def tokenize(
         if (rate := weights.model["sample_rate"]) != source.sample_rate and cluster.rank == 0:
             say(f"{model} takes {rate} Hz, so the audio is resampled to that.")
         codec, builds = on_device(weights, cluster, device), []
+        if codec.channels == 2:
+            check_stereo(source)
         if cluster.rank == 0:
             check_destination(out)
             lock.enter_context(locked(out))

@@ -39,9 +39,10 @@ class DacDiscriminator(Discriminator):
         )
 
     def preprocess(self, audio: Tensor) -> Tensor:
-        """Removes the DC offset, and scales the peak to 0.8."""
+        """Removes the DC offset, and scales the peak of all channels to 0.8."""
         audio = audio - audio.mean(-1, keepdim=True)
-        return 0.8 * audio / (audio.abs().max(-1, keepdim=True).values + 1e-9)
+        peaks = audio.abs().flatten(1).max(1).values
+        return 0.8 * audio / (peaks[:, None, None] + 1e-9)
 
     def scales(self) -> Sequence[nn.Module]:
         return list(self.discriminators)

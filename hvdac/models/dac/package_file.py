@@ -14,11 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdac.data.loudness import LevelRule
+from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac.model import DacConfig
-from hvdac.models.dac.tensors import Saved, prefixes, renamed
+from hvdac.models.dac.tensors import Saved, prefixes, renamed, save_torch
+from hvdac.models.formats.common import Reloaded
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
+OWNER, BOTTLENECK, IS_FOLDER = "the `dac` package", RvqConfig, False
 _PACKAGED = "/DAC/DAC.pth"
 
 
@@ -47,11 +51,40 @@ def read(path: Path) -> Saved:
     return Saved(_arguments(_section(metadata, "kwargs")), _state_dict(saved), loudness)
 
 
-def write(config: DacConfig, tensors: dict[str, Tensor], loudness: float, path: Path) -> None:
+def locate(path: Path) -> Path | None:
+    """A file with anything beside the DAC, such as a training script's optimizer, is not one."""
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        is_ours = saved.keys() == {"state_dict", "metadata"} and prefixes(saved["state_dict"]) == [
+            ""
+        ]
+    except Exception:  # what a damaged pickle raises has no common type
+        return None
+    return path if is_ours else None
+
+
+def to_arguments(config: RvqConfig) -> DacConfig:
+    own = {field.name: getattr(config, field.name) for field in dataclasses.fields(DacConfig)}
+    return DacConfig(**own)
+
+
+def to_settings(arguments: DacConfig) -> dict[str, Any]:
+    return plain(arguments.as_rvq())
+
+
+def write(config: DacConfig, tensors: dict[str, Tensor], loudness: LevelRule, path: Path) -> None:
     metadata = {"kwargs": plain(config), "hvdac": {"loudness": loudness}}
-    packed = io.BytesIO()  # torch's own writer does not tell a full disk from any other fault
-    torch.save({"state_dict": tensors, "metadata": metadata}, packed)
-    path.write_bytes(packed.getbuffer())
+    save_torch({"state_dict": tensors, "metadata": metadata}, path)
+
+
+def reload(path: Path, arguments: DacConfig) -> Reloaded:
+    import dac
+
+    model = dac.DAC.load(path, strict=True).eval()
+    return Reloaded(
+        lambda audio: model.encode(model.preprocess(audio, None))[1],
+        lambda codes: model.decode(model.quantizer.from_codes(codes)[0]),
+    )
 
 
 def _section(values: dict[Any, Any], key: str) -> dict[Any, Any]:

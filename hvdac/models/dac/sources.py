@@ -10,6 +10,7 @@ import safetensors.torch
 from hvdac.models.dac import package_file, transformers_folder
 from hvdac.models.dac.model import DacConfig
 from hvdac.models.dac.tensors import Saved, architecture, prefixes, renamed
+from hvdac.util import hub
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.settings import parse, plain
@@ -21,8 +22,8 @@ RELEASED = {
     "dac-16khz": ("16khz", "8kbps"),
 }
 CHOICES = (
-    "Give a run's folder, a checkpoint, a `dac` weights file, a transformers folder or hub name, "
-    f"or a released model: {', '.join(RELEASED)}."
+    "Give a run's folder, a checkpoint, an export, the files or hub name of a DAC, SNAC, Oobleck "
+    f"or VoxCPM, or a released model: {', '.join(RELEASED)}."
 )
 
 
@@ -44,7 +45,7 @@ def locate(source: str) -> Path:
             ) from error
     is_local = path.parent.is_dir() or path.suffix in (".pth", ".pt", ".safetensors")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not is_local:
-        return transformers_folder.fetch(source)
+        return hub.fetch(source)
     raise UserError(f"{source} does not exist. {CHOICES}")
 
 

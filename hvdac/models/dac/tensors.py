@@ -1,9 +1,14 @@
 """Recognises a DAC's tensors under the names that other programs save them by."""
 
+import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from hvdac.data.loudness import LevelRule
 
 _FIRST_LAYER = "encoder.block.0.weight_v"
 _PARAMETRIZED = {  # the names of torch's newer weight norm
@@ -17,7 +22,7 @@ class Saved(NamedTuple):
 
     arguments: dict[str, Any]  # of the package's `DAC`; it may give none, or only some
     tensors: dict[str, Tensor]
-    loudness: float | None = None  # in LUFS; only hvdac's exports record it
+    loudness: LevelRule | None = None  # only hvdac's exports record it
     discriminator: dict[str, Tensor] | None = None
 
 
@@ -30,6 +35,22 @@ def renamed(tensors: Mapping[Any, Any]) -> dict[str, Any]:
             name = name.replace(new, old)
         found[name] = value.detach().float() if isinstance(value, Tensor) else value
     return found
+
+
+def parametrized(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors with the newer names of weight norm."""
+    found = {}
+    for name, tensor in tensors.items():
+        for new, old in _PARAMETRIZED.items():
+            name = name.replace(old, new)
+        found[name] = tensor
+    return found
+
+
+def save_torch(values: Any, path: Path) -> None:
+    packed = io.BytesIO()  # torch's own writer does not tell a full disk from any other fault
+    torch.save(values, packed)
+    path.write_bytes(packed.getbuffer())
 
 
 def prefixes(tensors: Mapping[str, Any]) -> list[str]:

@@ -4,16 +4,22 @@ import json
 import math
 import pickle
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from hvdac.data.loudness import LevelRule
+from hvdac.models.conv.config import RvqConfig
+from hvdac.models.dac import package_file
 from hvdac.models.dac.model import DacConfig
 from hvdac.models.dac.tensors import Saved, prefixes, renamed
+from hvdac.models.formats.common import Reloaded, read_json
 from hvdac.util.errors import UserError
 from hvdac.util.hub import import_transformers
 
+OWNER, BOTTLENECK, IS_FOLDER = "transformers", RvqConfig, True
 _KEYS = {
     "sample_rate": "sampling_rate",
     "encoder_dim": "encoder_hidden_size",
@@ -28,22 +34,8 @@ _KEYS = {
 _LOUDNESS = "hvdac_loudness"
 
 
-def fetch(name: str) -> Path:
-    """Downloads a model from the Hugging Face hub, unless it is in the hub's cache."""
-    import_transformers()
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model.bin"])
-        return folder
-    except Exception as error:  # the hub's and the network's errors have no common type
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise UserError(
-            f"{name} is no path here, and cannot be fetched from the Hugging Face hub ({cause}). "
-            "Check the name, or download the model elsewhere and give its folder."
-        ) from error
+def locate(folder: Path) -> Path | None:
+    return folder if read_json(folder / "config.json").get("model_type") == "dac" else None
 
 
 def read(folder: Path) -> Saved:
@@ -53,7 +45,7 @@ def read(folder: Path) -> Saved:
         if config["model_type"] not in ("dac", "dac_on_the_hub"):
             raise UserError(
                 f"{folder} holds a {config['model_type']} model, which hvdac lacks. Give a DAC, "
-                "Mimi or EnCodec, or score its output as decoded:FOLDER."
+                "SNAC, Oobleck, Mimi or EnCodec, or score its output as decoded:FOLDER."
             )
         saved = renamed(_read_tensors(folder))
         arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
@@ -73,7 +65,7 @@ def read(folder: Path) -> Saved:
         raise UserError(
             f"{folder} is not a whole DacModel ({cause}). Write it again with save_pretrained."
         ) from error
-    layers = {theirs: ours for ours, theirs in _layers(len(arguments["encoder_rates"])).items()}
+    layers = {theirs: ours for ours, theirs in layer_names(len(arguments["encoder_rates"])).items()}
     tensors: dict[str, Tensor] = {}
     for name, tensor in saved.items():
         layer, _, kind = name.rpartition(".")
@@ -96,15 +88,21 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
     raise ValueError("it has no model.safetensors")
 
 
-def write(model: DacConfig, tensors: dict[str, Tensor], loudness: float, folder: Path) -> None:
+def to_arguments(config: RvqConfig) -> DacConfig:
+    if config.codebook_size.bit_count() != 1:
+        raise ValueError("it takes only codebook sizes of 2^n")
+    if config.decoder_rates != config.encoder_rates[::-1]:
+        raise ValueError("it takes only a decoder that mirrors the encoder")
+    return package_file.to_arguments(config)
+
+
+def to_settings(arguments: DacConfig) -> dict[str, Any]:
+    return package_file.to_settings(arguments)
+
+
+def write(model: DacConfig, tensors: dict[str, Tensor], loudness: LevelRule, folder: Path) -> None:
     """Writes a folder for `DacModel.from_pretrained` and `AutoFeatureExtractor`."""
-    if model.codebook_size.bit_count() != 1:
-        raise UserError("transformers takes only codebook sizes of 2^n. Use --format dac.")
-    if model.decoder_rates != model.encoder_rates[::-1]:
-        raise UserError(
-            "transformers takes only a decoder that mirrors the encoder. Use --format dac."
-        )
-    layers, folded = _layers(len(model.encoder_rates)), {}
+    layers, folded = layer_names(len(model.encoder_rates)), {}
     for name, tensor in tensors.items():
         layer, _, kind = name.rpartition(".")
         if kind == "weight_v":
@@ -123,7 +121,20 @@ def write(model: DacConfig, tensors: dict[str, Tensor], loudness: float, folder:
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(folded, {"format": "pt"}))
 
 
-def _layers(strides: int) -> dict[str, str]:
+def reload(folder: Path, arguments: DacConfig) -> Reloaded:
+    transformers = import_transformers()
+    model = transformers.DacModel.from_pretrained(folder).eval()
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+
+    def encode(audio: Tensor) -> Tensor:
+        rate = arguments.sample_rate
+        inputs = extractor(audio[0, 0].numpy(), sampling_rate=rate, return_tensors="pt")
+        return torch.as_tensor(model.encode(inputs["input_values"]).audio_codes)
+
+    return Reloaded(encode, lambda codes: model.decode(audio_codes=codes).audio_values)
+
+
+def layer_names(strides: int) -> dict[str, str]:
     """Returns transformers' name for each of the package's layers. The quantizer's are the same."""
     units = ["res_unit1", "res_unit2", "res_unit3"]
     names = {}

@@ -1,10 +1,13 @@
 """Makes the codec's batches, as a function of the step alone."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from hvdac.data.sampler import Draw, Excerpts, keyed
+from hvdac.data.signals import resample, with_length
 from hvdac.models.interfaces import Batch, Codec
 from hvdac.tasks.context import Context
 from hvdac.torchkit.device import pinned
@@ -20,7 +23,9 @@ class Batches:
     ) -> None:
         self._excerpts, self._codec, self._context = excerpts, codec, context
         self._dropout = quantizer_dropout if codec.scalable else 0
-        self.frames = codec.padded_length(excerpts.length) // codec.hop_length
+        self._upsampling = codec.output_rate // codec.sample_rate
+        self._input_length = math.ceil(excerpts.length / self._upsampling)
+        self.frames = codec.padded_length(self._input_length) // codec.hop_length
 
     def read(self, step: int, device: torch.device) -> Tensors:
         """Returns the batch on the host, ready to be copied to `device`."""
@@ -28,7 +33,9 @@ class Batches:
         places, audio = self._excerpts.batch(positions)
         examples = list(map(self._example, positions, places))
         stacked = {name: np.stack([one[name] for one in examples]) for name in examples[0]}
-        stacked["audio"] = audio[:, None]
+        stacked["audio"] = audio.reshape(len(audio), self._codec.audio_channels, -1)
+        if self._upsampling > 1:
+            stacked["downsampled"] = np.stack([*map(self._downsampled, stacked["audio"])])
         return {name: pinned(array, device) for name, array in stacked.items()}
 
     def split(self, tensors: Tensors) -> list[Batch]:
@@ -46,6 +53,10 @@ class Batches:
         random = keyed(self._context.seed, "dropout", position)
         most = len(self._codec.codebook_sizes)
         return int(random.integers(1, most + 1)) if random.random() < self._dropout else most
+
+    def _downsampled(self, excerpt: np.ndarray) -> np.ndarray:
+        rates = self._codec.output_rate, self._codec.sample_rate
+        return with_length(resample(excerpt, *rates), self._input_length)
 
     def _example(self, position: int, place: Draw) -> dict[str, np.ndarray]:
         example = {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ class CodebookTracker:
     """Counts the codes of the global batch, and moves each dead code to one of its frames.
 
     A step calls `begin`, `observe` for each micro-batch from the last to the first, then
-    `start_allreduce`, and after the wait `finish`.
+    `start_allreduce`, and after the wait `finish`. For a VAE, these do nothing.
     """
 
     def __init__(
@@ -46,18 +47,24 @@ class CodebookTracker:
         is_frozen = not any(codebook.requires_grad for codebook in codec.codebooks())
         self.revive_after = None if is_frozen else revive_after
         device = next(codec.parameters()).device
-        shape = len(codec.codebook_sizes), max(codec.codebook_sizes)
+        shape = len(codec.codebook_sizes), max(codec.codebook_sizes, default=0)
         self.recent_counts = torch.zeros(shape, device=device)
         self.idle_steps = torch.zeros(shape, device=device)
         self._sizes = torch.tensor(codec.codebook_sizes, device=device)
-        self._order = torch.zeros(context.batch_size * frames, dtype=torch.long, device=device)
+        self._strides = torch.tensor(strides_of(codec), device=device)
+        self._order = torch.zeros(
+            len(codec.codebook_sizes), context.batch_size * frames, dtype=torch.long, device=device
+        )
         self._observed: list[tuple[Tensor, Tensor | None]] = []
 
     def set_step(self, step: int) -> None:
         """Draws the order in which this step's frames are handed to dead codes."""
         if self.revive_after:
-            order = keyed(self._context.seed, "revival", step).permutation(len(self._order))
-            self._order.copy_(pinned(order, self._order.device), non_blocking=True)
+            order = keyed(self._context.seed, "revival", step).permutation(self._order.shape[1])
+            # A codebook with a stride repeats its queries, so it takes the distinct ones first.
+            strides = strides_of(self._codec)
+            own = np.stack([order[np.argsort(order % one > 0, kind="stable")] for one in strides])
+            self._order.copy_(pinned(own, self._order.device), non_blocking=True)
 
     def begin(self) -> None:
         self._observed = []  # in case the last step failed midway
@@ -74,6 +81,8 @@ class CodebookTracker:
     def start_allreduce(self, may_revive: bool) -> None:
         codes, queries = zip(*self._observed, strict=True)
         self._observed = []
+        if not self._codec.codebook_sizes:
+            return
         self._counts = count_codes(torch.cat(codes), self.recent_counts.shape[1])
         self._allreduces.start("codes", self._counts)
         if self.revive_after and may_revive:
@@ -89,6 +98,8 @@ class CodebookTracker:
     @torch.no_grad()
     def finish(self, all_finite: Tensor, may_revive: bool) -> None:
         """A skipped update changes nothing."""
+        if not self._codec.codebook_sizes:
+            return
         recent, idle = self.recent_counts, self.idle_steps
         recent.copy_((_COUNT_DECAY * recent + self._counts).where(all_finite, recent))
         idle.copy_(((idle + 1) * (self._counts == 0)).where(all_finite, idle))
@@ -104,7 +115,8 @@ class CodebookTracker:
                 self._optimizer.replace(codebook, revived[own][:, None], values[own])
 
     def usage(self) -> dict[str, Tensor]:
-        return usage_metrics(self.recent_counts, self._sizes, _COUNT_DECAY**_RECENT_STEPS)
+        least = _COUNT_DECAY**_RECENT_STEPS
+        return usage_metrics(self.recent_counts, self._sizes, self._strides, least)
 
 
 def count_codes(codes: Tensor, size: int) -> Tensor:
@@ -120,26 +132,37 @@ def entropy(counts: Tensor) -> Tensor:
     return -torch.xlogy(shares, shares).sum(1) / math.log(2)
 
 
-def bits_per_frame(codebook_sizes: Sequence[int]) -> float:
-    return sum(map(math.log2, codebook_sizes))
+def strides_of(codec: Codec) -> Sequence[int]:
+    """Returns the frames that each codebook's code lasts for."""
+    return codec.codebook_strides or (1,) * len(codec.codebook_sizes)
 
 
-def usage_metrics(counts: Tensor, sizes: Tensor, least: float = 0.5) -> dict[str, Tensor]:
+def bits_per_frame(sizes: Sequence[int], strides: Sequence[int]) -> float:
+    """Returns the bits of the codebooks in `sizes`, which may be only the first few."""
+    return sum(math.log2(size) / stride for size, stride in zip(sizes, strides, strict=False))
+
+
+def usage_metrics(
+    counts: Tensor, sizes: Tensor, strides: Tensor, least: float = 0.5
+) -> dict[str, Tensor]:
     """Returns each codebook's entropy, and its share of codes that are counted `least` times."""
+    if not len(sizes):
+        return {}
     usage, bits = (counts >= least).sum(1) / sizes, entropy(counts)
     return {
         **{f"usage/{number}": value for number, value in enumerate(usage)},
         **{f"entropy/{number}": value for number, value in enumerate(bits)},
-        "bitrate_efficiency": bits.sum() / sizes.log2().sum(),
+        "bitrate_efficiency": (bits / strides).sum() / (sizes.log2() / strides).sum(),
     }
 
 
 def replacements(dead: Tensor, queries: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs dead codes [codebooks, size] with queries [codebooks, frames, dim], each used once.
 
+    `order` [codebooks, frames] is the order in which the frames are handed out.
     Returns which codes got a query, and the new values [codebooks, size, dim].
     """
     turn = dead.cumsum(1) - 1
-    frame = order[turn.clamp(0, len(order) - 1)]
+    frame = order.gather(1, turn.clamp(0, order.shape[1] - 1))
     values = queries.gather(1, frame[:, :, None].expand(-1, -1, queries.shape[2]))
-    return dead & (turn < len(order)), values
+    return dead & (turn < order.shape[1]), values

@@ -143,10 +143,20 @@ class CodecConfig:
         if isinstance(model, dict) and "type" in model:
             base = _inherited_by(parts.find_type(Codec, "model", model["type"])[1], base)
         merged = merge(_with_loss_sections(base), _with_loss_sections(layer))
+        data = layer.get("data")
+        if isinstance(data, dict) and "loudness" in data and "loudness_range" not in data:
+            merged["data"] = merged["data"] | {"loudness_range": None}  # one level replaces it
         for key in ("loss", "discriminator"):  # null removes an entry
             if isinstance(merged.get(key), dict):
                 merged[key] = {k: v for k, v in merged[key].items() if v is not None}
         return merged
+
+    def data_rate(self) -> int:
+        """Returns the rate of the stores, which is that of the decoder's output."""
+        return data_rate(self.model)
+
+    def is_stereo(self) -> bool:
+        return self.model.get("audio_channels") == 2
 
     def codec_part(self) -> Part:
         return parts.codec_part(self.model)
@@ -201,9 +211,14 @@ class CodecConfig:
         for part in [*self.discriminator_parts().values(), *self.loss_parts().values()]:
             if ":" not in part.name:
                 windows += getattr(part.config, "fft_sizes", ())
-        shortest = max(max(windows) / self.model["sample_rate"], 0.04)
+        shortest = max(max(windows) / self.data_rate(), 0.04)
         if min(self.data.seconds, self.data.valid_seconds) < shortest:
             raise ValueError(f"data.seconds and data.valid_seconds must exceed {shortest:.3f}")
+
+
+def data_rate(model: Mapping[str, Any]) -> int:
+    """Returns the rate of the decoder's output, for a config's `model` section."""
+    return int(model.get("output_rate") or model["sample_rate"])
 
 
 def state_name(name: str) -> str:
@@ -253,11 +268,28 @@ def _named_part(base: type, key: str, name: str, section: Any, others: Any) -> P
     return parts.read_part(base, f"{key}.{name}", section, name)
 
 
-def check_store(store: Store, sample_rate: int) -> None:
-    """Refuses a store that a codec of this sample rate cannot take."""
+def check_store(store: Store, config: CodecConfig) -> None:
+    """Refuses a store that the config's codec cannot learn from."""
     store.require_audio()
-    if store.sample_rate != sample_rate:
+    if store.sample_rate != (rate := config.data_rate()):
+        verb = "takes" if rate == config.model["sample_rate"] else "writes"
         raise UserError(
-            f"{store.path} holds {store.sample_rate} Hz audio, but the model takes {sample_rate} "
-            f"Hz. Extract it again with --sample-rate {sample_rate}, or choose another model."
+            f"{store.path} holds {store.sample_rate} Hz audio, but the model {verb} {rate} "
+            f"Hz. Extract it again with --sample-rate {rate}, or choose another model."
+        )
+    if config.is_stereo():
+        check_stereo(store)
+
+
+def check_stereo(store: Store) -> None:
+    """Refuses a store whose audio a stereo codec cannot take as it was recorded."""
+    if store.header["channels"] != "keep":
+        raise UserError(
+            f"{store.path} holds mono audio, where stereo is needed. Extract it again with "
+            "--channels keep."
+        )
+    if (channels := store.column("channels")).max() > 2:
+        raise UserError(
+            f"{store.recording(int(channels.argmax())).id} in {store.path} has {channels.max()} "
+            "channels, where stereo is needed. Mix such files down to two, and extract again."
         )

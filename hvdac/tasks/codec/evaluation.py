@@ -10,12 +10,13 @@ import torch
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import loudness
 from hvdac.data.sampler import Sampling, keyed
+from hvdac.data.signals import as_mono
 from hvdac.data.store import Store
 from hvdac.scores.intervals import estimate, paired_difference
-from hvdac.scores.scorer import Row, Scorer, counted, is_silent, pieces
+from hvdac.scores.scorer import STEREO, Row, Scorer, counted, is_silent, pieces
 from hvdac.tasks.codec.codebooks import bits_per_frame, count_codes, entropy
+from hvdac.tasks.codec.levels import gain_to, stored_audio, stored_gain
 from hvdac.tasks.codec.systems import Piece, System
-from hvdac.tasks.codec.trained import gain_to, stored_gain
 from hvdac.util.console import Progress
 
 _PAPERS_SECONDS = 10
@@ -46,8 +47,9 @@ def evaluate_system(
         found = _means(chosen, scorer) | {"bitrate_efficiency": None}
         if kept:
             used = counts.sum(0) if group is None else counts[list(store.groups).index(group)]
-            bits = float(entropy(torch.from_numpy(used[:kept])).sum())
-            found["bitrate_efficiency"] = bits / bits_per_frame(sizes[:kept])
+            strides = system.codebook_strides[:kept]
+            bits = float((entropy(torch.from_numpy(used[:kept])) / torch.tensor(strides)).sum())
+            found["bitrate_efficiency"] = bits / bits_per_frame(sizes[:kept], strides)
         return found
 
     groups = dict.fromkeys(row["group"] for row in rows)
@@ -59,7 +61,7 @@ def evaluate_system(
     return summaries[system.settings[-1]] | {
         "codebooks": by_codebooks,
         "judges": scorer.judges,
-        "loudness": system.loudness,
+        "loudness": _scoring_loudness(system),
     }, rows
 
 
@@ -82,24 +84,35 @@ def _score_recording(
 ) -> Iterator[Row]:
     """Also adds the recording's codes to `counts` [codebooks, size]."""
     known, rate = store.recording(number), store.sample_rate
-    if as_the_paper:
-        start, samples = _papers_excerpt(store, number)
-        spans = [(start, start + len(samples))]
-        gain = gain_to(system.loudness, loudness(samples, rate), float(np.abs(samples).max()))
-    else:
-        spans, gain = pieces(0, known.length, rate), stored_gain(store, number, system.loudness)
+    spans = [_papers_excerpt(store, number)] if as_the_paper else pieces(0, known.length, rate)
+
+    def gain_for(channels: int, target: float | None) -> float:
+        if not as_the_paper:
+            return stored_gain(store, number, channels, target)
+        samples = stored_audio(store, number, channels, *spans[0])
+        return gain_to(target, loudness(samples, rate), float(np.abs(samples).max()))
+
+    # The distances depend on the level, so a system that levels nothing, or both channels
+    # together, is scored at the level of the others.
+    gain = scoring_gain = gain_for(system.channels, system.loudness)
+    if system.channels == 2 or system.loudness is None:
+        scoring_gain = gain_for(1, _scoring_loudness(system))
     scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
     bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
     for start, stop in spans:
-        stored = store.audio(number, start, stop)
-        real = stored * gain
-        coded = system.code(Piece(real, gain, number, start), rate)
+        stored = stored_audio(store, number, system.channels, start, stop)
+        coded = system.code(Piece(stored * gain, gain, number, start), rate)
+        if STEREO in scorer.metrics:  # a mono system is compared with both channels too
+            stored = stored_audio(store, number, 2, start, stop)
+        real = stored * scoring_gain
         if coded.codes is not None:
             counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
         for kept, fake in coded.audio.items():
             bits[kept].append(coded.bits[kept])
+            fake = fake * np.float32(scoring_gain / gain)
             if as_the_paper:
-                fake = fake * np.float32(10 ** ((loudness(real, rate) - loudness(fake, rate)) / 20))
+                wanted, found = (loudness(as_mono(one), rate) for one in (real, fake))
+                fake = fake * np.float32(10 ** ((wanted - found) / 20))
             if not is_silent(stored, rate):
                 scored[kept].append(scorer.score_piece(fake, real, rate))
     length = spans[-1][1] - spans[0][0]
@@ -110,15 +123,19 @@ def _score_recording(
         yield facts | {"codebooks": kept} | scorer.row(scored[kept], transcript) | {"bits": spent}
 
 
-def _papers_excerpt(store: Store, number: int) -> tuple[int, np.ndarray]:
-    """Returns the start and samples of a random excerpt, which is drawn again if it is quiet."""
+def _scoring_loudness(system: System) -> float:
+    return Sampling.loudness if system.loudness is None else system.loudness
+
+
+def _papers_excerpt(store: Store, number: int) -> tuple[int, int]:
+    """Returns the start and the end of a random excerpt, which is drawn again if it is quiet."""
     length = _PAPERS_SECONDS * store.sample_rate
     room = max(int(store.lengths[number]) - length, 0)
     for start in keyed(0, "test", number).integers(0, room, Sampling.tries, endpoint=True).tolist():
         samples = store.audio(number, start, start + length)
         if loudness(samples, store.sample_rate) > Sampling.min_loudness:
             break
-    return start, samples
+    return start, start + len(samples)
 
 
 def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:

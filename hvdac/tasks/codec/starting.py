@@ -10,11 +10,13 @@ from pydantic_core import to_jsonable_python
 from torch import nn
 
 from hvdac.cluster.protocol import Cluster
+from hvdac.data.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
 from hvdac.data.sampler import Sampling
 from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.run import LINEAGE, refuse_added_settings
 from hvdac.models import hub_codec, parts
-from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, state_name
+from hvdac.models.interfaces import Codec
+from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, data_rate, state_name
 from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
 from hvdac.tasks.context import Init
 from hvdac.util.console import say
@@ -22,6 +24,9 @@ from hvdac.util.errors import UserError
 from hvdac.util.settings import dotted, parse, plain
 
 _LISTED = 12  # tensors that are named in a message
+_CONVOLUTIONAL = "dac", "rvq", "fsq", "vae"
+# Settings for whose sake a config is chosen, so that other weights may not silently undo them.
+_PURPOSES = {"causal": False, "audio_channels": 1, "output_rate": None}
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def plan_start(
 ) -> Start:
     """Only rank 0 reads the run and the weights, since the other nodes may not see them."""
     start = _plan(config, init, run, parent) if cluster.rank == 0 else Start(config)
-    own = start.origin, start.config.model, start.config.data.loudness
+    own = start.origin, start.config.model, start.config.data.level_rule()
     origin, model, loudness = cluster.broadcast(own)
     if origin and cluster.rank > 0:
         return Start(_with_model(_with_loudness(config, loudness), model, origin.source), origin)
@@ -102,26 +107,30 @@ def _find_origin(
     """A run that has begun needs its source no more, which may since have gone or trained on."""
     state = begun.state if begun else {}
     saved = Origin(**state["origin"]) if state.get("origin") else None
-    is_default = config.data.loudness == Sampling.loudness
-    takes_loudness = is_default and "loudness" not in init.overridden.get("data", {})
+    is_default = config.data.level_rule() in (Sampling.loudness, UNLEVELLED)
+    given = init.overridden.get("data", {}).keys()
+    takes_loudness = is_default and not given & {"loudness", "loudness_range"}
+    if config.data.loudness_range and init.partial and "encoder" not in config.freeze:
+        takes_loudness = False  # a new model, such as a causal one, keeps its own rule
     weights = None
     if not (saved and saved.source == source):
         weights = load_weights(source, sample_rate=config.model["sample_rate"])
     if saved and (weights is None or weights.digest() == saved.digest):
         if begun and takes_loudness:
-            config = _with_loudness(config, begun.definition["data.loudness"])
+            rule = begun.definition.get("data.loudness_range") or begun.definition["data.loudness"]
+            config = _with_loudness(config, as_rule(rule))
         resumed = config if init.partial else _with_model(config, state["model"], run)
         return Start(resumed, saved)
     assert weights
     if weights.model["type"] == hub_codec.TYPE:
         raise UserError(f"hvdac can score and tokenize with {source}, but cannot train it.")
 
-    if weights.loudness != config.data.loudness:
-        trained = f"{source} was trained at {weights.loudness:g} LUFS"
+    if weights.loudness != config.data.level_rule():
+        trained = f"{source} was trained at {describe_rule(weights.loudness)}"
         if takes_loudness:
             say(f"{trained}, so this run is too.")
             config = _with_loudness(config, weights.loudness)
-        else:
+        elif not config.data.loudness_range or "encoder" in config.freeze:
             say(f"Warning: {trained}. At this run's data.loudness, its codes will be others.")
     digest = weights.digest()
     if init.partial:
@@ -140,13 +149,20 @@ def _find_origin(
 def _check_architecture(weights: Weights, config: CodecConfig, init: Init) -> None:
     """The weights' architecture replaces the config's, unless the user has asked for another."""
     differing = {k: v for k, v in weights.model.items() if config.model.get(k) != v}
+    asked = set(init.overridden.get("model", {}))
+    for key in asked - weights.model.keys():  # as a DAC lacks `noise`
+        differing[key] = "no such setting"
+    for key, usual in _PURPOSES.items():
+        if config.model.get(key, usual) not in (usual, weights.model.get(key, usual)):
+            differing = {key: weights.model.get(key, usual)} | differing
+            asked.add(key)
     if weights.model["type"] == config.model["type"] == "dac":
         widths = {parts.codec_part(m).config.latent_width() for m in (weights.model, config.model)}
         if len(widths) == 1 or "latent_dim" not in init.overridden.get("model", {}):
             differing.pop("latent_dim", None)  # null and a number may be the same width
     for key, value in differing.items():
-        names_own_class = key == "type" and config.model["type"] != "dac"
-        if names_own_class or key in init.overridden.get("model", {}):
+        names_own_class = key == "type" and config.model["type"] not in _CONVOLUTIONAL
+        if names_own_class or key in asked:
             raise UserError(
                 f"model.{key} is {config.model.get(key)}, but {init.source} has {value}. Leave "
                 "that setting out, or add --partial-init to load only the weights that fit."
@@ -195,8 +211,8 @@ def _with_matching_discriminators(weights: Weights, config: CodecConfig, source:
             matches = all(theirs[key] == value for key, value in plain(part.config).items())
         else:  # Descript's trainer does not record its settings, so go by the shapes
             with torch.random.fork_rng(devices=[]):
-                matches = not misfits(part.build(config.model["sample_rate"]), own)
-        if matches:
+                matches = not misfits(part.build(config.data_rate()), own)
+        if matches and data_rate(weights.model) == config.data_rate():
             kept |= own
         else:
             fresh.append(name)
@@ -206,8 +222,12 @@ def _with_matching_discriminators(weights: Weights, config: CodecConfig, source:
     return weights._replace(discriminator=kept, discriminator_updates=0)
 
 
-def _with_loudness(config: CodecConfig, loudness: float) -> CodecConfig:
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, loudness=loudness))
+def _with_loudness(config: CodecConfig, rule: LevelRule) -> CodecConfig:
+    if isinstance(rule, tuple):
+        data = dataclasses.replace(config.data, loudness_range=rule)
+    else:
+        data = dataclasses.replace(config.data, loudness=rule, loudness_range=None)
+    return dataclasses.replace(config, data=data)
 
 
 def _with_model(config: CodecConfig, model: dict[str, Any], source: object) -> CodecConfig:
@@ -216,5 +236,7 @@ def _with_model(config: CodecConfig, model: dict[str, Any], source: object) -> C
     if model.get("type", "dac") != config.model["type"]:
         old_losses = config.codec_part().module_class.loss_weights
         values["loss"] = {k: v for k, v in config.loss.items() if old_losses.get(k) != v}
+        if parts.codec_part(model).module_class.codebooks is Codec.codebooks:
+            values["codebooks"] = {}
     given = {field.name: values[field.name] for field in dataclasses.fields(config)}
     return parse(type(config), given, f"The config, with {source}")

@@ -133,8 +133,9 @@ class AdversarialStep:
 
     def _reconstruct(self, batch: Batch) -> CodecOutput:
         """Runs the codec on whole frames, and returns fp32 audio of the batch's own length."""
-        length = batch.audio.shape[2]
-        padded = nn.functional.pad(batch.audio, (0, self.codec.padded_length(length) - length))
+        given = batch.audio if batch.downsampled is None else batch.downsampled
+        missing = self.codec.padded_length(given.shape[2]) - given.shape[2]
+        padded, length = nn.functional.pad(given, (0, missing)), batch.audio.shape[2]
         # A pass with no gradient is either repeated later, or made while the codec is not trained.
         buffers = nullcontext() if torch.is_grad_enabled() else self.buffers.unchanged()
         with autocast(padded.device, self.options.dtype), shared_weights(self.codec), buffers:

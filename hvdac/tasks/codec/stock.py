@@ -1,4 +1,4 @@
-"""The paper's step with the `dac` package's own classes: the baseline, and the oracle."""
+"""The paper's step with the `dac` package's classes and its owner's codec: baseline and oracle."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -10,7 +10,9 @@ from dac.model import Discriminator
 from dac.nn import loss
 from torch import Tensor
 
+from hvdac.models.losses import with_mid_and_side
 from hvdac.tasks.codec.config import CodecConfig
+from hvdac.tasks.codec.owners import owners_module
 
 
 def stock_mel_distance() -> Any:
@@ -32,8 +34,12 @@ class StockStep:
     def __init__(self, config: CodecConfig, device: torch.device, bf16: bool = False) -> None:
         self._config, self._rate = config, config.model["sample_rate"]
         self._autocast = torch.autocast(device.type, torch.bfloat16) if bf16 else nullcontext()
-        arguments = {key: value for key, value in config.model.items() if key != "type"}
-        self.generator = DAC(**arguments, quantizer_dropout=config.quantizer_dropout)
+        self._is_dac = config.model["type"] == "dac"
+        if self._is_dac:
+            arguments = {key: value for key, value in config.model.items() if key != "type"}
+            self.generator = DAC(**arguments, quantizer_dropout=config.quantizer_dropout)
+        else:
+            self.generator = owners_module(config.codec_part().config)
         discriminator = Discriminator(sample_rate=self._rate, **config.discriminator)
         self.gan = loss.GANLoss(discriminator.to(device))
         adam = config.optimizer
@@ -44,16 +50,18 @@ class StockStep:
                 ("discriminator", discriminator),
             )
         }
+        self._own_losses = list(config.codec_part().module_class.loss_weights)
         self._mel = stock_mel_distance()
-        self._only_logged = loss.MultiScaleSTFTLoss(), loss.L1Loss()
+        # Descript's trainer computes these too. The other families have no trainer.
+        self._only_logged = (loss.MultiScaleSTFTLoss(), loss.L1Loss()) if self._is_dac else ()
 
     def __call__(self, audio: Tensor) -> dict[str, Tensor]:
-        """Takes one step on audio [batch, 1, samples]. Returns the losses, under hvdac's names."""
+        """Takes one step on audio [batch, channels, samples]. Returns the losses by our names."""
         with self._autocast:
             out = self.generator(audio, self._rate)
-            fake = AudioSignal(out["audio"].float(), self._rate)
             # Stride-5 models may return a few samples too few.
-            real = AudioSignal(audio[:, :, : fake.signal_length], self._rate)
+            pair = out["audio"].float(), audio[:, :, : out["audio"].shape[2]]
+            fake, real = (AudioSignal(x.flatten(0, 1)[:, None], self._rate) for x in pair)
             judged = self.gan.discriminator_loss(fake, real)
         self._update("discriminator", judged)
         with self._autocast:
@@ -62,8 +70,11 @@ class StockStep:
             losses = dict(
                 zip(("adversarial", "features"), self.gan.generator_loss(fake, real), strict=True)
             )
+            if audio.shape[1] == 2:
+                fake, real = (AudioSignal(with_mid_and_side(x), self._rate) for x in pair)
             losses["mel"] = self._mel(fake, real)
-        losses |= {name: out[f"vq/{name}_loss"] for name in ("commitment", "codebook")}
+        for name in self._own_losses:
+            losses[name] = out[f"vq/{name}_loss" if self._is_dac else name]
         total: Any = sum(self._config.loss[name] * x for name, x in losses.items())
         self._update("generator", total)
         named = {f"loss/{name}": x for name, x in (losses | {"discriminator": judged}).items()}

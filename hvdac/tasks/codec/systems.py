@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 import av
 import numpy as np
 import soundfile
-import soxr
 
 from hvdac.data.decode import read_whole
 from hvdac.data.sampler import Sampling
+from hvdac.data.signals import as_mono, resample, with_length
 from hvdac.data.store import Store
 from hvdac.tasks.codec.codebooks import bits_per_frame
 from hvdac.tasks.codec.inference import at_bitrates
@@ -28,7 +28,7 @@ _LENGTH_TOLERANCE = 0.25  # seconds by which a decoded file may differ, for a co
 class Piece(NamedTuple):
     """Part of a recording, as it is scored."""
 
-    samples: np.ndarray  # after the gain
+    samples: np.ndarray  # after the gain, with the channels that the system takes
     gain: float
     recording: int
     start: int
@@ -43,9 +43,11 @@ class Coded(NamedTuple):
 
 
 class System(Protocol):
-    loudness: float  # to which recordings are set first
+    loudness: float | None  # to which recordings are set first
+    channels: int  # that it is given
     settings: Sequence[int | None]
     codebook_sizes: Sequence[int]
+    codebook_strides: Sequence[int]
 
     def code(self, piece: Piece, rate: int) -> Coded:
         """Returns audio of the piece's own rate and length."""
@@ -54,33 +56,35 @@ class System(Protocol):
 class Neural:
     """A trained codec. Audio is resampled to its rate and back, if that is not the store's."""
 
-    def __init__(self, codec: TrainedCodec, codebooks: Sequence[int]) -> None:
-        self._codec, self._codebooks = codec, codebooks
-        self.settings: Sequence[int | None] = codebooks
-        self.loudness = codec.loudness
+    def __init__(self, codec: TrainedCodec, codebooks: Sequence[int | None]) -> None:
+        self._codec, self.settings = codec, codebooks
+        self.loudness, self.channels = codec.loudness, codec.channels
         self.codebook_sizes: Sequence[int] = codec.codebook_sizes
+        self.codebook_strides: Sequence[int] = codec.codebook_strides
 
     def code(self, piece: Piece, rate: int) -> Coded:
-        codec, length = self._codec, len(piece.samples)
-        given = _resampled(piece.samples, rate, codec.sample_rate)
+        codec, samples = self._codec, piece.samples
         with full_precision(codec.module):
-            fakes, codes = at_bitrates(codec.module, given, self._codebooks)
-        coded = Coded({}, {}, codes[0].cpu().numpy())
-        for kept, fake in fakes.items():
-            coded.audio[kept] = _fitted(
-                _resampled(fake.cpu().numpy(), codec.sample_rate, rate), length
-            )
-            frames = codec.frame_rate * length / rate
-            coded.bits[kept] = bits_per_frame(codec.codebook_sizes[:kept]) * frames
-        return coded
+            fakes, codes = at_bitrates(codec.module, samples, rate, self.settings)
+        if not codec.codebook_sizes:
+            return Coded(fakes, {None: None})
+        frames, strides = codec.frame_rate * samples.shape[-1] / rate, codec.codebook_strides
+        bits = {k: bits_per_frame(codec.codebook_sizes[:k], strides) * frames for k in fakes}
+        return Coded(fakes, {**bits}, codes[0].cpu().numpy())
 
 
-class Opus:
-    """libopus through PyAV, at a variable bitrate in frames of 20 ms."""
+class _Baseline:
+    """What the systems with no codebooks share."""
 
-    loudness = Sampling.loudness
+    loudness: float | None = Sampling.loudness
+    channels = 1
     settings: Sequence[int | None] = (None,)
     codebook_sizes: Sequence[int] = ()
+    codebook_strides: Sequence[int] = ()
+
+
+class Opus(_Baseline):
+    """libopus through PyAV, in mono, at a variable bitrate in frames of 20 ms."""
 
     def __init__(self, kilobits: str) -> None:
         if not re.fullmatch(r"\d+(\.\d+)?", kilobits) or not 5 <= float(kilobits) <= 256:
@@ -92,7 +96,7 @@ class Opus:
     def code(self, piece: Piece, rate: int) -> Coded:
         own_rate = next((one for one in _OPUS_RATES if one >= rate), _OPUS_RATES[-1])
         frame = av.AudioFrame.from_ndarray(
-            _resampled(piece.samples, rate, own_rate)[None], "flt", "mono"
+            resample(piece.samples, rate, own_rate)[None], "flt", "mono"
         )
         frame.sample_rate, frame.pts, file = own_rate, 0, io.BytesIO()
         # An Ogg file records the encoder's delay, and its decoder then takes that off again.
@@ -105,16 +109,12 @@ class Opus:
             container.mux(packets)
         # libsndfile decodes with libopus. FFmpeg's own decoder is late at low bitrates.
         decoded, decoded_rate = soundfile.read(io.BytesIO(file.getvalue()), dtype="float32")
-        audio = _fitted(_resampled(decoded, decoded_rate, rate), len(piece.samples))
+        audio = with_length(resample(decoded, decoded_rate, rate), len(piece.samples))
         return Coded({None: audio}, {None: bits})
 
 
-class Decoded:
+class Decoded(_Baseline):
     """A folder with a file for each recording, at the original's level and with no delay."""
-
-    loudness = Sampling.loudness
-    settings: Sequence[int | None] = (None,)
-    codebook_sizes: Sequence[int] = ()
 
     def __init__(self, folder: Path, store: Store, recordings: Sequence[int]) -> None:
         if not folder.is_dir():
@@ -136,7 +136,7 @@ class Decoded:
             self._files[number] = found[0]
 
     def code(self, piece: Piece, rate: int) -> Coded:
-        samples = self._read(piece.recording)[piece.start : piece.start + len(piece.samples)]
+        samples = self._read(piece.recording)[..., piece.start : piece.start + len(piece.samples)]
         return Coded({None: samples * np.float32(piece.gain)}, {None: None})
 
     def _whole(self, number: int) -> np.ndarray:
@@ -151,7 +151,8 @@ class Decoded:
                 f"{file} lasts {len(channels) / own_rate:.2f} s, but its original lasts "
                 f"{length / rate:.2f} s. Decode the whole recording, and only that."
             )
-        return _fitted(_resampled(channels.mean(1), own_rate, rate), length)
+        audio = channels.T if channels.shape[1] == 2 else as_mono(channels.T)
+        return with_length(resample(audio, own_rate, rate), length)
 
 
 def file_names(ids: Sequence[str]) -> list[Path]:
@@ -166,14 +167,3 @@ def file_names(ids: Sequence[str]) -> list[Path]:
             name = name.with_stem(f"{name.stem}-{number}")
         names[name] = None
     return list(names)
-
-
-def _resampled(samples: np.ndarray, source: int, target: int) -> np.ndarray:
-    if source == target:
-        return samples
-    length = max(round(len(samples) * target / source), 1)
-    return _fitted(soxr.resample(samples, source, target), length)
-
-
-def _fitted(samples: np.ndarray, length: int) -> np.ndarray:
-    return np.pad(samples[:length], (0, max(length - len(samples), 0)))

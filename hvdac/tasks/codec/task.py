@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,14 +14,14 @@ from hvdac.data.sampler import Clips, Excerpts, keyed
 from hvdac.data.store import Store
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import Mean, Metrics, State
-from hvdac.models.dac.export import export_dac
 from hvdac.models.dac.model import DAC
+from hvdac.models.formats.export import export
 from hvdac.models.interfaces import Codec
 from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.tasks.codec import checks
 from hvdac.tasks.codec.batches import Batches, Tensors
 from hvdac.tasks.codec.branching import branch_state
-from hvdac.tasks.codec.codebooks import CodebookTracker
+from hvdac.tasks.codec.codebooks import CodebookTracker, strides_of
 from hvdac.tasks.codec.config import (
     DAC_DISCRIMINATOR,
     NEVER,
@@ -59,8 +60,10 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     def __init__(self, config: CodecConfig, context: Context) -> None:
         self.config, self.context = config, context
         self.check_stores(config, context.train, [context.valid] if context.valid else [])
-        self._excerpts = Excerpts(context.train, config.data, context.seed)
-        self._clips = Clips(context.valid, config.data, LONGEST_WINDOW) if context.valid else None
+        self._excerpts = Excerpts(context.train, config.data, context.seed, config.is_stereo())
+        self._clips = None
+        if context.valid:
+            self._clips = Clips(context.valid, config.data, LONGEST_WINDOW, config.is_stereo())
         previews = self._clips.recordings[:PREVIEWS] if self._clips else []
         self._clip_names = [context.valid.recording(i).id for i in previews if context.valid]
         samples_per_step = self._excerpts.length * context.batch_size
@@ -82,11 +85,12 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         # A CPU replays by recording torch's operations, and a compiled kernel is not one of them.
         is_recorded = device.type == "cpu" and compute.fast_step is True
         compiled = compute.compile and not is_recorded
-        compiled = compiled and compile_kernels(device, dtype, quiet=cluster.local_rank > 0)
+        with_beta = self.config.model.get("activation") == "snake_beta"
+        compiled = compiled and compile_kernels(device, dtype, cluster.local_rank > 0, with_beta)
         return device, Options(dtype, compiled, compute.recompute)
 
     def _build_models(self) -> None:
-        config, rate = self.config, self.config.model["sample_rate"]
+        config, rate = self.config, self.config.data_rate()
         seed_torch(keyed(self.context.seed, "weights"), self.device)
         self.generator: Codec = config.codec_part().build()
         checks.check_codec(self.generator)
@@ -150,7 +154,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
             allreduces=allreduces,
             options=self.options,
             batch_size=self.context.batch_size,
-            checks_codes=type(self.generator) is not DAC and self.device.type != "meta",
+            checks_codes=":" in config.model["type"] and self.device.type != "meta",
         )
 
     def _build_runner(self) -> StepRunner:
@@ -173,8 +177,9 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         self.learns_from = self._first_steps["generator"]
 
     def _warn_of_hasty_revival(self) -> None:
-        frames = self._excerpts.length * self.context.batch_size / self.generator.hop_length
-        enough = math.ceil(4 * max(self.generator.codebook_sizes) / frames)
+        codec = self.generator
+        frames = self._batches.frames * self.context.batch_size / max(strides_of(codec), default=1)
+        enough = math.ceil(4 * max(codec.codebook_sizes, default=0) / frames)
         revive_after = self._step.codebooks.revive_after
         if self.context.cluster.rank == 0 and revive_after and revive_after < enough:
             say(
@@ -190,8 +195,12 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
             f"A codec of {size:.3g}M parameters, in {precision} on {self.device.type} (threads for "
             f"each rank: {torch.get_num_threads()}). Groups and weights: {mix}."
         )
-        if any(store.header["channels"] == "keep" for store in self.context.train):
+        has_channels = any(store.header["channels"] == "keep" for store in self.context.train)
+        if has_channels and not self.config.is_stereo():
             text += f" It is mono, and takes kept channels by data.mono={self.config.data.mono}."
+        if self.config.is_stereo():
+            channels = np.concatenate([store.column("channels") for store in self.context.train])
+            text += f" It is stereo, as are {(channels == 2).mean():.0%} of the recordings."
         for name, step in self._first_steps.items():
             if 0 < step < NEVER:
                 text += f" The {name} starts to learn after step {step:,}."
@@ -204,7 +213,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     @staticmethod
     def check_stores(config: CodecConfig, train: Sequence[Store], scored: Sequence[Store]) -> None:
         for store in (*train, *scored):
-            check_store(store, config.model["sample_rate"])
+            check_store(store, config)
 
     @staticmethod
     def plan_start(
@@ -238,7 +247,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     def export(self, checkpoint: Path, run: Path) -> None:
         if type(self.generator) is DAC:
             weights = load_weights(checkpoint)
-            export_dac(weights.build_dac(), weights.loudness, run / "weights.pth")
+            export(weights.build(), weights.as_model(), run / "weights.pth", "dac")
             say(f"Exported it to {run / 'weights.pth'}.")
 
     # What the engine asks of every task. See `hvdac.Task`.
@@ -273,7 +282,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         metrics |= {
             "skipped": Mean(scalars["skipped"].clone()),  # the engine keeps it past the next step
             "learning_rate": Mean(rate),
-            "audio_seconds": Mean(batch["audio"].numel() / self.generator.sample_rate, share),
+            "audio_seconds": Mean(batch["audio"][:, 0].numel() / self.generator.output_rate, share),
             "time/communication": Mean(self.allreduces.time_waited()),
         }
         if self.device.type == "cuda":
@@ -297,9 +306,11 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
             "discriminator": self.config.discriminator,
             "origin": self._origin and plain(self._origin),
             "clips": self._clip_names,
-            "loudness": self.config.data.loudness,
+            "loudness": self.config.data.level_rule(),
             "hop_length": int(self.generator.hop_length),
             "codebook_sizes": [int(size) for size in self.generator.codebook_sizes],
+            "codebook_strides": [int(stride) for stride in strides_of(self.generator)],
+            "code_width": int(self.generator.code_width()),
         }
 
     def restore(self, state: State) -> None:

@@ -1,5 +1,6 @@
 """Writes a store's recordings as a codec's codes."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from hvdac.data.extract import as_stored
 from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
 from hvdac.tasks.codec.inference import Read, codes_in_chunks
-from hvdac.tasks.codec.trained import TrainedCodec, full_precision, gain_to, stored_gain
+from hvdac.tasks.codec.levels import gain_to, stored_audio, stored_gain
+from hvdac.tasks.codec.trained import TrainedCodec, full_precision
 from hvdac.tasks.codec.weights import Weights
 from hvdac.util.files import fingerprint
 
@@ -36,17 +38,21 @@ def plan_tokens(
     """Describes the token store, and divides the recordings among its shards."""
     request = {key: source.header[key] for key in ("sample_rate", "channels", "groups")}
     request |= {"mel": None, "sources": fingerprint([source.header["digest"], _names(source)])}
-    if request["channels"] == "keep":  # the codec is mono, and is given the channels' mean
+    if request["channels"] == "keep" and codec.channels == 1:  # it is given the channels' mean
         request["channels"] = "mix"
     request["sample_rate"] = codec.sample_rate
     request["codes"] = {
         "model": weights.digest(),
         "encoder": weights.encoder_digest(),
         "codebooks": len(codec.codebook_sizes),
-        "size": max(codec.codebook_sizes),
+        "size": max(codec.codebook_sizes, default=0),
         "hop": codec.module.hop_length,
         "loudness": codec.loudness if levelled else None,
     }
+    if not codec.codebook_sizes:
+        request["codes"]["dimensions"] = codec.module.latent_dim
+    elif max(codec.codebook_strides) > 1:
+        request["codes"]["strides"] = list(codec.codebook_strides)
     starts = (np.cumsum(source.lengths) - source.lengths) / source.sample_rate
     size = np.clip(source.lengths.sum() / source.sample_rate / _SHARDS, *_SHARD_SECONDS)
     cuts = [*np.unique(starts // size, return_index=True)[1].tolist(), len(source)]
@@ -69,7 +75,8 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
     index = {name: source.column(name, span).tolist() for name in COLUMNS}
     rows = []
     with new_hdf5(job.path) as file, full_precision(codec.module):
-        codes = Column(file, "codes", np.uint16, 512, len(codec.codebook_sizes))
+        dtype = np.uint16 if codec.codebook_sizes else np.float32
+        codes = Column(file, "codes", dtype, 512, codec.module.code_width())
         for i, number in enumerate(job.recordings):
             row: dict[str, Any] = {name: values[i] for name, values in index.items()}
             read, row["length"], gain = _prepared(codec, source, number, levelled)
@@ -77,7 +84,7 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
             for chunk in codes_in_chunks(codec.module, read, row["length"]):
                 codes.append(chunk)
                 digest.update(chunk.tobytes())
-            row |= {"start": 0, "channels": 1}
+            row |= {"start": 0, "channels": codec.channels}
             row |= {"codes_start": first, "codes_length": codes.length - first}
             group = list(source.groups)[row["group"]]
             rows.append(row | {"group": group, "gain": gain, "digest": digest.intdigest()})
@@ -89,11 +96,11 @@ def _prepared(
     codec: TrainedCodec, source: Store, number: int, levelled: bool
 ) -> tuple[Read, int, float]:
     """Returns a reader of the audio that the codec is given, its length, and its gain."""
+    target = codec.loudness if levelled else None
+    stored = functools.partial(stored_audio, source, number, codec.channels)
     if source.sample_rate == codec.sample_rate:
-        gain = stored_gain(source, number, codec.loudness) if levelled else 1.0
-        length = int(source.lengths[number])
-        return lambda a, b: source.audio(number, a, b) * np.float32(gain), length, gain
-    samples, loudness = as_stored(source.audio(number), source.sample_rate, codec.sample_rate)
-    peak = float(np.abs(samples).max(initial=0))
-    gain = gain_to(codec.loudness, loudness, peak) if levelled else 1.0
-    return lambda a, b: samples[a:b] * np.float32(gain), max(len(samples), 1), gain
+        gain = stored_gain(source, number, codec.channels, target)
+        return lambda a, b: stored(a, b) * np.float32(gain), int(source.lengths[number]), gain
+    samples, loudness = as_stored(stored(), source.sample_rate, codec.sample_rate)
+    gain = gain_to(target, loudness, float(np.abs(samples).max(initial=0)))
+    return lambda a, b: samples[..., a:b] * np.float32(gain), max(samples.shape[-1], 1), gain

@@ -7,22 +7,20 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 import numpy as np
-import soxr
 import torch
 
 from hvdac.data.extract import as_stored
-from hvdac.data.loudness import level, loudness
-from hvdac.data.store import Store
+from hvdac.data.loudness import LevelRule
+from hvdac.data.signals import resample, with_length
 from hvdac.models.interfaces import Codec
-from hvdac.tasks.codec import inference
-from hvdac.tasks.codec.codebooks import bits_per_frame
+from hvdac.tasks.codec import arrays, inference
+from hvdac.tasks.codec.codebooks import bits_per_frame, strides_of
+from hvdac.tasks.codec.levels import gain_to
+from hvdac.tasks.codec.stream import CodecStream
 from hvdac.torchkit.device import cudnn_flag
 from hvdac.util.errors import UserError
 
 Array: TypeAlias = np.ndarray | torch.Tensor
-
-_MOST_CHANNELS = 64
-_READ = 1 << 22  # samples that are read at once, in search of a recording's peak
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +28,11 @@ class Tokens:
     """The codes of one recording, with what `decode` needs to restore its length and level."""
 
     codes: np.ndarray
-    """int64 [frames, codebooks]."""
+    """int64 [frames, codebooks], or a VAE's latents as float32 [frames, dimensions]."""
     sample_rate: int
     """The recording's own sample rate."""
     shape: tuple[int, ...]
-    """The shape that `decode` returns: [samples], or [1, samples]."""
+    """The shape of the audio that was coded: [samples], or [channels, samples]."""
     gain: float
     """The factor by which the audio was multiplied before it was encoded."""
 
@@ -44,30 +42,39 @@ class TrainedCodec:
 
     module: Codec
     """The torch module, in eval mode."""
-    loudness: float
-    """The loudness that the codec was trained at, in LUFS. `encode` sets audio to it."""
+    loudness: float | None
+    """The LUFS to which `encode` sets audio, or None if the codec takes it at its own level."""
     sample_rate: int
-    """The codec's own sample rate, in Hz."""
+    """The sample rate that the encoder reads, in Hz."""
+    output_rate: int
+    """The sample rate that the decoder writes, which is `sample_rate` or a multiple of it."""
+    channels: int
+    """1 for a mono codec, and 2 for a stereo one."""
     frame_rate: float
     """Frames in a second."""
     codebook_sizes: tuple[int, ...]
-    """The number of codes in each codebook."""
-    bitrate: float
-    """Bits in a second, with all codebooks."""
+    """The number of codes in each codebook. A VAE has no codebook."""
+    codebook_strides: tuple[int, ...]
+    """The frames over which each codebook repeats one code, such as (4, 2, 1) for SNAC."""
+    bitrate: float | None
+    """Bits in a second, with all codebooks. It is None for a VAE."""
 
-    def __init__(self, module: Codec, loudness: float) -> None:
-        self.module, self.loudness = module, loudness
-        self.sample_rate = module.sample_rate
+    def __init__(self, module: Codec, loudness: LevelRule) -> None:
+        self.module, self.loudness = module, None if isinstance(loudness, tuple) else loudness
+        self.sample_rate, self.output_rate = module.sample_rate, module.output_rate
+        self.channels = module.audio_channels
         self.frame_rate = module.sample_rate / module.hop_length
         self.codebook_sizes = tuple(module.codebook_sizes)
-        self.bitrate = bits_per_frame(self.codebook_sizes) * self.frame_rate
+        self.codebook_strides = tuple(strides_of(module))
+        bits = bits_per_frame(self.codebook_sizes, self.codebook_strides)
+        self.bitrate = bits * self.frame_rate if self.codebook_sizes else None
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self.module).__name__}: {self.sample_rate} Hz, "
-            f"{self.frame_rate:.4g} frames/s, {len(self.codebook_sizes)} codebooks, "
-            f"{self.bitrate / 1000:.3g} kbit/s>"
-        )
+        frame = f"{self.module.code_width()} dimensions"
+        if self.bitrate:
+            frame = f"{len(self.codebook_sizes)} codebooks, {self.bitrate / 1000:.3g} kbit/s"
+        rates = f"{self.sample_rate} Hz, {self.frame_rate:.4g} frames/s"
+        return f"<{type(self.module).__name__}: {rates}, {frame}>"
 
     @overload
     def encode(self, audio: Array, sample_rate: int, *, keep_level: bool = False) -> Any: ...
@@ -81,8 +88,9 @@ class TrainedCodec:
         """Turns floating-point audio, [samples] or [channels, samples], into `Tokens`.
 
         The audio is resampled and levelled exactly as for a token store, so the codes are that
-        store's. With `keep_level` it is not levelled. Several channels are averaged, with a
-        warning. A batch, which is a list of recordings or [batch, channels, samples], gives a list.
+        store's. With `keep_level` it is not levelled. A mono codec averages several channels, with
+        a warning, and a stereo codec takes mono audio as a source in the centre.
+        A batch, which is a list of recordings or [batch, channels, samples], gives a list.
         """
         if not isinstance(sample_rate, int | np.integer) or not 1000 <= sample_rate <= 768_000:
             raise UserError(f"The sample rate is {sample_rate!r}. Give it in Hz, as an integer.")
@@ -96,7 +104,8 @@ class TrainedCodec:
     ) -> Any:
         """Turns `Tokens` into float32 NumPy audio of the original's rate, length and level.
 
-        Bare codes [frames, codebooks] give [samples] at the codec's own rate and loudness.
+        A decoder with a higher rate than its encoder's always gives its `output_rate`.
+        Bare codes [frames, codebooks] give audio at the `output_rate` and the codec's loudness.
         `codebooks` keeps only the first so many, for a lower bitrate. A batch, which is a list or
         [batch, frames, codebooks], gives a list.
         """
@@ -110,53 +119,43 @@ class TrainedCodec:
                 return [self._decode(one, codebooks) for one in batch]
             return self._decode(tokens, codebooks)
 
+    def stream(self) -> CodecStream:
+        """Returns a new stream of a causal codec, which codes one recording as it arrives."""
+        stream = CodecStream(self.module)
+        if self.loudness is not None:
+            warnings.warn(
+                f"This codec was trained at {self.loudness:g} LUFS alone, and a stream does not "
+                "level. Give it audio at that level, or train with data.loudness_range.",
+                stacklevel=2,
+            )
+        return stream
+
     def _encode(self, audio: Any, rate: int, keep_level: bool) -> Tokens:
-        mono = as_mono(audio)
-        samples, measured = as_stored(mono, rate, self.sample_rate)
+        given = arrays.as_audio(audio, self.channels)
+        samples, measured = as_stored(given, rate, self.sample_rate)
         peak = float(np.abs(samples).max(initial=0))
-        gain = 1.0 if keep_level else gain_to(self.loudness, measured, peak)
+        gain = gain_to(None if keep_level else self.loudness, measured, peak)
         levelled = samples * np.float32(gain)
-        length = max(len(levelled), 1)  # resampling may leave nothing of a sample or two
-        chunks = inference.codes_in_chunks(self.module, lambda a, b: levelled[a:b], length)
-        shape = (len(mono),) if np.ndim(audio) == 1 else (1, len(mono))
+        length = max(levelled.shape[-1], 1)  # resampling may leave nothing of a sample or two
+        chunks = inference.codes_in_chunks(self.module, lambda a, b: levelled[..., a:b], length)
+        shape = given.shape if np.ndim(audio) == 1 else np.atleast_2d(given).shape
         return Tokens(np.concatenate([*chunks]), rate, shape, gain)
 
     def _decode(self, tokens: Any, codebooks: int | None) -> np.ndarray:
-        codes = self._checked(tokens.codes if isinstance(tokens, Tokens) else tokens, codebooks)
-        audio = np.concatenate([*inference.audio_in_chunks(self.module, codes)])
+        given = tokens.codes if isinstance(tokens, Tokens) else tokens
+        codes = arrays.as_codes(given, self.module, codebooks)
+        audio = np.concatenate([*inference.audio_in_chunks(self.module, codes)], -1)
         if not isinstance(tokens, Tokens):
             return audio
-        if tokens.sample_rate != self.sample_rate:
-            audio = soxr.resample(audio, self.sample_rate, tokens.sample_rate)
-        length = tokens.shape[-1]
-        audio = np.pad(audio[:length], (0, max(length - len(audio), 0)))
-        return (audio / np.float32(tokens.gain)).reshape(tokens.shape)
+        rate = decoded_rate(self, tokens.sample_rate)
+        length = max(round(tokens.shape[-1] * rate / tokens.sample_rate), 1)
+        audio = with_length(resample(audio, self.output_rate, rate), length)
+        return (audio / np.float32(tokens.gain)).reshape(*tokens.shape[:-1], length)
 
-    def _checked(self, given: Any, codebooks: int | None) -> np.ndarray:
-        codes = given.cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
-        most = len(self.codebook_sizes)
-        if (
-            codes.ndim != 2
-            or not codes.size
-            or codes.shape[1] > most
-            or codes.dtype.kind not in "iu"
-        ):
-            raise UserError(
-                f"The codes are {codes.dtype} {list(codes.shape)}. Give integers [frames, "
-                f"codebooks], with at least one frame and at most {most} codebooks."
-            )
-        count = codes.shape[1] if codebooks is None else codebooks
-        inference.check_codebooks(self.module, count)
-        if count > codes.shape[1]:
-            raise UserError(f"The codes have only {codes.shape[1]} codebooks. Ask for no more.")
-        codes = codes[:, :count]
-        if (outside := (codes < 0) | (codes >= self.codebook_sizes[:count])).any():
-            frame, book = np.argwhere(outside)[0]
-            raise UserError(
-                f"Frame {frame} has the code {codes[frame, book]} in codebook {book}, which holds "
-                f"0 to {self.codebook_sizes[book] - 1}. Remove any offsets and special tokens."
-            )
-        return codes
+
+def decoded_rate(codec: TrainedCodec, original_rate: int) -> int:
+    """Returns the rate at which a recording comes back: its own, unless the decoder upsamples."""
+    return original_rate if codec.output_rate == codec.sample_rate else codec.output_rate
 
 
 @contextmanager
@@ -164,60 +163,3 @@ def full_precision(codec: Codec) -> Iterator[None]:
     """Evaluates the codec without TF32, so that a GPU gives the codes of a CPU."""
     with inference.evaluating(codec), cudnn_flag("allow_tf32", False):
         yield
-
-
-def gain_to(target: float, measured: float, peak: float) -> float:
-    """Returns the gain from one loudness to another, or less where the peak would pass 1."""
-    return float(np.float32(min(10 ** ((target - measured) / 20), 1 / (peak or 1))))
-
-
-def stored_gain(store: Store, number: int, target: float) -> float:
-    """Returns the gain that sets a stored recording to the loudness `target`."""
-    starts = range(0, store.lengths[number], _READ)
-    peak = max(float(np.abs(store.audio(number, at, at + _READ)).max()) for at in starts)
-    return gain_to(target, store.recording(number).loudness, peak)
-
-
-def reconstruct_recording(
-    codec: TrainedCodec, audio: np.ndarray, rate: int, codebooks: int | None
-) -> np.ndarray:
-    """Codes each channel of [samples, channels], and keeps its rate, length and loudness."""
-    result = np.zeros_like(audio)
-    for channel, samples in enumerate(audio.T):
-        if not (peak := float(np.abs(samples).max())):
-            continue
-        # At full scale, so that a very quiet recording is not under the loudness meter's gate.
-        given = soxr.resample(np.pad(samples / peak, (0, rate // 100)), rate, codec.sample_rate)
-        levelled = level(given, codec.sample_rate, codec.loudness)
-        with full_precision(codec.module):
-            decoded = inference.round_trip(codec.module, levelled, codebooks)
-        decoded = soxr.resample(decoded, codec.sample_rate, rate)[: len(samples)]
-        before, after = (loudness(x, rate) for x in (samples / peak, decoded))
-        result[:, channel] = decoded * peak * 10 ** ((before - after) / 20)
-    return result
-
-
-def as_mono(audio: Any) -> np.ndarray:
-    """Checks a user's audio, and returns it as float32 [samples]."""
-    if isinstance(audio, torch.Tensor):
-        audio = (audio.float() if audio.is_floating_point() else audio).detach().cpu().numpy()
-    audio = np.asarray(audio)
-    if audio.dtype.kind != "f":
-        raise UserError(f"The audio is {audio.dtype}. Give floating-point samples, from -1 to 1.")
-    is_channels_first = audio.ndim == 2 and len(audio) <= min(audio.shape[1], _MOST_CHANNELS)
-    if not audio.size or not (audio.ndim == 1 or is_channels_first):
-        raise UserError(
-            f"The audio has the shape {list(audio.shape)}. Give an array of [samples] or "
-            "[channels, samples]; soundfile's [samples, channels] needs a `.T`."
-        )
-    if not np.isfinite(audio).all():
-        raise UserError("The audio has samples that are not finite. Remove or replace them.")
-    channels = np.atleast_2d(audio).astype(np.float32)
-    if len(channels) == 1:
-        return channels[0]
-    warnings.warn(
-        f"The audio's {len(channels)} channels are averaged, as in a store. To code "
-        "each row by itself, as for a batch, give list(audio).",
-        stacklevel=4,
-    )
-    return np.ascontiguousarray(channels.T) @ np.full(len(channels), 1 / len(channels), np.float32)

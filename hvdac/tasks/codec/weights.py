@@ -7,15 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hvdac.data.loudness import LevelRule, as_rule
 from hvdac.data.sampler import Sampling
 from hvdac.engine import checkpoints
 from hvdac.models import hub_codec, parts
 from hvdac.models.dac import sources
-from hvdac.models.dac.model import DAC
+from hvdac.models.formats import families
+from hvdac.models.formats.common import Model, noted_loudness
 from hvdac.models.interfaces import Codec
 from hvdac.tasks.codec import checks
+from hvdac.torchkit.arrays import to_numpy, to_torch
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
+
+# Settings that change a built-in codec's codes, but none of its tensors.
+_NOT_IN_TENSORS = "causal", "attention_window", "codebook_strides", "levels"
 
 
 class Weights(NamedTuple):
@@ -23,7 +29,7 @@ class Weights(NamedTuple):
 
     model: dict[str, Any]  # the `model` section of a config
     generator: dict[str, Tensor]  # the codec's state_dict
-    loudness: float = Sampling.loudness  # in LUFS, of the audio that it was trained on
+    loudness: LevelRule = Sampling.loudness  # of the audio that it was trained on
     step: int | None = None
     discriminator: dict[str, Tensor] | None = None  # only a trained one
     discriminator_settings: dict[str, Any] | None = None  # None if its file does not say
@@ -36,14 +42,9 @@ class Weights(NamedTuple):
         codec.load_state_dict(self.generator)
         return codec.float().eval()
 
-    def build_dac(self) -> DAC:
-        """Returns the module, which an export needs to be a DAC."""
-        if not isinstance(codec := self.build(), DAC):
-            raise UserError(
-                f"{self.model['type']} is no DAC, so neither the `dac` package nor transformers "
-                "can hold it. Use the run with hvdac.load, or copy one of its checkpoint files."
-            )
-        return codec
+    def as_model(self) -> Model:
+        """Returns what an export holds."""
+        return Model(self.model, self.generator, self.loudness)
 
     def digest(self) -> str:
         """Identifies the whole codec."""
@@ -54,32 +55,40 @@ class Weights(NamedTuple):
     def encoder_digest(self) -> str:
         """Identifies the weights that decide the codes, which are all but the `decoder`'s."""
         tensors = {k: v for k, v in self.generator.items() if not k.startswith("decoder.")}
-        return self._digest(tensors, {})
+        keys = () if ":" in self.model["type"] else _NOT_IN_TENSORS
+        unseen = {key: self.model[key] for key in keys if self.model.get(key)}
+        if set(unseen.get("codebook_strides", ())) == {1}:
+            del unseen["codebook_strides"]
+        return self._digest(tensors, unseen)
 
     def _digest(self, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> str:
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        arrays = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         return checkpoints.digest(arrays | {"sample_rate": self.model["sample_rate"]} | settings)
 
 
 def load_weights(
     source: str | Path, checkpoint: str = "latest", sample_rate: int | None = None
 ) -> Weights:
-    """Loads a run, any form of a DAC, or a hub codec. `sample_rate` is for files without one."""
-    path = sources.locate(str(source))
-    if hub_codec.recognises(path) and checkpoint == "latest" and not checkpoints.peek(path):
+    """Loads a run, any family's files, or a hub codec. `sample_rate` is for files without one."""
+    file = path = sources.locate(str(source))
+    is_run = bool(checkpoints.peek(path))
+    if not is_run and hub_codec.recognises(path) and checkpoint == "latest":
         return Weights(*hub_codec.read(path))
-    if checkpoints.peek(path) or not sources.recognises(path):
+    if not is_run and (model := families.read(path, checkpoint, sample_rate)):
+        weights = Weights(_completed(model.section, path), model.tensors, model.loudness)
+    elif is_run or not sources.recognises(path):
         file = checkpoints.choose(path, checkpoint)
         weights = _from_checkpoint(file)
         if file != path:
             start = " It is the model that the run started from." if weights.step == 0 else ""
             say(f"Using step {weights.step:,} of {source}.{start}")
     else:
-        file, saved = path, sources.read(path, checkpoint, sample_rate)
+        saved = sources.read(path, checkpoint, sample_rate)
+        loudness = Sampling.loudness if saved.loudness is None else saved.loudness
         weights = Weights(
             model=_completed(saved.arguments, file),
             generator=saved.tensors,
-            loudness=Sampling.loudness if saved.loudness is None else saved.loudness,
+            loudness=noted_loudness({"loudness": loudness}, file),
             discriminator=saved.discriminator,
             discriminator_updates=None if saved.discriminator else 0,
         )
@@ -135,13 +144,13 @@ def _from_checkpoint(path: Path) -> Weights:
 
     def under(prefix: str) -> dict[str, Tensor]:
         names = (name for name in state if name.startswith(prefix))
-        return {name.removeprefix(prefix): torch.from_numpy(state[name]) for name in names}
+        return {name.removeprefix(prefix): to_torch(state[name]) for name in names}
 
     ema = under("generator_adamw/average/")
     generator = {name: ema.get(name, tensor) for name, tensor in under("generator/").items()}
     # Release 0.1.0 kept the loudness only among the run's settings.
     loudness = state.get("loudness", saved.definition.get("data.loudness", Sampling.loudness))
-    weights = Weights(_completed(state["model"], path), generator, loudness, saved.step)
+    weights = Weights(_completed(state["model"], path), generator, as_rule(loudness), saved.step)
     weights = weights._replace(losses=under("losses/"))
     earlier = state["origin"]["discriminator_updates"] if state["origin"] else 0
     if not (updates := earlier + int(state["discriminator_adamw/updates"])):

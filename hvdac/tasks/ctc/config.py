@@ -1,19 +1,35 @@
 """The recogniser's settings."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from hvdac.torchkit.optimizer_config import OptimizerConfig
-from hvdac.util.settings import Count, Decay, Positive, Share, Whole
+from hvdac.util.settings import (
+    Decay,
+    Positive,
+    Repeats,
+    Share,
+    Whole,
+    Width,
+    check_parameters,
+)
 
 
 @dataclass(frozen=True)
 class Model:
     """The recogniser's architecture."""
 
-    width: Count = 128
-    layers: Count = 6
-    context: Whole = 0  # frames on each side that are joined to each input frame
+    width: Width = 128
+    layers: Repeats = 6
+    context: Annotated[Whole, Field(le=1024)] = (
+        0  # frames on each side that are joined to each input frame
+    )
     frame_rate: Positive = 50  # outputs in a second, as nearly as a whole stride gives it
+
+    def __post_init__(self) -> None:
+        check_parameters(8 * self.layers * self.width**2)
 
 
 @dataclass(frozen=True)

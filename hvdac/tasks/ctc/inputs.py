@@ -30,6 +30,11 @@ class Features:
     def of(cls, store: Store) -> "Features":
         rate = store.sample_rate
         if codes := store.header["codes"]:
+            if not codes["codebooks"]:
+                raise UserError(
+                    f"{store.path} holds a VAE's latents, which the recogniser cannot read. Give "
+                    "it discrete codes, or score the VAE with `hvdac evaluate --metric wer`."
+                )
             keys = "hop", "codebooks", "size", "encoder", "loudness"
             return cls("codes", rate, *(codes[key] for key in keys))
         if mel := store.header["mel"]:

@@ -45,6 +45,15 @@ def _snake_backward(
 
 
 @Kernel
+def _snake_beta_backward(
+    grad: Tensor, x: Tensor, alpha: Tensor, inverse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    sine, cosine = _sine_and_cosine(alpha * x)
+    by_angle = grad * (2 * inverse * sine * cosine)
+    return (grad + alpha * by_angle).to(x.dtype), x * by_angle, grad * sine.square()
+
+
+@Kernel
 def _distance(a: Tensor, b: Tensor) -> Tensor:
     return (a.float() - b.float()).abs_().sum()
 
@@ -58,6 +67,17 @@ def snake(x: Tensor, alpha: Tensor, compiled: bool) -> Tensor:
     """Returns x + sin(alpha x)^2 / alpha, for x [..., channels] and alpha [channels]."""
     result: Tensor = _Snake.apply(x, alpha, compiled)
     return result
+
+
+def snake_beta(x: Tensor, alpha: Tensor, inverse: Tensor, compiled: bool) -> Tensor:
+    """Returns x + inverse * sin(alpha x)^2, for x [..., channels] and the others [channels]."""
+    result: Tensor = _SnakeBeta.apply(x, alpha, inverse, compiled)
+    return result
+
+
+def inverse_of(values: Tensor) -> Tensor:
+    """Returns Snake's 1 / alpha, which is finite at zero."""
+    return (values + 1e-9).reciprocal()
 
 
 def l1_distance(a: Tensor, b: Tensor, compiled: bool) -> Tensor:
@@ -81,17 +101,38 @@ class _Snake(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, alpha = ctx.saved_tensors
         by_x, by_alpha = _snake_backward(ctx.compiled, *_as_rows(alpha, grad, x))
-        return by_x.view(x.shape), by_alpha.sum(0).view(-1, len(alpha)).sum(0), None
+        return by_x.view(x.shape), _by_channel(by_alpha, len(alpha)), None
 
 
-def _as_rows(alpha: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+class _SnakeBeta(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, alpha: Tensor, inverse: Tensor, compiled: bool) -> Tensor:
+        ctx.save_for_backward(x, alpha, inverse)
+        ctx.compiled = compiled
+        return _snake(compiled, *_as_rows(alpha, x, inverse=inverse)).view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, alpha, inverse = ctx.saved_tensors
+        rows = _as_rows(alpha, grad, x, inverse=inverse)
+        by_x, *others = _snake_beta_backward(ctx.compiled, *rows)
+        return by_x.view(x.shape), *(_by_channel(one, len(alpha)) for one in others), None
+
+
+def _by_channel(rows: Tensor, channels: int) -> Tensor:
+    return rows.sum(0).view(-1, channels).sum(0)
+
+
+def _as_rows(alpha: Tensor, *tensors: Tensor, inverse: Tensor | None = None) -> tuple[Tensor, ...]:
     """Joins the rows of narrow layers, to fill the CPU's vectors."""
     width = len(alpha)
     while width < 64 and tensors[0].numel() % (2 * width) == 0:
         width *= 2
     rows = (tensor.contiguous().view(-1, width) for tensor in tensors)
-    alpha = alpha.expand(width // len(alpha), -1).flatten()
-    return *rows, alpha, (alpha + 1e-9).reciprocal()
+    repeats = width // len(alpha)
+    alpha = alpha.expand(repeats, -1).flatten()
+    inverse = inverse_of(alpha) if inverse is None else inverse.expand(repeats, -1).flatten()
+    return *rows, alpha, inverse
 
 
 class _Distance(torch.autograd.Function):
@@ -108,14 +149,18 @@ class _Distance(torch.autograd.Function):
         return by_a.view(a.shape), None, None
 
 
-def compile_kernels(device: torch.device, dtype: torch.dtype, quiet: bool = False) -> bool:
-    """Compiles this module's kernels, and returns whether that worked."""
+def compile_kernels(
+    device: torch.device, dtype: torch.dtype, quiet: bool = False, with_beta: bool = False
+) -> bool:
+    """Compiles this module's kernels, SnakeBeta's only on request. Returns whether that worked."""
     random = torch.Generator().manual_seed(0)
     x, y = (torch.randn(4096, 96, generator=random).to(device, dtype) for _ in range(2))
     alpha, scale = torch.ones(96, device=device), torch.ones((), device=device)
     try:
         _snake.compile(*_as_rows(alpha, x))
         _snake_backward.compile(*_as_rows(alpha, y, x))
+        if with_beta:
+            _snake_beta_backward.compile(*_as_rows(alpha, y, x))
         _distance.compile(x.flatten(), y.flatten())
         _distance_backward.compile(x.flatten(), y.flatten(), scale)
     except Exception as error:  # the compiler's failures have no common type

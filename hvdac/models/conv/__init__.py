@@ -1,0 +1,1 @@
+"""The convolutional codec, of which DAC and its descendants are settings."""

@@ -1,0 +1,132 @@
+"""The encoder and the decoder of the convolutional codec.
+
+With no option set, their parameters are named as the `dac` package's are. So a DAC's weights can
+start any model that keeps some of its shapes.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from hvdac.models.conv.attention import WindowedAttention
+from hvdac.models.conv.config import ConvConfig
+from hvdac.torchkit.blocks import Block, Residual, Sequential
+from hvdac.torchkit.layers import FastLayer, NormedConv, Snake, SnakeBeta
+
+
+class Encoder(Block):
+    """Turns audio [batch, channels, samples] into [batch, outputs, frames]."""
+
+    def __init__(self, config: ConvConfig, outputs: int) -> None:
+        widths = config.encoder_channels()
+        layers: list[nn.Module] = [_conv(config, config.audio_channels, widths[0], 7)]
+        for (width, after), stride in _stages(widths, config.encoder_rates):
+            units = _residual_units(config, width)
+            down = nn.Conv1d(width, after, 2 * stride, stride, math.ceil(stride / 2))
+            strided = NormedConv(down, causal=config.causal)
+            layers.append(Block(*units, _activation(config, width), strided))
+        width = widths[-1]
+        if config.attention_window:
+            layers.append(WindowedAttention(width, config.attention_window))
+        if config.encoder_head == "dac":
+            layers.append(_activation(config, width))
+        if config.encoder_head == "snac":
+            depthwise = config.depthwise and outputs == width
+            layers.append(_conv(config, width, outputs, 7, depthwise=depthwise))
+        else:
+            layers.append(_conv(config, width, outputs, 3))
+        super().__init__(*layers)
+
+
+class Decoder(nn.Module):
+    """Turns latents [batch, inputs, frames] into audio [batch, channels, samples]."""
+
+    def __init__(self, config: ConvConfig, inputs: int) -> None:
+        super().__init__()
+        widths = config.decoder_channels()
+        layers: list[nn.Module] = []
+        if config.depthwise:
+            layers.append(_conv(config, inputs, inputs, 7, depthwise=True))
+        layers.append(_conv(config, inputs, widths[0], 1 if config.depthwise else 7))
+        if config.attention_window:
+            layers.append(WindowedAttention(widths[0], config.attention_window))
+        for (before, width), stride in _stages(widths, config.decoder_rates):
+            extra = stride % 2 if config.output_padding or config.causal else 0
+            up = nn.ConvTranspose1d(before, width, 2 * stride, stride, math.ceil(stride / 2), extra)
+            stage = [_activation(config, before), NormedConv(up, causal=config.causal)]
+            if config.noise:
+                stage.append(NoiseInjection(width))
+            layers.append(Block(*stage, *_residual_units(config, width)))
+        has_tanh = config.decoder_head == "tanh"
+        layers.append(_activation(config, widths[-1]))
+        layers.append(_conv(config, widths[-1], config.audio_channels, 7, bias=has_tanh))
+        self.model = Sequential(*layers, nn.Tanh()) if has_tanh else Sequential(*layers)
+        # The steps in one frame after each stride, where a decoder with noise needs a value each.
+        steps = itertools.accumulate(config.decoder_rates, operator.mul)
+        self.noise_per_frame = list(steps) if config.noise else []
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return self.model(latents)
+
+    def split_noise(self, noise: Tensor) -> list[Tensor]:
+        """Turns [batch, frames, sum(noise_per_frame)] into each layer's [batch, steps]."""
+        return [own.flatten(1) for own in noise.split(self.noise_per_frame, 2)]
+
+    def set_noise(self, noise: Tensor) -> None:
+        """Hands the layers their noise for the next pass."""
+        layers = [one for one in self.modules() if isinstance(one, NoiseInjection)]
+        for layer, own in zip(layers, self.split_noise(noise), strict=True):
+            layer.noise = own
+
+
+class NoiseInjection(FastLayer):
+    """Adds one noise signal to all channels, each with a gain that is predicted from the input."""
+
+    noise: Tensor  # [batch, steps]; see `Decoder.set_noise`
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = NormedConv(nn.Conv1d(width, width, 1, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        noise = self.noise[:, None, : x.shape[2]].to(x.dtype)
+        return x.addcmul(self.linear(x), noise)
+
+
+def residual_unit(config: ConvConfig, width: int, dilation: int) -> Residual:
+    """Returns a dilated convolution and a pointwise one, each after a Snake, plus their input."""
+    dilated = _conv(config, width, width, 7, dilation, depthwise=config.depthwise)
+    pointwise = _conv(config, width, width, 1)
+    return Residual(_activation(config, width), dilated, _activation(config, width), pointwise)
+
+
+def _residual_units(config: ConvConfig, width: int) -> list[Residual]:
+    return [residual_unit(config, width, dilation) for dilation in (1, 3, 9)]
+
+
+def _stages(widths: Sequence[int], strides: Sequence[int]) -> list[tuple[tuple[int, int], int]]:
+    """Pairs each stride with the widths before and after it."""
+    return list(zip(itertools.pairwise(widths), strides, strict=True))
+
+
+def _activation(config: ConvConfig, width: int) -> nn.Module:
+    return Snake(width) if config.activation == "snake" else SnakeBeta(width)
+
+
+def _conv(
+    config: ConvConfig,
+    inputs: int,
+    outputs: int,
+    kernel: int,
+    dilation: int = 1,
+    *,
+    depthwise: bool = False,
+    bias: bool = True,
+) -> NormedConv:
+    """Returns a convolution that keeps the length."""
+    padding, groups = kernel // 2 * dilation, inputs if depthwise else 1
+    plain = nn.Conv1d(inputs, outputs, kernel, 1, padding, dilation, groups, bias)
+    return NormedConv(plain, causal=config.causal)
