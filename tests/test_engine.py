@@ -325,4 +325,6 @@ def test_a_state_may_hold_bf16(tmp_path):
     checkpoints.check_state(state)
     checkpoints.write(tmp_path / "step.safetensors", checkpoints.Checkpoint(1, {}, {}, state))
     found = checkpoints.read(tmp_path / "step.safetensors").state["weights"]
+    read = "import pathlib, hvdac.engine.checkpoints as c; c.read(pathlib.Path('step.safetensors'))"
+    run(sys.executable, "-c", read)  # in a process that has not yet met the type
     assert found.dtype == ml_dtypes.bfloat16 and found.tobytes() == state["weights"].tobytes()

@@ -25,6 +25,7 @@ from support import (
     wait_until,
 )
 
+from hvdac.cluster.build import mpi_version
 from hvdac.engine.stragglers import Stragglers
 
 LAUNCH = [*HVDAC, "launch"]
@@ -68,7 +69,7 @@ def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
         ("raise:1:3", 1, r"(?s)Error on rank 1 \(.*ZeroDivisionError: the toy broke"),
         ("raise:0:3", 1, r"Error on rank 0 \("),
         ("mistake:1:3", 2, r"Error on rank 1 \(.*\): The toy is misused"),
-        ("SIGKILL:1:3", None, r"rank 1 .* signal 9|exit string: Killed|KILLED BY SIGNAL: 9"),
+        ("SIGKILL:1:3", None, r"rank 1 .* signal 9|(?i:exit string): Killed"),
         ("SIGSTOP:0:3", 1, r"Error on rank 0 \(.*silent"),
         ("hang:1:3", 1, r"(?s)Error on rank 1 \(.*frozen.*in misbehave"),
         ("drift:1:3", 1, r"ranks \[1\] differ"),
@@ -145,7 +146,9 @@ def test_a_slow_validation_is_not_taken_for_a_frozen_rank(train):
 )
 def test_a_mistake_is_reported_once_for_the_job(train, mistake, message):
     said = run(*mpirun(2), *train, *mistake, status=2)
-    assert said.count(message) == 1 and "Traceback" not in said
+    # Only Open MPI ends the other ranks when one exits before it has joined them.
+    repeats = "--stepz" in mistake and "Open MPI" not in mpi_version()
+    assert said.count(message) == (2 if repeats else 1) and "Traceback" not in said
 
 
 def test_ranks_with_different_configs_are_refused(train):

@@ -49,7 +49,7 @@ def _is_in_sruns_shell() -> bool:
 def let_rank_zero_speak() -> None:
     """Delays every rank but 0, so that an error from before MPI's start is printed only once."""
     if (found := launched()) and found[1]:
-        time.sleep(10)  # rank 0 exits meanwhile, and the launcher then ends this rank
+        time.sleep(10)  # rank 0 exits meanwhile, and Open MPI then ends this rank
 
 
 @contextmanager

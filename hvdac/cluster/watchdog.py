@@ -5,6 +5,7 @@ depend on the main thread, so slow work is never taken for a dead rank. Time is 
 thread's ticks, so neither is a job that was suspended whole.
 """
 
+import ctypes
 import os
 import socket
 import sys
@@ -116,5 +117,15 @@ class Watchdog:
             with suppress(OSError), open(path, "w") as file:
                 file.write(str(status))
         time.sleep(0.1)  # for the launcher to forward the message
+        _skip_destructors_at_exit(status)
         self._comm.Abort(status)
         os._exit(status)
+
+
+def _skip_destructors_at_exit(status: int) -> None:
+    """Makes C's `exit` end the process at once, since the last handler to be added runs first.
+
+    MPICH's abort calls `exit`, and Horovod's destructors then crash or wait for the failed rank.
+    """
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -63,7 +62,7 @@ def check_state(state: State) -> None:
     """Refuses a value that a checkpoint cannot hold."""
     for name, value in state.items():
         is_array = isinstance(value, np.ndarray)
-        if is_array and (value.dtype.kind in "bfiu" or value.dtype == ml_dtypes.bfloat16):
+        if is_array and (value.dtype.kind in "bfiu" or value.dtype.name == "bfloat16"):
             continue
         with suppress(TypeError):
             json.dumps(value)
@@ -109,6 +108,8 @@ def read(path: Path) -> Checkpoint:
             if int(metadata["format"]) > FORMAT:
                 raise UserError(f"{path} was written by a later hvdac. Upgrade hvdac.")
             names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                import ml_dtypes  # noqa: F401  # it gives NumPy that type, but takes a second
             loaded = {name: file.get_tensor(name) for name in names}
         if digest(loaded | {"": metadata["hvdac"]}) != metadata["digest"]:
             raise ValueError("it does not match its digest")

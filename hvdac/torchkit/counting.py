@@ -59,8 +59,13 @@ class WorkCounter(TorchDispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
-        # This one has no meta kernel, and returns nothing.
-        result = None if name == "_fused_adamw_" else operator(*args, **kwargs)
+        result: Any
+        if name == "_fused_adamw_":  # it has no meta kernel, and returns nothing
+            result = None
+        elif name == "_weight_norm_interface_backward":  # it has none in torch 2.8
+            result = torch.empty_like(args[1]), torch.empty_like(args[2])
+        else:
+            result = operator(*args, **kwargs)
         if name in ("convolution", "convolution_backward"):
             result = _as_cudnn_lays_it_out(result, args[0 if name == "convolution" else 1])
         if not self._is_paused:
