@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
-from hvdac.data.sampler import keyed
+from hvdac.data.mix import keyed
 from hvdac.engine.checkpoints import digest
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask

@@ -58,6 +58,18 @@ def test_a_file_builds_on_a_preset_and_the_command_line_on_both():
     assert load("mine.yaml", "steps=5").schedule.epochs is None
 
 
+def test_a_change_of_type_drops_only_what_the_earlier_type_had():
+    model = load_config("tiny", ["model.causal=true", "model.type=vae"]).settings.model
+    assert model["causal"] and "n_codebooks" not in model
+    with pytest.raises(UserError, match="casual"):
+        load_config("tiny", ["model.casual=true", "model.type=rvq"])
+
+
+def test_a_run_has_one_length():
+    with pytest.raises(UserError, match="either --steps or --epochs"):
+        load_config("tiny", steps=10, epochs=2)
+
+
 def test_one_key_of_a_section_leaves_the_others_as_they_were():
     before, after = (load("ctc", *more).settings.optimizer for more in ([], ["optimizer.warmup=7"]))
     assert after == dataclasses.replace(before, warmup=7) and after.learning_rate != 1e-4

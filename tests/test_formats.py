@@ -2,11 +2,13 @@
 
 import json
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, cli, logged, spell
+from support import ROOT, cli, logged, losses, spell
 
+import hvdac
 from hvdac import Store
 from hvdac.data import folder
 from hvdac.engine import checkpoints
@@ -14,11 +16,15 @@ from hvdac.engine import checkpoints
 VERSIONS = sorted((ROOT / "tests/formats").glob("v*"))
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
-def version(request):
-    with tarfile.open(request.param / "files.tar.xz") as archive:
+def unpack(path):
+    with tarfile.open(path) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
         archive.extractall()
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def version(request):
+    unpack(request.param / "files.tar.xz")
     return request.param, json.loads((request.param / "expected.json").read_text())
 
 
@@ -57,3 +63,13 @@ def test_a_run_resumes_as_it_would_have(version, task, capsys):
     said = cli(capsys, "train", folder / f"{task}.yaml", *stores, "--out", task).err
     assert "Resuming from step 2" in said
     assert [line["loss"] for line in logged(task)] == pytest.approx(expected[task], rel=1e-3)
+
+
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda path: path.name)
+def test_the_other_families_models_tokens_and_runs_from_format_2_on(folder):
+    unpack(folder / "families.tar.xz")
+    for name, expected in json.loads(Path("families.json").read_text()).items():
+        audio = hvdac.load(f"{name}/model.safetensors").decode(Store(f"{name}/codes").codes(0))
+        np.testing.assert_allclose(audio.ravel()[500:508], expected["audio"], 1e-3, 1e-6)
+        hvdac.train(f"{name}/config.yaml", train="store", out=f"{name}/run")
+        np.testing.assert_allclose(losses(f"{name}/run"), expected["losses"], rtol=1e-3)

@@ -160,10 +160,11 @@ def test_staging_drops_no_mel_frames(work, capsys):
     assert hvdac.Store("store").mel(0).shape[1] == 8
 
 
-def test_a_run_never_exports_over_the_weights_that_it_starts_from(work, capsys):
+def test_a_run_never_exports_over_weights_that_it_did_not_make(work, capsys):
     cli(capsys, "export", "run", "--out", "tuned/weights.pth")
     train = ["train", "light.yaml", "--train", "store", "--test", "store", "--out", "tuned"]
     assert "--init" in cli(capsys, *train, "--init", "tuned/weights.pth", status=2).err
+    assert "holds no run, but has a weights.pth" in cli(capsys, *train, status=2).err
 
 
 def test_a_project_with_a_batch_script_of_its_own_is_no_run(store, capsys):

@@ -82,7 +82,7 @@ def test_a_fault_on_one_rank_ends_the_job_and_names_it(train, fault, status, mes
         job.wait_for("step 2/")
         ranks = job.family()
         found = job.wait(timeout=40)
-    assert found == status if status else found != 0
+    assert found == status if status else found != 0, (found, job.output)
     assert len(re.findall(message, job.output)) == 1, job.output
     assert ("Traceback" in job.output) == fault.startswith(("raise", "drift"))
     wait_until(lambda: all(map(is_gone, ranks)), timeout=5)

@@ -10,6 +10,7 @@ import soundfile
 from support import MICRO, TOY, cli, saved, sets, stock_model
 
 from hvdac.report import plots
+from hvdac.report.comparison import caveat
 from hvdac.report.history import Curve, verdict
 
 
@@ -110,3 +111,17 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     printed = cli(capsys, "compare", *names)
     assert "model.decoder_dim" in printed.out and "evaluated on different audio" in printed.err
     assert "given twice" in cli(capsys, "compare", "b", "./b", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "compares"),
+    [
+        ("data.loudness_range", [None, [-36, -10]], False),
+        ("model.audio_channels", [None, 2], False),
+        ("model.audio_channels", [None, 1], True),
+    ],
+)
+def test_scores_on_other_levels_or_channels_do_not_compare(key, values, compares):
+    runs = {name: {"evaluation": None} for name in "ab"}
+    summary = {"runs": runs, "settings": {key: dict(zip(runs, values, strict=True))}}
+    assert (caveat(summary) is None) == compares

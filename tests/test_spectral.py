@@ -10,6 +10,7 @@ from hvdac.config.loading import load_config
 from hvdac.engine.checkpoints import digest
 from hvdac.scores.spectral import mel_distance
 from hvdac.tasks.codec import inference
+from hvdac.tasks.codec.weights import Weights
 from hvdac.torchkit.spectra import InvertibleStft
 
 SMALL = "model={width: 16, n_codebooks: 2, griffin_lim: 2}", "batch_size=2", "data.seconds=0.16"
@@ -62,6 +63,13 @@ def test_its_adversarial_step_trains_every_parameter_and_can_be_replayed(
         assert all(parameter.grad.any() for parameter in task.generator.encoder.parameters())
         states.append(digest(task.state()))
     assert states[0] == states[1]
+
+
+def test_the_same_tensors_with_another_hop_are_another_encoder():
+    settings = load_config("tiny-spectral", SMALL).settings
+    weights = Weights(settings.model, settings.codec_part().build().state_dict())
+    other = weights._replace(model=settings.model | {"stft_hop": 256})
+    assert weights.encoder_digest() != other.encoder_digest()
 
 
 def melody(seed):

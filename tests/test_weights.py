@@ -126,7 +126,7 @@ def test_loading_runs_no_code(kind, transformers):
     else:
         hub_model(transformers).config.save_pretrained("model")
         torch.save({"weight": Trap()}, "model/pytorch_model.bin")
-    with pytest.raises(UserError, match=r"model (is not a whole|holds objects)"):
+    with pytest.raises(UserError, match=r"model(.bin)? (is not a whole|holds objects)"):
         load("model")
     assert not Path("sprung").exists()
 

@@ -53,14 +53,14 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--test",
     type=PATH,
-    help="At the end, validate the best checkpoint on this store, and export it.",
+    help="At the end, validate the best checkpoint on this store. A DAC is also exported.",
 )
 @click.option("--out", required=True, type=PATH, help="The run's folder.")
 @click.option(
     "--init",
     metavar="WEIGHTS",
-    help="Fine-tune these weights: a run, a `dac` file, a transformers folder or hub name, or a "
-    "released model such as dac-44khz.",
+    help="Fine-tune these weights: a run, a released model such as dac-44khz, or the file, folder "
+    "or hub name of a DAC, SNAC, Oobleck or VoxCPM VAE, or of any export.",
 )
 @click.option(
     "--partial-init",
@@ -103,13 +103,11 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 def train(config: str, **flags: Any) -> int:
     """Train CONFIG, which is a preset or a YAML file.
 
-    The presets are dac-44khz, dac-44khz-fast, dac-44khz-16kbps, dac-24khz, dac-16khz,
-    spectral-24khz and ctc, and for a CPU tiny-fast, tiny-spectral and tiny. The command is the same
-    alone and under horovodrun or mpirun, and running it again resumes the run. It exits with 0 when
-    the run is finished, 75 when it was stopped and saved, 2 on a mistake, and 1 on a crash.
+    Among the presets are dac-44khz, dac-24khz, dac-16khz, snac-24khz, oobleck-44khz and ctc, and
+    for a CPU tiny-fast and tiny-spectral. The command is the same alone and under horovodrun or
+    mpirun, and running it again resumes the run. It exits with 0 when the run is finished, 75 when
+    it was stopped and saved, 2 on a mistake, and 1 on a crash.
     """
-    if flags["steps"] and flags["epochs"]:
-        raise click.UsageError("Give either --steps or --epochs.")
     with joined() as cluster:
         from hvdac.workflows.train import train as run_training
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from hvdac.cluster.watchdog import Watchdog
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, first_line
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class MpiCluster:
             from mpi4py import MPI
             from mpi4py.util import pkl5
         except (ImportError, RuntimeError, OSError) as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise UserError(
                 f"A launcher started this command, but MPI does not load ({cause}). "
                 "Run `hvdac doctor`."

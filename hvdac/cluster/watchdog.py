@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from hvdac.util.errors import CRASHED
 
 _TICK = 0.25
-_BEAT, _FAILURE = 1, 2  # message tags
+_BEAT, _FAILURE, _ABORTING = 1, 2, 3  # message tags
 _GRACE = 1.0  # seconds that rank 0 waits to hear whether the others failed alike
 
 
@@ -60,6 +60,7 @@ class Watchdog:
         """Has rank 0 report the failure and end the job; does both itself if rank 0 does not."""
         failure = self._comm.rank if rank is None else rank, message, status
         self._allowed = None
+        _skip_destructors_at_exit(status)
         if self._comm.rank == 0:
             self._failures.append(failure)
             if threading.current_thread() is not self._thread:
@@ -83,6 +84,8 @@ class Watchdog:
             while comm.iprobe(before, _BEAT):
                 comm.recv(source=before, tag=_BEAT)
                 silent = 0
+            if comm.iprobe(tag=_ABORTING):
+                _skip_destructors_at_exit(comm.recv(tag=_ABORTING))
             while comm.iprobe(tag=_FAILURE):
                 self._failures.append(comm.recv(tag=_FAILURE))
             if self._failures:
@@ -116,7 +119,12 @@ class Watchdog:
         if path := os.environ.get("HVDAC_STATUS_FILE"):
             with suppress(OSError), open(path, "w") as file:
                 file.write(str(status))
-        time.sleep(0.1)  # for the launcher to forward the message
+        others = (other for other in range(self._comm.size) if other != self._comm.rank)
+        notices = [self._comm.isend(status, other, _ABORTING) for other in others]
+        for _ in range(2):  # for the others to hear, and the launcher to forward the message
+            for notice in notices:
+                notice.test()
+            time.sleep(_TICK)
         _skip_destructors_at_exit(status)
         self._comm.Abort(status)
         os._exit(status)
@@ -125,7 +133,8 @@ class Watchdog:
 def _skip_destructors_at_exit(status: int) -> None:
     """Makes C's `exit` end the process at once, since the last handler to be added runs first.
 
-    MPICH's abort calls `exit`, and Horovod's destructors then crash or wait for the failed rank.
+    MPICH's abort calls `exit` on every rank. Horovod's destructors would then crash, which changes
+    the job's status, or wait for the failed rank.
     """
     libc = ctypes.CDLL(None)
     libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)

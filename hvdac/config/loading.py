@@ -62,6 +62,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), /, **values
         layers, folders = _with_bases(dict(source), Path(), [])
     else:
         layers, folders = _read(origin, Path(), [])
+    if values.get("steps") and values.get("epochs"):
+        raise UserError("Give either --steps or --epochs.")
     overrides = [overrides] if isinstance(overrides, str) else overrides
     changes = [*map(split_override, overrides), *values.items()]
     if changes:

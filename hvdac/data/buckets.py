@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from hvdac.data.sampler import keyed
+from hvdac.data.mix import keyed
 
 _RATIO = 1.15  # of a bucket's longest recording to its shortest, so padding stays under 13%
 

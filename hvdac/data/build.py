@@ -28,14 +28,12 @@ from hvdac.data.folder import (
     read_header,
     shard_name,
 )
-from hvdac.data.index import COLUMNS, NOTES, IndexWriter, notes_of
+from hvdac.data.index import NOTES, IndexWriter, notes_of
 from hvdac.data.spectra import LogMel
 from hvdac.data.store import Store
 from hvdac.data.writer import mel_sums_of, new_hdf5
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, checksum, remove_partials, write_json, writing
-
-__all__ = ["COLUMNS", "Job", "StoreBuild", "check_strict"]
 
 LEFT_OUT = "left out: "  # begins a warning that a part of a file's audio is not in the store
 BATCH = 4096  # rows of the index that are in memory at once

@@ -100,7 +100,7 @@ class Reader:
         file = ChunkFile(os.path.join(self._folder, name))
         found = os.fstat(file.descriptor)
         if self._stamps.get(name) != _stamp(found):
-            # A writer removes the header before it replaces a file, so look at it after opening.
+            # A file is replaced only after its header has changed, so look at that after opening.
             self._check_not_replaced()
             if found.st_size != (expected := self._header["files"][name]["bytes"]):
                 problem = f"{name} has {found.st_size:,} bytes instead of {expected:,}"

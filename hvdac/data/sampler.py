@@ -18,8 +18,6 @@ from hvdac.data.store import Store
 from hvdac.util import host
 from hvdac.util.settings import Count, Decibels, Repeats, Seconds, Weight
 
-__all__ = ["Clips", "Draw", "Excerpts", "Sampling", "keyed"]
-
 _READERS = 16  # threads, which mostly wait for the file system
 _SLOW_READ_SECONDS = 0.001  # of waiting, for one excerpt
 _THREADED_SECONDS = 0.5  # after which reading without threads is tried again

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdac.models.interfaces import Codec, CodecOutput
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
 
 TYPE = f"{__name__}:HubCodec"
@@ -72,7 +72,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if missing := loading["missing_keys"]:
             raise ValueError(f"{min(missing)} is missing")
     except Exception as error:  # transformers, safetensors and torch share no type of error
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise UserError(f"{folder} is not a whole model ({cause}). Fetch it again.") from error
     config = model.config
     has_scales = getattr(config, "normalize", False) or getattr(config, "chunk_length_s", None)

@@ -96,9 +96,11 @@ def setting_rows(summary: dict[str, Any]) -> list[list[str]]:
 
 def caveat(summary: dict[str, Any]) -> str | None:
     """Says why the runs' scores cannot be compared, if they cannot."""
-    keys = {"--valid", "data.valid_seconds", "data.valid_clips", "data.loudness"}
+    drawing = "valid_seconds", "valid_clips", "loudness", "loudness_range", "min_loudness", "mono"
+    keys = {"--valid", *(f"data.{key}" for key in drawing)}
+    some_are_stereo = 2 in summary["settings"].get("model.audio_channels", {}).values()
     saved = [run["evaluation"]["method"] for run in summary["runs"].values() if run["evaluation"]]
-    if keys & summary["settings"].keys():
+    if some_are_stereo or keys & summary["settings"].keys():
         cause = "were validated on different audio"
     elif any(method != saved[0] for method in saved):
         cause = "were evaluated on different audio or in different ways"

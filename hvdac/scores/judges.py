@@ -13,7 +13,7 @@ import soxr
 import torch
 import xxhash
 
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, first_line
 from hvdac.util.files import cache_folder, fingerprint, write_json
 from hvdac.util.hub import import_transformers
 
@@ -50,7 +50,7 @@ class Recogniser:
                 model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
             self._processor = transformers.AutoProcessor.from_pretrained(name)
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
             raise UserError(
                 f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser a Whisper or "
                 "a CTC model, by its hub name or its folder."

@@ -18,6 +18,7 @@ from torch import Tensor
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.replay import Capture, CudaCapture, RecordedCapture, Replay, on_stream
 from hvdac.util.console import say
+from hvdac.util.errors import first_line
 
 Tensors = dict[str, Tensor]
 Run = Callable[[], Tensors]
@@ -220,7 +221,7 @@ def _without_reading(run: Run) -> Tensors:
 
 def summary(error: Exception) -> str:
     """Returns an error's type, with the first line of any message."""
-    message = str(error).strip().partition("\n")[0][:300]
+    message = first_line(error)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

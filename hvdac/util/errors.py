@@ -20,6 +20,11 @@ class PassingFault(UserError):
     status = CRASHED
 
 
+def first_line(error: Exception) -> str:
+    """Returns the start of another library's error, to quote as the cause in one of ours."""
+    return str(error).strip().partition("\n")[0][:300]
+
+
 @contextmanager
 def explaining_paths() -> Iterator[None]:
     """Turns a wrong path or a missing permission into a `UserError`."""

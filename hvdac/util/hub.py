@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, first_line
 
 # The first of these that a repository has are its codec's weights. A diffusers pipeline and VoxCPM
 # also hold far larger models, which are not fetched.
@@ -24,7 +24,7 @@ def fetch(name: str) -> Path:
             if any(folder.glob(weights)):
                 break
     except Exception as error:  # the hub's and the network's errors have no common type
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise UserError(
             f"{name} is no path here, and cannot be fetched from the Hugging Face hub ({cause}). "
             "Check the name, or download the model elsewhere and give its folder."

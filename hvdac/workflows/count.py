@@ -125,7 +125,8 @@ def _count_stock(config: Config, audio: Tensor) -> dict[str, int]:
         step, counter = StockStep(config.settings, _META), WorkCounter()
         for optimizer in step.optimizers.values():
             optimizer.param_groups[0]["foreach"] = True
-        step(audio.to(_META))
+        with WorkCounter():  # the first step also makes the optimizers' state
+            step(audio.to(_META))
         with counter:
             step(audio.to(_META))
     return counter.totals()

@@ -59,7 +59,7 @@ def evaluate(
             task. For a list, the result has each one's under "models", and their paired
             "differences" from the first. `checkpoint` and `trust` are as for `load`.
         store: The recordings to score.
-        metrics: The scores to compute. By default, those that need no pretrained model.
+        metrics: The scores to compute. By default, the installed ones that download no model.
         codebooks: The numbers of codebooks to decode from. By default 1, 2, 4, ... and all.
         recogniser: The Whisper or CTC model that listens for "wer" and "cer".
         protocol: "paper" scores an excerpt of 10 s with matched loudness, as Descript did.

@@ -87,6 +87,8 @@ def check_request(
     check_batch(config, ranks)
     if config.schedule.patience and not request.valid:
         raise UserError("Early stopping counts validations. Give a store to --valid.")
+    if request.test and issubclass(config.task_class, FineTunes):
+        on_rank_zero(cluster, lambda: _check_export_is_new(request.out))
     task_class, asked, start = config.task_class, config, None
     branch = find_branch(request.branch, request.checkpoint, request.out, config.task, cluster)
     if issubclass(task_class, FineTunes):
@@ -105,6 +107,14 @@ def check_request(
         if issubclass(task_class, ChecksStores):
             task_class.check_stores(config.settings, train, scored)
     return config, start, branch
+
+
+def _check_export_is_new(out: Path) -> None:
+    if (out / "weights.pth").exists() and not checkpoints.Checkpoints(out).list():
+        raise UserError(
+            f"{out} holds no run, but has a weights.pth, over which --test would export. Choose a "
+            "new --out, or move that file."
+        )
 
 
 def _check_branch(config: Config, asked: Config, start: Any, branch: Branch) -> None:

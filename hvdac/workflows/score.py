@@ -32,7 +32,7 @@ def score(
         reconstruction: Floating-point audio, as [samples], or for "stereo_error" [2, samples].
         original: The same, of the same length.
         sample_rate: Of both, in Hz.
-        metrics: The scores to compute. By default, those that need no pretrained model.
+        metrics: The scores to compute. By default, as for `evaluate`, but for `stereo_error`.
         transcript: The words spoken, for "wer". Without it, those heard in the original count.
         recogniser: The Whisper or CTC model that listens for "wer" and "cer".
     """

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdac.data.sampler import keyed
+from hvdac.data.mix import keyed
 from hvdac.models.conv.attention import WindowedAttention
 from hvdac.models.conv.config import ConvConfig, FsqConfig, RvqConfig, VaeConfig
 from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection

@@ -13,6 +13,7 @@ from hvdac.models.dac.tensors import Saved, architecture, prefixes, renamed
 from hvdac.util import hub
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
+from hvdac.util.files import is_lfs_pointer
 from hvdac.util.settings import parse, plain
 
 RELEASED = {
@@ -70,7 +71,7 @@ def read(path: Path, checkpoint: str, sample_rate: int | None) -> Saved:
 
 def _read_file(path: Path) -> Saved:
     with path.open("rb") as file:  # a file that we may not read is not a damaged one
-        if file.read(40).startswith(b"version https://git-lfs"):
+        if is_lfs_pointer(file.read(40)):
             raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if path.suffix != ".safetensors":
         return package_file.read(path)

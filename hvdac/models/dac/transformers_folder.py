@@ -2,7 +2,6 @@
 
 import json
 import math
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from hvdac.data.loudness import LevelRule
 from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac import package_file
 from hvdac.models.dac.model import DacConfig
-from hvdac.models.dac.tensors import Saved, prefixes, renamed
-from hvdac.models.formats.common import Reloaded, read_json
-from hvdac.util.errors import UserError
+from hvdac.models.dac.tensors import Saved, prefixes
+from hvdac.models.formats.common import Reloaded, read_json, read_tensors
+from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
 
 OWNER, BOTTLENECK, IS_FOLDER = "transformers", RvqConfig, True
@@ -47,21 +46,13 @@ def read(folder: Path) -> Saved:
                 f"{folder} holds a {config['model_type']} model, which hvdac lacks. Give a DAC, "
                 "SNAC, Oobleck, Mimi or EnCodec, or score its output as decoded:FOLDER."
             )
-        saved = renamed(_read_tensors(folder))
+        saved = _read_tensors(folder)
         arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
         if prefixes(saved):  # the config of that layout leaves most of the architecture out
             return Saved({k: v for k, v in arguments.items() if k == "sample_rate"}, saved)
         arguments.setdefault("decoder_rates", arguments["encoder_rates"][::-1])
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        RuntimeError,
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-    ) as error:
-        cause = str(error).partition("\n")[0][:200]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        cause = first_line(error)
         raise UserError(
             f"{folder} is not a whole DacModel ({cause}). Write it again with save_pretrained."
         ) from error
@@ -79,13 +70,10 @@ def read(folder: Path) -> Saved:
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
-    if (whole := folder / "model.safetensors").exists():
-        return safetensors.torch.load_file(whole)
-    if shards := sorted(folder.glob("model-*.safetensors")):
-        return {k: v for shard in shards for k, v in safetensors.torch.load_file(shard).items()}
-    if (pickled := folder / "pytorch_model.bin").exists():
-        return dict(torch.load(pickled, "cpu", weights_only=True))
-    raise ValueError("it has no model.safetensors")
+    shards = sorted(folder.glob("model-*.safetensors"))
+    if shards and not (folder / "model.safetensors").exists():
+        return {k: v for shard in shards for k, v in read_tensors(folder, shard.name).items()}
+    return read_tensors(folder, "model.safetensors", "pytorch_model.bin")
 
 
 def to_arguments(config: RvqConfig) -> DacConfig:

@@ -15,7 +15,7 @@ from torch import Tensor
 from hvdac.data.loudness import UNLEVELLED, LevelRule, as_rule
 from hvdac.models.dac.tensors import renamed
 from hvdac.util.errors import UserError
-from hvdac.util.files import LFS_POINTER
+from hvdac.util.files import LFS_POINTER, is_lfs_pointer
 
 NOTES = "hvdac.json"  # beside a config.json whose own loader takes no other key
 
@@ -51,7 +51,7 @@ def read_tensors(folder: Path, *names: str) -> dict[str, Tensor]:
     if path is None:
         raise UserError(f"{folder} has no {names[0]}. Fetch the model's weights too.")
     with path.open("rb") as file:
-        if file.read(40).startswith(b"version https://git-lfs"):
+        if is_lfs_pointer(file.read(40)):
             raise UserError(f"{path} holds no weights: {LFS_POINTER}.")
     try:
         if path.suffix == ".safetensors":

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdac.data.sampler import Draw, Excerpts, keyed
+from hvdac.data.mix import keyed
+from hvdac.data.sampler import Draw, Excerpts
 from hvdac.data.signals import resample, with_length
 from hvdac.models.interfaces import Batch, Codec
 from hvdac.tasks.context import Context

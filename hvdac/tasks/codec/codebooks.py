@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hvdac.cluster.protocol import share
-from hvdac.data.sampler import keyed
+from hvdac.data.mix import keyed
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces

@@ -141,7 +141,7 @@ class CodecConfig:
         """Applies a file or an override to the settings that it builds on."""
         model = layer.get("model")
         if isinstance(model, dict) and "type" in model:
-            base = _inherited_by(parts.find_type(Codec, "model", model["type"])[1], base)
+            base = _inherited_by(model["type"], base)
         merged = merge(_with_loss_sections(base), _with_loss_sections(layer))
         data = layer.get("data")
         if isinstance(data, dict) and "loudness" in data and "loudness_range" not in data:
@@ -229,12 +229,17 @@ def state_name(name: str) -> str:
     return "discriminators" if name == DAC_DISCRIMINATOR else f"named_{name}"
 
 
-def _inherited_by(codec_class: Any, base: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings without those that this class of codec does not have."""
-    inherited, keys = dict(base), {one.name for one in dataclasses.fields(codec_class.Config)}
-    if isinstance(base.get("model"), dict):
-        inherited["model"] = {key: value for key, value in base["model"].items() if key in keys}
-    if codec_class.codebooks is Codec.codebooks:
+def _inherited_by(codec_type: Any, base: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings without those that only their earlier type of codec has.
+
+    A key that neither type has is a mistake, and stays so that it is reported.
+    """
+    inherited, new = dict(base), parts.find_type(Codec, "model", codec_type)[1]
+    if isinstance(model := base.get("model"), dict):
+        old = parts.find_type(Codec, "model", model.get("type", "dac"))[1]
+        had, has = ({one.name for one in dataclasses.fields(kind.Config)} for kind in (old, new))
+        inherited["model"] = {key: value for key, value in model.items() if key not in had - has}
+    if new.codebooks is Codec.codebooks:
         inherited.pop("codebooks", None)
     return inherited
 

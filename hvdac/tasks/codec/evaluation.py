@@ -9,7 +9,8 @@ import torch
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import loudness
-from hvdac.data.sampler import Sampling, keyed
+from hvdac.data.mix import keyed
+from hvdac.data.sampler import Sampling
 from hvdac.data.signals import as_mono
 from hvdac.data.store import Store
 from hvdac.scores.intervals import estimate, paired_difference

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.sampler import Clips, Excerpts, keyed
+from hvdac.data.mix import keyed
+from hvdac.data.sampler import Clips, Excerpts
 from hvdac.data.store import Store
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import Mean, Metrics, State

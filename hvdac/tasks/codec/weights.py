@@ -21,7 +21,7 @@ from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
 # Settings that change a built-in codec's codes, but none of its tensors.
-_NOT_IN_TENSORS = "causal", "attention_window", "codebook_strides", "levels"
+_NOT_IN_TENSORS = "causal", "attention_window", "codebook_strides", "levels", "stft_hop"
 
 
 class Weights(NamedTuple):

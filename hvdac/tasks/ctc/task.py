@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hvdac.cluster.protocol import on_rank_zero, share
 from hvdac.data.buckets import Buckets
-from hvdac.data.sampler import keyed
+from hvdac.data.mix import keyed
 from hvdac.data.store import Store
 from hvdac.engine.task import Mean, Metrics, State
 from hvdac.tasks.context import Context

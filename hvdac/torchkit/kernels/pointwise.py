@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hvdac.torchkit.kernels.compiled import Kernel
 from hvdac.util.console import say
+from hvdac.util.errors import first_line
 
 _TAYLOR = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # of sin(x) / x, in x^2
 
@@ -165,7 +166,7 @@ def compile_kernels(
         _distance_backward.compile(x.flatten(), y.flatten(), scale)
     except Exception as error:  # the compiler's failures have no common type
         if not quiet:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
             say(
                 f"torch.compile does not work here ({cause}), so training is slower. Install a "
                 "C++ compiler and Python's headers, or clear torch's cache of compiled code. In "
