@@ -69,7 +69,7 @@ def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
         ("raise:1:3", 1, r"(?s)Error on rank 1 \(.*ZeroDivisionError: the toy broke"),
         ("raise:0:3", 1, r"Error on rank 0 \("),
         ("mistake:1:3", 2, r"Error on rank 1 \(.*\): The toy is misused"),
-        ("SIGKILL:1:3", None, r"rank 1 .* signal 9|(?i:exit string): Killed"),
+        ("SIGKILL:1:3", None, r"rank 1 .*\ssignal 9|(?i:exit string): Killed"),
         ("SIGSTOP:0:3", 1, r"Error on rank 0 \(.*silent"),
         ("hang:1:3", 1, r"(?s)Error on rank 1 \(.*frozen.*in misbehave"),
         ("drift:1:3", 1, r"ranks \[1\] differ"),

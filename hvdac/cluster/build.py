@@ -33,6 +33,8 @@ _PATCHES = (
     ("CMakeLists.txt", 'REPLACE "-O2" "-O3"', 'REPLACE "-O2 -g" "-O2"'),
     # Newer MPICH names only its process manager in `mpirun --version`.
     ("horovod/runner/mpi_run.py", "'MPICH' in output", "'MPICH' in output or 'HYDRA' in output"),
+    # Open MPI 5 misreads these two with one dash.
+    ("horovod/runner/mpi_run.py", "'-bind-to none', '-map-by", "'--bind-to none', '--map-by"),
 )
 # A host with only the driver has libcuda.so.1. The name without a number comes with the toolkit.
 _NCCL_PATCHES = (("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),)
