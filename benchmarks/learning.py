@@ -36,7 +36,7 @@ STOCK_RATES = 3e-4, 1e-3, 3e-3
 TRIAL_SECONDS = 50  # for each of those, after which the best carries on
 PATIENCE = 4.2  # the stock recipe is given up after so many times the new one's time
 RATES = {"adamw": 1e-3, "muon": 3e-3}
-ADVERSARIAL_FROM = {"tiny-fast": 1250, "tiny-spectral": 2500}
+ADVERSARIAL_FROM = {"tiny-fast": 1250, "tiny-spectral": 3500}
 
 
 class StockRun:

@@ -1,7 +1,7 @@
 # The small codec that sounds best after minutes on a CPU: 16 kHz at 1.6 kbit/s.
 task: codec
 batch_size: 16
-steps: 3000
+steps: 4000
 log_every: 50
 valid_every: 500
 model:
