@@ -81,7 +81,8 @@ class ResidualQuantizer(nn.Module):
             # Each of these is [batch, frames, codebooks, ...].
             parts, codes, queries = (torch.stack(x, 2) for x in zip(*results, strict=True))
             numbers = torch.arange(len(results), device=latents.device)
-            entries = F.embedding(codes + numbers * codebooks.shape[1], codebooks.flatten(0, 1))
+            rows = codes.add(numbers, alpha=codebooks.shape[1])  # in all the codebooks, end to end
+            entries = F.embedding(rows, codebooks.flatten(0, 1))
             counts = numbers.new_full([len(latents)], len(results)) if kept is None else kept
             used = (numbers < counts[:, None])[:, None, :, None]
 

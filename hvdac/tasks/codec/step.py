@@ -121,9 +121,10 @@ class AdversarialStep:
         # These sums travel with the gradients, so that the ranks wait only once.
         self.codebooks.start_allreduce(may_revive=phase.generator)
         self.buffers.start_allreduce()
-        all_finite = torch.ones((), dtype=torch.bool, device=loss.device)
         if phase.discriminator:
             all_finite = log["gradient_norm/discriminator"][0].isfinite()
+        else:
+            all_finite = torch.ones((), dtype=torch.bool, device=loss.device)
         if not phase.generator:
             self.allreduces.wait()
             return all_finite
