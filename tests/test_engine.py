@@ -164,6 +164,15 @@ def test_a_damaged_checkpoint_is_named_and_set_aside(train, damage):
     assert losses("run") == losses("unbroken")
 
 
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_the_checkpoint_of_another_trainer_is_left_as_it_is(train, metadata):
+    theirs = Path("run/checkpoints/step-100.safetensors")
+    theirs.parent.mkdir(parents=True)
+    safetensors.numpy.save_file({"weight": np.ones(3)}, theirs, metadata)
+    assert f"{theirs} is not a checkpoint of hvdac" in train(status=2)
+    assert list(theirs.parent.iterdir()) == [theirs]
+
+
 def test_with_no_good_checkpoint_it_never_starts_over(train):
     train("--steps", 4)
     for one in saved("run"):

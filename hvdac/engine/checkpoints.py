@@ -104,7 +104,11 @@ def read(path: Path) -> Checkpoint:
     path.open("rb").close()  # a file that we may not read is not a damaged one
     try:
         with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata()
+            metadata = file.metadata() or {}
+            if not metadata.keys() & {"hvdac", "digest"}:  # damage would hardly lose both
+                raise UserError(
+                    f"{path} is not a checkpoint of hvdac. Move it, or choose another folder."
+                )
             if int(metadata["format"]) > FORMAT:
                 raise UserError(f"{path} was written by a later hvdac. Upgrade hvdac.")
             names = file.keys()
