@@ -4,7 +4,7 @@
 set -eu
 full="dac-44khz --batch-size 4" wide=$1 narrow=$2
 shift 2
-[ $# -gt 0 ] || set -- fp32 bf16 compile recompute tiny ranks
+[ $# -gt 0 ] || set -- fp32 bf16 compile recompute tiny ranks families
 
 # shellcheck disable=SC2086
 for case; do
@@ -25,6 +25,9 @@ for case; do
     done ;;
     ranks) timeout 1800 horovodrun -np 2 hvdac benchmark $full --train "$wide" --set threads=1 \
         --precision fp32 --json ;;
+    families) for preset in snac-24khz oobleck-44khz vae-16khz-causal; do
+        hvdac benchmark $preset --batch-size 2 --set threads=2 --precision fp32 --json
+    done ;;
     *) echo "There is no case $case." >&2; exit 2 ;;
     esac
 done
