@@ -92,6 +92,17 @@ def test_a_branch_of_a_fine_tuned_run_needs_no_init(store, weights):
         train(store, "other", "model.n_codebooks=2", branch="tuned", steps=9)
 
 
+def test_a_branch_of_a_fine_tuned_run_never_silently_drops_a_setting(store, weights, capsys):
+    train(store, "tuned", "data.loudness=-20", init=weights, steps=1)
+    shared = {"train": store, "out": "child", "branch": "tuned", "steps": 2, "overrides": OPTIONS}
+    with pytest.raises(hvdac.UserError, match=r"model\.causal is True, but the checkpoint has"):
+        hvdac.train({"base": str(MICRO), "model": {"type": "rvq", "causal": True}}, **shared)
+    hvdac.train({"base": str(MICRO), "model": {"n_codebooks": 2}}, **shared)
+    said = capsys.readouterr().err
+    assert "that of the checkpoint, and not the config's: n_codebooks 3" in said
+    assert "The checkpoint was trained at -20" in said
+
+
 def test_any_task_can_branch(store, capsys):
     command = "train", TOY, "--train", store, "--steps", 4, *sets(keep=9, save_every=1), "--out"
     cli(capsys, *command, "parent")

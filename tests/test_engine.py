@@ -173,6 +173,17 @@ def test_the_checkpoint_of_another_trainer_is_left_as_it_is(train, metadata):
     assert list(theirs.parent.iterdir()) == [theirs]
 
 
+def test_a_start_removes_only_its_own_temporary_files(train):
+    own, *others = paths = [
+        Path("run", name) for name in (".progress.json.7.partial", ".a.partial", ".b.1.partial/c")
+    ]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("some work")
+    train()
+    assert not own.exists() and all(path.exists() for path in others)
+
+
 def test_with_no_good_checkpoint_it_never_starts_over(train):
     train("--steps", 4)
     for one in saved("run"):

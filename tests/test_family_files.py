@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from families import FULL, OPTIONS, SMALL, duet, saved_by_owner
-from support import LIGHT, MICRO, cli, flip_a_byte, voice
+from support import LIGHT, MICRO, cli, flip_a_byte, logged, voice
 
 import hvdac
 from hvdac.config.loading import load_config
@@ -212,3 +212,18 @@ def test_a_damaged_folder_names_the_file_and_the_cure():
         path.write_bytes(whole)
     config.write_text(config.read_text(), encoding="utf-16")
     assert hvdac.load(weights).bitrate == 7000
+
+
+@pytest.mark.parametrize("preset", ["tiny-snac", "tiny-vae", "tiny-causal", "tiny-stereo"])
+def test_each_small_preset_takes_a_step(preset, store, stereo_store):
+    audio = stereo_store if preset == "tiny-stereo" else store
+    hvdac.train(preset, train=audio, out="run", steps=1, batch_size=1, compile=False)
+    assert 0 < logged("run")[-1]["loss/mel"] < 20
+
+
+@pytest.mark.filterwarnings("ignore:Empty filters")
+def test_the_benchmark_takes_the_owners_module_as_its_baseline(capsys):
+    model = "model={type: rvq, depthwise: true, noise: true, encoder_head: snac}"
+    flags = "--steps=1", "--batch-size=1", f"--set={model}", "--set=quantizer_dropout=0", "--json"
+    found = json.loads(cli(capsys, "benchmark", MICRO, *flags).out)
+    assert found["baselines"]["stock"]["step_seconds"] > 0

@@ -27,7 +27,7 @@ json.dump(results, open("results.json", "w"))
 def test_input_past_a_limit_is_refused_under_a_cap_on_memory(store):
     write("slow.wav", np.zeros(100_000), 1)
     Path("line.jsonl.gz").write_bytes(gzip.compress(b"a" * (1 << 24)) * 64)  # a line of 1 GiB
-    Path("deep.jsonl").write_text('{"path": ' + "[" * 2000 + "]" * 2000 + "}")
+    Path("deep.jsonl").write_text('{"path": ' + "[" * 200_000 + "]" * 200_000 + "}")
     Path("deep.yaml").write_text("model: " + "[" * 2000)
     levels = [f"k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 10)}]" for n in range(12)]
     Path("aliases.yaml").write_text("\n".join(["k0: &k0 0", *levels]))
@@ -36,7 +36,7 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory(store):
     limits = {
         f"{extract} slow.wav": "1,000 to 3,072,000 Hz",
         f"{extract} line.jsonl.gz": "16,777,216",
-        f"{extract} deep.jsonl": "deep.jsonl",
+        f"{extract} deep.jsonl": "deep.jsonl, line 1: it is nested past",
         f"{extract} --recipe aliases.yaml": "1,000,000 values",
         "config aliases.yaml": "1,000,000 values",
         "config deep.yaml": "limit of 64",

@@ -12,7 +12,7 @@ import yaml
 from support import HVDAC, MICRO, TOY, Job, cli, final_digest, losses, run, wait_until
 
 import hvdac
-from hvdac.engine import trackers
+from hvdac.engine import services, trackers
 
 
 class Remembering:
@@ -66,6 +66,13 @@ def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monke
     assert len(files) == 2 and files[0].name == files[1].name  # which holds the run's id
     for file, (_, loss) in zip(files, losses("run")[2::3], strict=True):
         assert repr(loss).encode() in file.read_bytes()
+
+
+@pytest.mark.parametrize("damaged", [b"", b'{"id": "ab', bytes(20), b"[]"])
+def test_a_damaged_id_of_a_tracked_run_is_named_with_the_cure(damaged):
+    Path("wandb.json").write_bytes(damaged)
+    with pytest.raises(hvdac.UserError, match=r"wandb\.json is damaged\. Remove it"):
+        services._remembered_id(Path("wandb.json"), str)
 
 
 def test_tensorboard_starts_and_serves_a_runs_scalars(store):

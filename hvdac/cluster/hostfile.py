@@ -47,14 +47,18 @@ class Hostfile:
     @classmethod
     def of(cls, command: Sequence[str]) -> "Hostfile | None":
         """Returns None unless the command has a hostfile, and runs hvdac or Python."""
-        names = (Path(word).name for word in command)
-        program_at = next((i for i, name in enumerate(names) if _PROGRAM.fullmatch(name)), 0)
+        program_at = next((i for i, word in enumerate(command) if _is_program(word)), 0)
         launcher = []
         for word in command[:program_at]:
             flag, _, value = word.partition("=")
             launcher += [flag, value] if value and flag in (*_FILE_FLAGS, *_COUNT_FLAGS) else [word]
         if file_at := _value_of(_FILE_FLAGS, launcher):
             return cls([*launcher, *command[program_at:]], file_at, len(launcher))
+        if not program_at and any(word.partition("=")[0] in _FILE_FLAGS for word in command):
+            say(
+                "Warning: a restart cannot leave out a lost host, since it is not clear where the "
+                "launcher's flags end. Launch `hvdac` or `python` itself, and not a wrapper."
+            )
         return None
 
     def command(self, folder: Path, env: Mapping[str, str]) -> list[str]:
@@ -94,6 +98,12 @@ class Hostfile:
         command = list(self._command)
         command[self._file_at] = str(file)
         return command
+
+
+def _is_program(word: str) -> bool:
+    """A flag's value may end alike, as in `--wdir /home/hvdac` or `-x PYTHONPATH=/src/hvdac`."""
+    is_value = "=" in word or ("/" in word and Path(word).is_dir())
+    return bool(_PROGRAM.fullmatch(Path(word).name)) and not is_value
 
 
 def _value_of(flags: Sequence[str], words: Sequence[str]) -> int | None:

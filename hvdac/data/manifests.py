@@ -76,7 +76,12 @@ def json_objects(path: Path, lines: Lines) -> Iterator[tuple[int, dict[str, Any]
             continue
         try:
             row = json.loads(line)
-        except (ValueError, RecursionError):
+        except RecursionError as error:
+            raise UserError(
+                f"{path}, line {number}: it is nested past Python's limit of recursion. Flatten "
+                "the object, or remove the line."
+            ) from error
+        except ValueError:
             row = None
         if not isinstance(row, dict):
             raise UserError(

@@ -105,4 +105,7 @@ def named_tracker(name: str) -> Tracker:
 def _remembered_id(path: Path, create: Callable[[], str]) -> str:
     if not path.exists():
         write_json(path, {"id": create()})
-    return str(json.loads(path.read_bytes())["id"])
+    try:
+        return str(json.loads(path.read_bytes())["id"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Remove it, to be tracked as a new run.") from error

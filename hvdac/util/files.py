@@ -6,7 +6,7 @@ import hashlib
 import io
 import json
 import os
-import shutil
+import re
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -88,11 +88,9 @@ def move_files(source: Path, folder: Path) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    """Removes the temporary files of killed writers. The caller must hold the folder's lock."""
+    """Removes what killed writers have left of `atomic`. The caller must hold the folder's lock."""
     for left in folder.glob(".*.partial"):
-        if left.is_dir():
-            shutil.rmtree(left)
-        else:
+        if re.fullmatch(r"\..+\.\d+\.partial", left.name) and left.is_file():
             left.unlink(missing_ok=True)
 
 

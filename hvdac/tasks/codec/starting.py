@@ -118,8 +118,14 @@ def _find_origin(
     if saved and (weights is None or weights.digest() == saved.digest):
         if begun and takes_loudness:
             rule = begun.definition.get("data.loudness_range") or begun.definition["data.loudness"]
+            if as_rule(rule) != config.data.level_rule():
+                say(f"The checkpoint was trained at {describe_rule(as_rule(rule))}, which is kept.")
             config = _with_loudness(config, as_rule(rule))
-        resumed = config if init.partial else _with_model(config, state["model"], run)
+        if init.partial:
+            return Start(config, saved)
+        resumed = _with_model(config, state["model"], run)
+        # Release 0.1.0 began runs whose `--set model.KEY` had no effect, and those must resume.
+        _check_architecture(resumed.model, config, set(), "the checkpoint")
         return Start(resumed, saved)
     assert weights
     if weights.model["type"] == hub_codec.TYPE:
@@ -136,7 +142,7 @@ def _find_origin(
     if init.partial:
         weights = _what_fits(weights, config, source)
     else:
-        _check_architecture(weights, config, init)
+        _check_architecture(weights.model, config, set(init.overridden.get("model", {})), source)
         config = _with_model(config, weights.model, source)
     if weights.discriminator:
         weights = _with_matching_discriminators(weights, config, source)
@@ -146,30 +152,31 @@ def _find_origin(
     return Start(config, Origin(source, digest, updates), weights, init.partial)
 
 
-def _check_architecture(weights: Weights, config: CodecConfig, init: Init) -> None:
-    """The weights' architecture replaces the config's, unless the user has asked for another."""
-    differing = {k: v for k, v in weights.model.items() if config.model.get(k) != v}
-    asked = set(init.overridden.get("model", {}))
-    for key in asked - weights.model.keys():  # as a DAC lacks `noise`
+def _check_architecture(
+    model: dict[str, Any], config: CodecConfig, asked: set[str], source: str
+) -> None:
+    """The source's `model` replaces the config's, unless that undoes a key that was `asked` for."""
+    differing = {k: v for k, v in model.items() if config.model.get(k) != v}
+    for key in asked - model.keys():  # as a DAC lacks `noise`
         differing[key] = "no such setting"
     for key, usual in _PURPOSES.items():
-        if config.model.get(key, usual) not in (usual, weights.model.get(key, usual)):
-            differing = {key: weights.model.get(key, usual)} | differing
-            asked.add(key)
-    if weights.model["type"] == config.model["type"] == "dac":
-        widths = {parts.codec_part(m).config.latent_width() for m in (weights.model, config.model)}
-        if len(widths) == 1 or "latent_dim" not in init.overridden.get("model", {}):
+        if config.model.get(key, usual) not in (usual, model.get(key, usual)):
+            differing = {key: model.get(key, usual)} | differing
+            asked = asked | {key}
+    if model["type"] == config.model["type"] == "dac":
+        widths = {parts.codec_part(m).config.latent_width() for m in (model, config.model)}
+        if len(widths) == 1 or "latent_dim" not in asked:
             differing.pop("latent_dim", None)  # null and a number may be the same width
     for key, value in differing.items():
         names_own_class = key == "type" and config.model["type"] not in _CONVOLUTIONAL
         if names_own_class or key in asked:
             raise UserError(
-                f"model.{key} is {config.model.get(key)}, but {init.source} has {value}. Leave "
+                f"model.{key} is {config.model.get(key)}, but {source} has {value}. Leave "
                 "that setting out, or add --partial-init to load only the weights that fit."
             )
     if differing:
         changes = ", ".join(f"{key} {value}" for key, value in differing.items())
-        say(f"The architecture is that of {init.source}, and not the config's: {changes}.")
+        say(f"The architecture is that of {source}, and not the config's: {changes}.")
 
 
 def _what_fits(weights: Weights, config: CodecConfig, source: str) -> Weights:
