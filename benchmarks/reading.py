@@ -159,9 +159,9 @@ def enlarge(small: Path, large: Path, recordings: int, shard_count: int) -> None
 
     The columns of text stay empty. Drawing and reading an excerpt never touches them.
     """
-    from hvdac.data.build import file_facts
     from hvdac.data.folder import shard_name
     from hvdac.data.index import IndexWriter
+    from hvdac.data.jobs import file_facts
     from hvdac.data.writer import new_hdf5
 
     large.mkdir()

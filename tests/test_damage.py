@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TOY, cli, final_digest, make_store, voice, write
+from support import MICRO, TOY, cli, final_digest, make_store, voice, write
 
 import hvdac
 from hvdac.cli.main import run as run_cli
@@ -77,6 +77,45 @@ def test_a_run_with_one_damaged_file_resumes_exactly(kind, whole, attempt):
             attempt(path, "report", COPY)
         assert attempt(path, "train", TOY, *stores, "--out", COPY), path
         assert final_digest(COPY) == final_digest(whole / "unbroken"), path
+
+
+@pytest.fixture(scope="module")
+def coded(whole):
+    """A codec's run with the files that scoring and Slurm add, and its token store."""
+    run, store = whole / "codec", whole / "store"
+    hvdac.train(MICRO, train=store, test=store, out=run, steps=1)
+    hvdac.evaluate(run, store, metrics=["si_sdr"], save=True)
+    (run / "job.json").write_text('{"id": "12"}\n')
+    hvdac.tokenize(run, store, whole / "codes")
+    return whole
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damaged_scores_or_a_damaged_job_never_block_a_run(kind, coded, attempt):
+    added = {"test.json", "evaluation.json", "job.json"}
+    for path in damaged_copies(coded / "codec", kind):
+        if path.name in added:
+            added.remove(path.name)
+            assert attempt(path, "status", COPY), path
+            attempt(path, "report", COPY)
+            assert attempt(
+                path, "train", MICRO, "--train", coded / "store", "--out", COPY, "--steps=1"
+            )
+    assert not added
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_token_store_with_one_damaged_file_never_gives_other_codes(kind, coded, attempt):
+    original = hvdac.Store(coded / "codes")
+    for path in damaged_copies(coded / "codes", kind):
+        attempt(path, "features", "info", COPY)
+        is_whole = attempt(path, "features", "verify", COPY)
+        try:
+            with hvdac.Store(COPY) as store:
+                for number in range(3):
+                    np.testing.assert_array_equal(store.codes(number), original.codes(number))
+        except hvdac.UserError:
+            assert not is_whole, path
 
 
 @pytest.mark.parametrize("kind", DAMAGE)

@@ -3,10 +3,9 @@
 import itertools
 import json
 import shutil
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import h5py
 import numpy as np
 import xxhash
 
-from hvdac.data.chunks import locate_chunk_map
 from hvdac.data.folder import (
     FORMAT,
     HEADER,
@@ -29,70 +27,20 @@ from hvdac.data.folder import (
     shard_name,
 )
 from hvdac.data.index import NOTES, IndexWriter, notes_of
+from hvdac.data.jobs import Job, file_facts
 from hvdac.data.spectra import LogMel
 from hvdac.data.store import Store
 from hvdac.data.writer import mel_sums_of, new_hdf5
 from hvdac.util.errors import UserError
-from hvdac.util.files import atomic, checksum, remove_partials, write_json, writing
+from hvdac.util.files import atomic, remove_partials, write_json, writing
 
 LEFT_OUT = "left out: "  # begins a warning that a part of a file's audio is not in the store
 BATCH = 4096  # rows of the index that are in memory at once
-_END = "end"  # the last line of a receipt
 _SPARE_INDEX = "index-00000.h5"  # appends number theirs from 1
 _CHANGES = {
     "sources": "files were added, removed or changed",
     "codes": "the model or the levelling differs",
 }
-_EMPTY_RECEIPT = {"skipped": [], "warnings": [], "not_audio": 0, "filtered": 0, "mel_sums": 0}
-
-
-@dataclass(frozen=True)
-class Job:
-    """The work of writing one shard. It counts as done once its receipt is written.
-
-    A receipt's first line is a JSON summary, and each further line is a row of the index.
-    """
-
-    store: Path
-    number: int
-
-    @property
-    def path(self) -> Path:
-        return self.store / shard_name(self.number)
-
-    @property
-    def receipt(self) -> Path:
-        return self.store / UNFINISHED / f"{self.number:05}.json"
-
-    def renumbered(self, offset: int) -> "Job":
-        return replace(self, number=self.number + offset)
-
-    def key(self) -> str:
-        """Returns a digest of everything that decides the shard's contents."""
-        raise NotImplementedError
-
-    def write_receipt(self, rows: Iterable[dict[str, Any]], **more: Any) -> None:
-        """Records the finished shard's checksum and rows, and `more` in the summary."""
-        summary = {"key": self.key(), "file": file_facts(self.path)} | _EMPTY_RECEIPT | more
-        with atomic(self.receipt) as temporary, temporary.open("w") as file:
-            lines = itertools.chain([summary], rows, [_END])
-            file.writelines(json.dumps(line) + "\n" for line in lines)
-
-    def has_whole_receipt(self) -> bool:
-        try:
-            with self.receipt.open() as file:
-                return list(deque(map(json.loads, file), maxlen=1)) == [_END]
-        except (FileNotFoundError, ValueError):
-            return False
-
-    def summary(self) -> dict[str, Any]:
-        with self.receipt.open() as file:
-            return dict(json.loads(file.readline()))
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        with self.receipt.open() as file:
-            rows = map(json.loads, itertools.islice(file, 1, None))
-            yield from (row for row in rows if row != _END)
 
 
 class StoreBuild:
@@ -348,12 +296,6 @@ def _content(row: dict[str, Any]) -> bytes:
     """Leaves out paths and shards, so that a store made again from a moved corpus is the same."""
     content = [row["group"], row["length"], row["digest"], row["text"]]
     return json.dumps(content).encode()
-
-
-def file_facts(path: Path) -> dict[str, Any]:
-    """Returns what the header says about one of the store's files."""
-    size = path.stat().st_size
-    return {"bytes": size, "checksum": checksum(path), "chunk_map": locate_chunk_map(path)}
 
 
 def _mel_header(request: dict[str, Any], sums: np.ndarray, frames: int) -> dict[str, Any]:

@@ -4,8 +4,6 @@ import itertools
 import json
 import os
 import re
-import stat
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -14,13 +12,13 @@ from pathlib import Path
 from hvdac.data import lhotse
 from hvdac.data.archives import Damaged
 from hvdac.data.columns import Columns, Listed
+from hvdac.data.disk import size_and_time, spellings, total_size, walk
 from hvdac.data.entries import AUDIO, CLUTTER, MANIFESTS, VIDEO, Entry, is_archive, suffix_of
 from hvdac.data.manifests import is_fairseq, read_manifest
 from hvdac.data.members import Members, is_table
 from hvdac.data.recipe import Recipe
 from hvdac.data.selection import Selection, selection_of
 from hvdac.util.errors import PassingFault, UserError
-from hvdac.util.files import raise_if_passing
 
 MAX_RECORDINGS = 10_000_000
 _PEEKED = 32  # recordings of an archive, to see which columns it has
@@ -153,14 +151,14 @@ class _Source:
             )
 
     def _file(self, path: str, name: str) -> Entry:
-        facts = self._group, self._source, *_size_and_time(path)
+        facts = self._group, self._source, *size_and_time(path)
         return Entry(name, path, name, *facts, claimed=suffix_of(name) in AUDIO)
 
     def _archive(self, path: str, name: str) -> Entry:
         entry = self._file(path, name)._replace(claimed=True, is_archive=True)
         facts: dict[str, object] = {}  # what else decides its labels, so that a change is noticed
         if cuts := lhotse.shar_cuts(path):
-            facts["cuts"] = _size_and_time(cuts)
+            facts["cuts"] = size_and_time(cuts)
         if self._columns.chosen:
             facts["columns"] = sorted(self._columns.chosen.items())
         return entry._replace(metadata=json.dumps(facts))
@@ -190,8 +188,8 @@ class _Source:
 
     def _from_row(self, row: Listed, manifest: Path) -> Entry:
         folder = str(manifest.parent)
-        for root, path in _spellings(row.path, folder, self._other_roots):  # noqa: B007
-            size, modified = _size_and_time(path)
+        for root, path in spellings(row.path, folder, self._other_roots):  # noqa: B007
+            size, modified = size_and_time(path)
             if size >= 0:
                 break
         else:
@@ -222,7 +220,7 @@ class _Source:
         A folder without audio files gives what its archives hold, or else what its manifests list.
         """
         files, archives, manifests = [], [], []
-        for path in _walk(self._path):
+        for path in walk(self._path):
             name = os.path.basename(path)
             if is_archive(name) and not self._columns.as_format_1:
                 is_shar = lhotse.shar_cuts(path)
@@ -246,7 +244,7 @@ class _Source:
                 f"To read one, such as {self._name(archives[0])}, give it as a source."
             )
             # Smaller ones may be what the files were unpacked from, and then nothing is lost.
-            if _total_size(archives) > 2 * _total_size(files):
+            if total_size(archives) > 2 * total_size(files):
                 problem = "an archive beside audio files is read only if it is given as a source"
                 skipped += [self._skipped(path, problem) for path in archives]
         listed = self._found_in(manifests, skipped)
@@ -338,53 +336,3 @@ def _is_known_manifest(path: str) -> bool:
     if is_table(name) or _CUTS.fullmatch(name):
         return True
     return name.endswith(".tsv") and is_fairseq(Path(path))
-
-
-def _walk(source: Path) -> Iterator[str]:
-    """Yields the files under a folder, following links, and passing over hidden ones."""
-
-    def refuse(error: OSError) -> None:
-        raise_if_passing(error.filename, error)
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Mend it, or move it out.")
-
-    seen = {os.path.realpath(source)}
-    for folder, children, files in os.walk(source, onerror=refuse, followlinks=True):
-        kept = []
-        for child in sorted(children):
-            real = os.path.realpath(os.path.join(folder, child))
-            if child.startswith(".") or child == "__MACOSX":
-                continue
-            # A link to a parent would bring in the source's neighbours, and then loop.
-            if real not in seen and not source.resolve().is_relative_to(real):
-                seen.add(real)
-                kept.append(child)
-        children[:] = kept
-        yield from (os.path.join(folder, file) for file in sorted(files) if file[0] != ".")
-
-
-def _spellings(listed: str, folder: str, other_roots: list[str]) -> Iterator[tuple[str, str]]:
-    """Yields where a listed file may be, after the folder that its name would start from.
-
-    Windows has its own slashes, and macOS its own accents.
-    """
-    yield folder, os.path.join(folder, listed)
-    yield folder, os.path.join(folder, "clips", listed)  # Common Voice
-    tidy = os.path.expanduser(listed.replace("\\", "/"))
-    places = [(folder, ""), (folder, "wavs"), *((root, "") for root in other_roots)]  # LJSpeech
-    forms = unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)
-    for (root, below), form in itertools.product(places, forms):
-        yield root, os.path.join(root, below, form)
-
-
-def _total_size(paths: list[str]) -> int:
-    return sum(_size_and_time(path)[0] for path in paths)
-
-
-def _size_and_time(path: str) -> tuple[int, int]:
-    """Returns a file's size and modification time, or (-1, 0) if there is no such file."""
-    try:
-        found = os.stat(path)
-    except (OSError, ValueError) as error:
-        raise_if_passing(Path(path), error)
-        return -1, 0
-    return (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else (-1, 0)

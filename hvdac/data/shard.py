@@ -16,11 +16,12 @@ from typing import IO, Any
 import numpy as np
 
 from hvdac.data.archives import Damaged, Part, Untrustworthy
-from hvdac.data.build import LEFT_OUT, Job, check_strict
+from hvdac.data.build import LEFT_OUT, check_strict
 from hvdac.data.columns import Columns
 from hvdac.data.decode import AudioFile, resampled
 from hvdac.data.entries import Entry
 from hvdac.data.ffmpeg import Undecodable
+from hvdac.data.jobs import Job
 from hvdac.data.members import Members
 from hvdac.data.parquet import NoAudio
 from hvdac.data.recipe import Recipe

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.data.build import Job, StoreBuild
+from hvdac.data.build import StoreBuild
 from hvdac.data.folder import UNFINISHED
+from hvdac.data.jobs import Job
 from hvdac.data.store import Store
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hvdac.data.build import Job, StoreBuild
+from hvdac.data.build import StoreBuild
 from hvdac.data.extract import as_stored
 from hvdac.data.index import COLUMNS
+from hvdac.data.jobs import Job
 from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
 from hvdac.tasks.codec.inference import Read, codes_in_chunks
