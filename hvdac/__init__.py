@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hvdac.workflows.tokenize import tokenize
     from hvdac.workflows.train import train
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "DAC",
     "Audio",

@@ -56,3 +56,11 @@ def test_a_folder_keeps_its_tree_and_fewer_codebooks_change_the_sound(weights, c
         (("--out", "out", "--codebooks", 4), "has 3 codebooks"),
     ]:
         assert message in cli(capsys, "reconstruct", weights, "in", *flags, status=2).err
+
+
+def test_a_stale_table_in_a_folder_gets_a_warning_and_the_audio_is_still_coded(weights, capsys):
+    write("in/here.wav", voice(0.2))
+    Path("in/metadata.csv").write_text("file_name,text\nhere.wav,one\ngone.wav,two\n")
+    said = cli(capsys, "reconstruct", weights, "in", "--out", "out").err
+    assert "gone.wav is skipped: there is no such file" in said
+    assert [path.name for path in Path("out").iterdir()] == ["here.wav"]

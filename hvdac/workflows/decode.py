@@ -72,14 +72,14 @@ def reconstruct(
         codec = on_device(share_weights(cluster, model, checkpoint, trust), cluster, device)
         if codebooks is not None:
             check_codebooks(codec.module, codebooks)
-        jobs = list(_targets(sources, out, codec.sample_rate).items())
+        jobs = list(_targets(sources, out, codec.sample_rate, cluster.rank == 0).items())
         cluster.allgather(None)  # every rank lists the folders before any writes
         for target, source in jobs[cluster.rank :: cluster.size]:
             reconstruct_file(codec, source, target, codebooks)
             say(f"Wrote {target}.")
 
 
-def _targets(sources: Sequence[Path], out: Path, rate: int) -> Mapping[Path, Path]:
+def _targets(sources: Sequence[Path], out: Path, rate: int, warns: bool) -> Mapping[Path, Path]:
     """Returns the input of each output. A folder's files keep their paths within it."""
     pairs = []
     for source in sources:
@@ -89,7 +89,10 @@ def _targets(sources: Sequence[Path], out: Path, rate: int) -> Mapping[Path, Pat
         if out.resolve().is_relative_to(source.resolve()):
             raise UserError(f"{out} is within {source}, among the inputs. Choose another --out.")
         entries = list_corpus(Recipe(rate, {"audio": Group(["."])}), source)
-        audio = (entry for entry in entries if entry.claimed and not entry.is_archive)
+        for entry in entries:
+            if entry.problem and warns:
+                say(f"Warning: {entry.path} is skipped: {entry.problem}.")
+        audio = (one for one in entries if one.claimed and not (one.is_archive or one.problem))
         files = dict.fromkeys(Path(entry.path) for entry in audio)
         if not files:
             raise UserError(f"{source} has no file with the extension of audio. Name each file.")
