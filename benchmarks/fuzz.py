@@ -55,8 +55,8 @@ def examples(wav: bytes) -> dict[str, bytes]:
         "list.txt": "a.wav\n",
         "wav.scp": "a a.wav\n",
         "recipe.yaml": "sample_rate: 8000\nmel: 8\ngroups:\n  a: {sources: [a.wav], weight: 2}\n",
-        "config.yaml": "base: tiny\nsteps: 10\nmodel: {encoder_rates: [2, 4, 5, 8], type: rvq}\n"
-        "loss:\n  mel: {weight: 15}\ndata: {seconds: 0.5, weights: {a: 1}}\nmax_time: 1h\n",
+        "config.yaml": "base: tiny\nsteps: 10\nmodel: {encoder_rates: [2, 4, 5, 8]}\n"
+        "loss:\n  mel: {weight: 15}\ndata: {seconds: 0.5, weights: {a: 1}}\nmax_time: 3600\n",
         "where": "duration >= 0.01 and who in (1, 'Ann Lee') and text != no",
         "set": "model.encoder_rates=[2, 4, 5, 8]",
     }
