@@ -236,6 +236,14 @@ def test_an_export_for_transformers_loads_there_and_comes_back(transformers, cha
     assert torch.equal(back.encode(AUDIO)[1], model.encode(AUDIO)[1])
 
 
+@pytest.mark.parametrize("key", ["model_type", "_class_name"])
+def test_a_folder_of_another_kind_of_model_is_refused_by_its_type(key, capsys):
+    Path("other").mkdir()
+    Path("other/config.json").write_text(json.dumps({key: "AutoencoderKL"}))
+    refusal = cli(capsys, "export", "other", "--out", "weights.pth", status=2).err
+    assert "hvdac lacks (its type is AutoencoderKL)" in refusal
+
+
 def test_an_export_overwrites_no_other_folder(weights, capsys):
     Path("mine").mkdir()
     Path("mine/config.json").write_text(json.dumps({"model_type": "bert"}))

@@ -40,10 +40,12 @@ def locate(folder: Path) -> Path | None:
 def read(folder: Path) -> Saved:
     """Reads a `DacModel`, or Parler-TTS's layout, which has the package's own tensors."""
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-        if config["model_type"] not in ("dac", "dac_on_the_hub"):
+        config = dict(json.loads((folder / "config.json").read_bytes()))
+        # transformers names a model's kind by the first key, and diffusers by the second.
+        model_type = config.get("model_type") or config.get("_class_name") or "not stated"
+        if model_type not in ("dac", "dac_on_the_hub"):
             raise UserError(
-                f"{folder} holds a {config['model_type']} model, which hvdac lacks. Give a DAC, "
+                f"{folder} holds a model that hvdac lacks (its type is {model_type}). Give a DAC, "
                 "SNAC, Oobleck, Mimi or EnCodec, or score its output as decoded:FOLDER."
             )
         saved = _read_tensors(folder)
