@@ -163,6 +163,22 @@ def test_a_residual_unit_in_bf16_and_recomputed(hardware, monkeypatch):
     compare(*units, torch.randn(2, 32, 200), Options(torch.bfloat16), 2e-2)
 
 
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv1d(16, 32, 8, 4), (1, 16, 1000)),
+        (lambda: nn.Conv1d(8, 32, 8, 4, 2), (1, 8, 1000)),
+        (lambda: nn.ConvTranspose1d(48, 16, 32, 16), (1, 48, 257)),
+        (lambda: nn.Conv2d(32, 32, (3, 9), (1, 4), (1, 0)), (2, 32, 6, 9)),
+        (lambda: nn.Conv1d(128, 16, 7, 10, 3), (2, 128, 17)),
+    ],
+)
+def test_strided_convolutions_in_bf16(make, shape):
+    """These are among those that oneDNN gets wrong on a CPU with AMX."""
+    layers = NormedConv(make()), nn.utils.weight_norm(make())
+    compare(*layers, torch.randn(shape), Options(torch.bfloat16), 2e-2)
+
+
 def test_recomputation_keeps_fewer_activations():
     def kept(options):
         sizes, unit = [], residual_unit(ConvConfig(), 8, 1)

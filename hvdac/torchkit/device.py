@@ -140,6 +140,11 @@ def cpu_has_bf16() -> bool:
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_facts())
 
 
+def cpu_has_amx() -> bool:
+    """Tells whether this CPU has Intel's matrix units, which oneDNN uses for bf16."""
+    return "amx_bf16" in _cpu_facts()
+
+
 def mkl_is_slow() -> bool:
     """torch multiplies matrices with MKL, which oneDNN outruns on AMD's CPUs with AVX-512."""
     return {"AuthenticAMD", "avx512f"} <= _cpu_facts()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.torchkit.device import cpu_has_bf16, mkl_is_slow
+from hvdac.torchkit.device import cpu_has_amx, cpu_has_bf16, mkl_is_slow
 from hvdac.torchkit.kernels import products, winograd
 from hvdac.torchkit.kernels.products import Geometry
 
@@ -19,6 +19,7 @@ _NARROW = 32  # channels; from here up, oneDNN's weight gradients are 2 to 10 ti
 _NARROW_ON_AMD = 192  # the same limit where `mkl_is_slow`: below it, oneDNN's are no slower
 _WINOGRAD = 192  # channels; from here up, the products saved outweigh the transforms
 _WIDE = 512  # channels; from here up, oneDNN spends much of its time reordering the weights
+_NARROW_FOR_AMX = 32  # channels; see `_amx_miscomputes`
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1))
 
 
@@ -27,15 +28,31 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
     if not x.is_cpu or bias is None:  # the fused step adds the bias later
         return _library(x, weight, bias, geometry)
     is_pointwise = weight.shape[1:3] == (1, 1) and geometry == _POINTWISE
-    if is_pointwise and _arithmetic(x) == x.dtype and not mkl_is_slow():
+    if is_pointwise and _arithmetic(x, weight, geometry) == x.dtype and not mkl_is_slow():
         return F.linear(x, weight.flatten(1), bias)
     result: Tensor = _CpuConvolution.apply(x, weight, bias, geometry)
     return result
 
 
-def _arithmetic(x: Tensor) -> torch.dtype:
+def _arithmetic(x: Tensor, weight: Tensor, geometry: Geometry) -> torch.dtype:
     """Without bf16 hardware, fp32 on the same values is the same sum, and far quicker."""
-    return x.dtype if cpu_has_bf16() else torch.float32
+    is_at_risk = cpu_has_amx() and _amx_miscomputes(x, weight, geometry)
+    return x.dtype if cpu_has_bf16() and not is_at_risk else torch.float32
+
+
+def _amx_miscomputes(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Tells whether oneDNN 3.12 may give wrong results in bf16 on Intel's AMX, with no error.
+
+    It does for strided layers with few channels, with one output to a row, or that skip inputs.
+    """
+    if max(geometry.stride) == 1:
+        return False
+    _, height, taps, channels = weight.shape
+    stride, span = geometry.stride[1], (taps - 1) * geometry.dilation[1] + 1
+    outputs = (x.shape[2] + 2 * geometry.padding[1] - span) // stride + 1
+    shorter_side = x.shape[2] if geometry.transposed else outputs
+    skips_inputs = height < geometry.stride[0] or taps < stride
+    return channels < _NARROW_FOR_AMX or shorter_side == 1 or skips_inputs
 
 
 def _channels_first(x: Tensor) -> Tensor:
@@ -122,14 +139,15 @@ def _library_gradient(
 class _CpuConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry) -> Tensor:
-        ctx.geometry, ctx.shape, dtype = geometry, x.shape, _arithmetic(x)
+        dtype = _arithmetic(x, weight, geometry)
+        ctx.geometry, ctx.shape, ctx.dtype = geometry, x.shape, dtype
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         result = _output(x.to(dtype), weight.to(dtype), bias.to(dtype), geometry)
         return result.to(x.dtype).data  # no view, so it can be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = grad.to(_arithmetic(grad)).contiguous()
+        grad = grad.to(ctx.dtype).contiguous()
         x, weight = ctx.saved_tensors
         weight = weight.to(grad.dtype)
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
