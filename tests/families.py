@@ -26,6 +26,7 @@ OPTIONS = {
         "model={type: fsq, n_codebooks: 2, levels: [5, 4], causal: true, encoder_head: voxcpm,"
         " sample_rate: 8000, output_rate: 16000, decoder_rates: [5, 4, 2]}",
     ],
+    "channelwise": ["model={type: rvq, audio_channels: 2, channelwise: true, noise: true}"],
 }
 
 SNAC_SPEECH = {

@@ -29,6 +29,7 @@ CAUSAL = {
     ],
     "stereo-vae": [*OPTIONS["stereo-vae"], "model.causal=true"],
     "fsq": OPTIONS["causal-fsq"],
+    "channelwise": [*OPTIONS["channelwise"], "model.causal=true"],
 }
 
 
@@ -211,6 +212,25 @@ def test_both_channels_are_levelled_and_shifted_together():
         np.testing.assert_allclose(audio[1], 0.25 * audio[0], atol=1e-4)
         assert loudness(audio, 16000) == pytest.approx(-16, abs=0.1)
         assert loudness(audio[0], 16000) == pytest.approx(-16 - 10 * np.log10(1 + 1 / 16), abs=0.1)
+
+
+def test_a_channelwise_codec_keeps_left_and_right_apart_and_treats_them_alike():
+    codec = random_codec([*OPTIONS["stereo-vae"], "model.channelwise=true", "model.noise=true"])
+    left, right = duet(1)
+    decoded = in_one_pass(codec, np.stack([left, right]))[1]
+    swapped = in_one_pass(codec, np.stack([right, left]))[1]
+    alone = in_one_pass(codec, np.stack([left, 0 * right]))[1]
+    np.testing.assert_allclose(swapped, decoded[::-1], atol=1e-5)
+    np.testing.assert_allclose(alone[0], decoded[0], atol=1e-5)
+    assert np.abs(alone[1] - decoded[1]).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "cure"), [("audio_channels=1", "audio_channels to 2"), ("latent_dim=5", "even")]
+)
+def test_channelwise_needs_two_channels_and_latents_that_halve(change, cure):
+    with pytest.raises(hvdac.UserError, match=cure):
+        load_config(MICRO, [*OPTIONS["channelwise"], f"model.{change}"])
 
 
 def test_a_stereo_codec_refuses_a_store_that_is_not_stereo(store):

@@ -26,6 +26,7 @@ class ConvConfig:
     sample_rate: SampleRate = 44100
     output_rate: SampleRate | None = None  # the decoder's, if it is a multiple of `sample_rate`
     audio_channels: Literal[1, 2] = 1
+    channelwise: bool = False  # whether one mono encoder and decoder take left and right in turn
     encoder_dim: Width = 64
     encoder_rates: Strides = (2, 4, 8, 8)
     encoder_widths: tuple[Width, ...] = ()  # after each stride; by default each doubles the last
@@ -56,6 +57,8 @@ class ConvConfig:
                 raise ValueError(f"give one of {side}_widths for each of the {side}_rates")
         if not self.decoder_channels()[-1]:
             raise ValueError("decoder_dim is too small to be halved at each stride")
+        if self.channelwise and self.audio_channels != 2:
+            raise ValueError("channelwise is for stereo. Set audio_channels to 2, or leave it out")
         self._check_size()
         if self.attention_window and self.causal:
             raise ValueError("attention looks ahead in its window. Set attention_window to null")
@@ -79,6 +82,13 @@ class ConvConfig:
             for (a, b), stride in zip(itertools.pairwise(widths), strides, strict=True):
                 estimate += 2 * stride * a * b + units * min(a, b) ** 2
         check_parameters(estimate)
+
+    def _check_latents(self, width: int) -> None:
+        if self.channelwise and width % 2:
+            raise ValueError(
+                f"channelwise gives half of the latent dimensions to each channel, and there are "
+                f"{width}. Make their number even"
+            )
 
     def upsampling(self) -> int:
         """Returns how many samples the decoder writes for each that the encoder reads."""
@@ -112,6 +122,7 @@ class RvqConfig(ConvConfig):
                 f"give one of codebook_strides for each codebook, or set n_codebooks to "
                 f"{len(self.codebook_strides)}"
             )
+        self._check_latents(self.latent_width())
         rows = self.codebook_size + 2 * self.latent_width()
         check_parameters(self.n_codebooks * rows * self.codebook_dim)
 
@@ -128,6 +139,7 @@ class FsqConfig(ConvConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_latents(len(self.levels) * self.n_codebooks)
         if math.prod(self.levels) > 65536:
             raise ValueError("the product of levels is above 65,536. Raise n_codebooks instead")
 
@@ -138,3 +150,7 @@ class VaeConfig(ConvConfig):
 
     latent_dim: Width = 64
     scale: Literal["log_variance", "softplus"] = "log_variance"  # what the encoder predicts
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_latents(self.latent_dim)

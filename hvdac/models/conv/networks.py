@@ -21,8 +21,10 @@ class Encoder(Block):
     """Turns audio [batch, channels, samples] into [batch, outputs, frames]."""
 
     def __init__(self, config: ConvConfig, outputs: int) -> None:
-        widths = config.encoder_channels()
-        layers: list[nn.Module] = [_conv(config, config.audio_channels, widths[0], 7)]
+        widths, channels = config.encoder_channels(), config.audio_channels
+        if config.channelwise:
+            channels, outputs = 1, outputs // 2
+        layers: list[nn.Module] = [_conv(config, channels, widths[0], 7)]
         for (width, after), stride in _stages(widths, config.encoder_rates):
             units = _residual_units(config, width)
             down = nn.Conv1d(width, after, 2 * stride, stride, math.ceil(stride / 2))
@@ -39,6 +41,10 @@ class Encoder(Block):
         else:
             layers.append(_conv(config, width, outputs, 3))
         super().__init__(*layers)
+        self.channelwise = config.channelwise
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _on_each_channel(self.block, x) if self.channelwise else self.block(x)
 
 
 class Decoder(nn.Module):
@@ -46,7 +52,10 @@ class Decoder(nn.Module):
 
     def __init__(self, config: ConvConfig, inputs: int) -> None:
         super().__init__()
-        widths = config.decoder_channels()
+        widths, channels = config.decoder_channels(), config.audio_channels
+        self.channelwise = config.channelwise
+        if config.channelwise:
+            channels, inputs = 1, inputs // 2
         layers: list[nn.Module] = []
         if config.depthwise:
             layers.append(_conv(config, inputs, inputs, 7, depthwise=True))
@@ -62,21 +71,23 @@ class Decoder(nn.Module):
             layers.append(Block(*stage, *_residual_units(config, width)))
         has_tanh = config.decoder_head == "tanh"
         layers.append(_activation(config, widths[-1]))
-        layers.append(_conv(config, widths[-1], config.audio_channels, 7, bias=has_tanh))
+        layers.append(_conv(config, widths[-1], channels, 7, bias=has_tanh))
         self.model = Sequential(*layers, nn.Tanh()) if has_tanh else Sequential(*layers)
         # The steps in one frame after each stride, where a decoder with noise needs a value each.
         steps = itertools.accumulate(config.decoder_rates, operator.mul)
         self.noise_per_frame = list(steps) if config.noise else []
 
     def forward(self, latents: Tensor) -> Tensor:
-        return self.model(latents)
+        return _on_each_channel(self.model, latents) if self.channelwise else self.model(latents)
 
     def split_noise(self, noise: Tensor) -> list[Tensor]:
         """Turns [batch, frames, sum(noise_per_frame)] into each layer's [batch, steps]."""
         return [own.flatten(1) for own in noise.split(self.noise_per_frame, 2)]
 
     def set_noise(self, noise: Tensor) -> None:
-        """Hands the layers their noise for the next pass."""
+        """Hands the layers their noise for the next pass. That of one example suits any batch."""
+        if self.channelwise and len(noise) > 1:  # the same for both keeps a source in its place
+            noise = noise[:, None].expand(-1, 2, -1, -1).flatten(0, 1)
         layers = [one for one in self.modules() if isinstance(one, NoiseInjection)]
         for layer, own in zip(layers, self.split_noise(noise), strict=True):
             layer.noise = own
@@ -101,6 +112,16 @@ def residual_unit(config: ConvConfig, width: int, dilation: int) -> Residual:
     dilated = _conv(config, width, width, 7, dilation, depthwise=config.depthwise)
     pointwise = _conv(config, width, width, 1)
     return Residual(_activation(config, width), dilated, _activation(config, width), pointwise)
+
+
+def _on_each_channel(network: nn.Module, x: Tensor) -> Tensor:
+    """Passes left and right through a mono network, as two examples.
+
+    In x and in the result, both [batch, features, time], the even features are the left's.
+    """
+    apart = x.unflatten(1, (-1, 2)).transpose(1, 2).flatten(0, 1)
+    y: Tensor = network(apart)  # [batch * 2, features / 2, time]
+    return y.unflatten(0, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
 def _residual_units(config: ConvConfig, width: int) -> list[Residual]:

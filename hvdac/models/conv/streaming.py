@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdac.models.conv.networks import Decoder, NoiseInjection
+from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection
 from hvdac.torchkit.blocks import Block, Residual, Sequential
 from hvdac.torchkit.layers import NormedConv, Snake, SnakeBeta
 
@@ -26,6 +26,10 @@ def streamed(layer: nn.Module, noise: deque[Tensor]) -> Streamed:
     Each layer that injects noise takes its [1, time] values from the front of `noise`.
     """
     match layer:
+        case Encoder(channelwise=True):
+            return _on_each_channel(layer.block, deque())
+        case Decoder(channelwise=True):
+            return _on_each_channel(layer.model, noise)
         case Residual():
             inner = streamed(layer.block, noise)
             return lambda x: x + inner(x)
@@ -53,6 +57,17 @@ def _chain(functions: list[Streamed]) -> Streamed:
         for function in functions:
             x = function(x)
         return x
+
+    return run
+
+
+def _on_each_channel(network: nn.Module, noise: deque[Tensor]) -> Streamed:
+    """Left and right each have a history of their own, and take the same noise."""
+    left, right = streamed(network, noise), streamed(network, noise)
+
+    def run(x: Tensor) -> Tensor:
+        noise.extend(noise.copy())
+        return torch.stack([left(x[:, 0::2]), right(x[:, 1::2])], 2).flatten(1)
 
     return run
 
