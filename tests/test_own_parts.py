@@ -30,6 +30,7 @@ import hvdac
 from hvdac.config.loading import load_config
 from hvdac.scores.signals import SCORES
 from hvdac.tasks.codec.weights import load_weights
+from hvdac.torchkit import device
 
 FSQ = ROOT / "examples/fsq_codec.yaml"
 SMALL_FSQ = sets(model__width=8, phases__reconstruction=1, phases__discriminator=1, compile=False)
@@ -277,3 +278,18 @@ def test_the_manuals_loss_trains_as_it_is_written(store, capsys):
     Path("mine.yaml").write_text(config.replace("base: tiny", f"base: {MICRO}"))
     cli(capsys, "train", "mine.yaml", "--train", store, "--out", "run", "--steps", 1)
     assert json.loads(cli(capsys, "status", "run", "--json").out)["metrics"]["loss/emphasis"] > 0
+
+
+def test_torchs_own_strided_layers_are_kept_from_bf16_on_amx(store, monkeypatch, capsys):
+    monkeypatch.setattr(device, "cpu_has_bf16", lambda: True)
+    for has_amx, config, wanted in (
+        (False, FSQ, torch.bfloat16),
+        (True, MICRO, torch.bfloat16),
+        (True, FSQ, torch.float32),
+    ):
+        monkeypatch.setattr(device, "cpu_has_amx", lambda has_amx=has_amx: has_amx)
+        task = make_task(store, "precision=auto", "device=cpu", "compile=false", config=config)
+        assert task.options.dtype == wanted
+    assert "wrongly" not in capsys.readouterr().err
+    make_task(store, "precision=bf16", "device=cpu", "compile=false", config=FSQ)
+    assert "wrongly in bf16" in capsys.readouterr().err

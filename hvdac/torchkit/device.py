@@ -12,11 +12,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from torch import nn
 
 from hvdac.cluster.gpus import gpu_problem
 from hvdac.cluster.protocol import Cluster
 from hvdac.torchkit.compute import Compute
 from hvdac.util import host
+from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -126,13 +128,27 @@ def processor(device: torch.device) -> str:
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
-def choose_dtype(cluster: Cluster, compute: Compute, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    cluster: Cluster, compute: Compute, device: torch.device, models: nn.Module
+) -> torch.dtype:
     """`auto` is bf16 only if every rank has it in hardware, since emulation is slow."""
     on_gpu = device.type == "cuda"
     here = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
-    everywhere = all(cluster.allgather(here))
+    at_risk = not on_gpu and cpu_has_amx() and _has_plain_strided_convolution(models)
+    if at_risk and compute.precision == "bf16" and cluster.local_rank == 0:
+        say(
+            "Warning: on this CPU, torch computes some strided convolutions wrongly in bf16, and "
+            "the model has such layers of torch's own. Use --precision fp32."
+        )
+    everywhere = all(cluster.allgather(here and not at_risk))
     use_bf16 = compute.precision == "bf16" or (compute.precision == "auto" and everywhere)
     return torch.bfloat16 if use_bf16 else torch.float32
+
+
+def _has_plain_strided_convolution(models: nn.Module) -> bool:
+    """The fast layers avoid the fault that `kernels.convolution` describes. torch's do not."""
+    kinds = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
+    return any(isinstance(layer, kinds) and max(layer.stride) > 1 for layer in models.modules())
 
 
 def cpu_has_bf16() -> bool:

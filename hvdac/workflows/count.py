@@ -74,8 +74,11 @@ def task_on_meta(config: Config, store: Store) -> CodecTask:
     dtype = torch.float32 if compute.precision == "fp32" else torch.bfloat16
 
     class OnMeta(config.task_class):  # type: ignore[name-defined]
-        def _set_up(self) -> tuple[torch.device, Options]:
-            return _META, Options(dtype, compute.compile, compute.recompute)
+        def _set_up_device(self) -> torch.device:
+            return _META
+
+        def _choose_options(self, models: torch.nn.Module) -> Options:
+            return Options(dtype, compute.compile, compute.recompute)
 
     context = Context(
         cluster=OneOfTwoNodes(),

@@ -70,7 +70,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         samples_per_step = self._excerpts.length * context.batch_size
         self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / samples_per_step)
 
-        self.device, self.options = self._set_up()
+        self.device = self._set_up_device()
         self.allreduces = Allreduces(context.cluster, self.device)
         self._build_models()
         self._batches = Batches(self._excerpts, self.generator, config.quantizer_dropout, context)
@@ -79,16 +79,18 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         self._set_origin(None)
         self._warn_of_hasty_revival()
 
-    def _set_up(self) -> tuple[torch.device, Options]:
-        cluster, compute = self.context.cluster, self.context.compute
-        device = set_up_device(cluster, compute)
-        dtype = choose_dtype(cluster, compute, device)
+    def _set_up_device(self) -> torch.device:
+        return set_up_device(self.context.cluster, self.context.compute)
+
+    def _choose_options(self, models: nn.Module) -> Options:
+        cluster, compute, device = self.context.cluster, self.context.compute, self.device
+        dtype = choose_dtype(cluster, compute, device, models)
         # A CPU replays by recording torch's operations, and a compiled kernel is not one of them.
         is_recorded = device.type == "cpu" and compute.fast_step is True
         compiled = compute.compile and not is_recorded
         with_beta = self.config.model.get("activation") == "snake_beta"
         compiled = compiled and compile_kernels(device, dtype, cluster.local_rank > 0, with_beta)
-        return device, Options(dtype, compiled, compute.recompute)
+        return Options(dtype, compiled, compute.recompute)
 
     def _build_models(self) -> None:
         config, rate = self.config, self.config.data_rate()
@@ -101,8 +103,9 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         self.discriminator = nn.ModuleDict({state_name(name): one for name, one in named.items()})
         self._losses = {name: part.build(rate) for name, part in config.loss_parts().items()}
         self.losses = nn.ModuleDict({state_name(name): one for name, one in self._losses.items()})
-        for model in (self.generator, self.discriminator, self.losses):
-            set_options(model.to(self.device), self.options)
+        models = nn.ModuleList([self.generator, self.discriminator, self.losses]).to(self.device)
+        self.options = self._choose_options(models)
+        set_options(models, self.options)
         check_freezing(self.generator, config)
         freeze(self.generator, config.freeze)
         self._not_yet_frozen = config.phases.adversarial_freeze

@@ -70,9 +70,9 @@ class CtcTask(ChecksStores, BuiltInTask):
         self.steps_per_epoch = self._buckets.steps_per_epoch
 
         self.device = set_up_device(cluster, context.compute, fixed_shapes=False)
-        self._bf16 = choose_dtype(cluster, context.compute, self.device) == torch.bfloat16
         seed_torch(keyed(context.seed, "weights"), self.device)
         self.model = model = Recogniser(config.model, features, self._utterances.vocabulary)
+        self._bf16 = choose_dtype(cluster, context.compute, self.device, model) == torch.bfloat16
         if features.kind == "mel":
             model.mean[:], model.deviation[:] = map(torch.from_numpy, mel_statistics(context.train))
         self._allreduces = Allreduces(cluster, self.device)
