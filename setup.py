@@ -61,7 +61,8 @@ setup(
     extras_require={
         # Unpatched, it does not compile against this torch: run `hvdac install-horovod` first.
         "horovod": ["horovod[pytorch]==0.28.1"],
-        "nvcc": ["cuda-toolkit[cccl,crt,nvcc,nvvm]>=13"],  # torch pins the version that it needs
+        # These torches all pin CUDA 13.0. Unbounded, pip takes a newer toolkit and an older torch.
+        "nvcc": ["torch>=2.11", "cuda-toolkit[cccl,crt,nvcc,nvvm]==13.0.*"],
         **extras,
         "test": [
             *(package for extra in extras.values() for package in extra),
