@@ -233,6 +233,13 @@ def test_channelwise_needs_two_channels_and_latents_that_halve(change, cure):
         load_config(MICRO, [*OPTIONS["channelwise"], f"model.{change}"])
 
 
+def test_weights_that_mix_the_channels_do_not_undo_a_channelwise_preset(stereo_store):
+    mixed = *LIGHT, "model={type: rvq, audio_channels: 2}"
+    hvdac.train(MICRO, train=stereo_store, out="mixed", steps=1, overrides=mixed)
+    with pytest.raises(hvdac.UserError, match=r"model\.channelwise is True"):
+        hvdac.train("tiny-stereo", train=stereo_store, out="run", steps=1, init="mixed")
+
+
 def test_a_stereo_codec_refuses_a_store_that_is_not_stereo(store):
     write("surround/a.wav", np.outer(voice(1), np.ones(6)))
     surround = make_store("six", "surround", channels="keep")

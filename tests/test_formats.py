@@ -12,6 +12,7 @@ import hvdac
 from hvdac import Store
 from hvdac.data import folder
 from hvdac.engine import checkpoints
+from hvdac.tasks.codec.weights import load_weights
 
 VERSIONS = sorted((ROOT / "tests/formats").glob("v*"))
 
@@ -71,5 +72,7 @@ def test_the_other_families_models_tokens_and_runs_from_format_2_on(folder):
     for name, expected in json.loads(Path("families.json").read_text()).items():
         audio = hvdac.load(f"{name}/model.safetensors").decode(Store(f"{name}/codes").codes(0))
         np.testing.assert_allclose(audio.ravel()[500:508], expected["audio"], 1e-3, 1e-6)
+        weights = load_weights(f"{name}/model.safetensors")  # which stores and runs know by these
+        assert [weights.digest(), weights.encoder_digest()] == expected["digests"]
         hvdac.train(f"{name}/config.yaml", train="store", out=f"{name}/run")
         np.testing.assert_allclose(losses(f"{name}/run"), expected["losses"], rtol=1e-3)

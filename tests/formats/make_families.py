@@ -19,6 +19,7 @@ from families import OPTIONS, make_stereo_store  # noqa: E402
 from support import HVDAC, LIGHT, MICRO, losses, run  # noqa: E402
 
 import hvdac  # noqa: E402
+from hvdac.tasks.codec.weights import load_weights  # noqa: E402
 
 RECIPE = *LIGHT, "optimizer={type: muon, schedule: cosine}", "keep=1", "steps=3"
 MODELS = OPTIONS | {
@@ -45,6 +46,8 @@ def main(folder):
         codes = hvdac.tokenize(f"{name}/run", store, f"{name}/codes").codes(0)
         audio = hvdac.load(f"{name}/run").decode(codes).ravel()
         expected[name] = {"losses": losses(f"{name}-resumed"), "audio": audio[500:508].tolist()}
+        weights = load_weights(f"{name}/model.safetensors")
+        expected[name]["digests"] = [weights.digest(), weights.encoder_digest()]
     Path("families.json").write_text(json.dumps(expected))
     with tarfile.open(folder / "families.tar.xz", "w:xz") as archive:
         for name in ("store", "families.json", *MODELS):

@@ -26,7 +26,7 @@ from hvdac.util.settings import dotted, parse, plain
 _LISTED = 12  # tensors that are named in a message
 _CONVOLUTIONAL = "dac", "rvq", "fsq", "vae"
 # Settings for whose sake a config is chosen, so that other weights may not silently undo them.
-_PURPOSES = {"causal": False, "audio_channels": 1, "output_rate": None}
+_PURPOSES = {"causal": False, "audio_channels": 1, "channelwise": False, "output_rate": None}
 
 
 @dataclass(frozen=True)

@@ -103,9 +103,10 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         self.discriminator = nn.ModuleDict({state_name(name): one for name, one in named.items()})
         self._losses = {name: part.build(rate) for name, part in config.loss_parts().items()}
         self.losses = nn.ModuleDict({state_name(name): one for name, one in self._losses.items()})
-        models = nn.ModuleList([self.generator, self.discriminator, self.losses]).to(self.device)
-        self.options = self._choose_options(models)
-        set_options(models, self.options)
+        under_autocast = nn.ModuleList([self.generator, self.discriminator])
+        self.options = self._choose_options(under_autocast)
+        for model in (self.generator, self.discriminator, self.losses):
+            set_options(model.to(self.device), self.options)
         check_freezing(self.generator, config)
         freeze(self.generator, config.freeze)
         self._not_yet_frozen = config.phases.adversarial_freeze

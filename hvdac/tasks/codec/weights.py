@@ -19,6 +19,7 @@ from hvdac.tasks.codec import checks
 from hvdac.torchkit.arrays import to_numpy, to_torch
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
+from hvdac.util.settings import plain
 
 # Settings that change a built-in codec's codes, but none of its tensors.
 _NOT_IN_TENSORS = "causal", "attention_window", "codebook_strides", "levels", "stft_hop"
@@ -48,9 +49,13 @@ class Weights(NamedTuple):
 
     def digest(self) -> str:
         """Identifies the whole codec."""
-        # A DAC's tensors show all of its architecture but the sample rate.
-        settings = {} if self.model["type"] == "dac" else {"": self.model}
-        return self._digest(self.generator, settings)
+        kind = self.model["type"]
+        if kind == "dac":  # whose tensors show all of its architecture but the sample rate
+            return self._digest(self.generator, {})
+        # Defaults are left out, so that a release with a new option keeps the digests of old files.
+        defaults = {} if ":" in kind else plain(parts.codec_part({"type": kind}).config)
+        chosen = {k: v for k, v in self.model.items() if k not in defaults or v != defaults[k]}
+        return self._digest(self.generator, {"": chosen})
 
     def encoder_digest(self) -> str:
         """Identifies the weights that decide the codes, which are all but the `decoder`'s."""
