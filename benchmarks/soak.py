@@ -18,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support import (
@@ -59,6 +61,15 @@ def is_saving(run: str) -> bool:
     return any(Path(run, "checkpoints").glob(".tmp*"))
 
 
+def is_caught_saving(writer: psutil.Process, run: str) -> bool:
+    """Leaves the rank suspended if it is inside a save, and otherwise lets it go on."""
+    writer.suspend()
+    time.sleep(0.01)  # for a system call that is under way
+    if not (is_caught := is_saving(run)):
+        writer.resume()
+    return is_caught
+
+
 def kill_once(job: Job, run: str, ranks: int, choices: random.Random) -> bool:
     """Kills one rank, and returns whether that left a checkpoint half written."""
     draw, victim = choices.random(), choices.randrange(ranks)
@@ -70,10 +81,7 @@ def kill_once(job: Job, run: str, ranks: int, choices: random.Random) -> bool:
         time.sleep(choices.uniform(0, 0.5))
     if draw > 1 - AIMED:
         victim, writer = 0, job.rank(0)
-        while not is_saving(run):
-            writer.resume()
-            wait_until(lambda: is_saving(run), pause=0)
-            writer.suspend()
+        wait_until(lambda: is_caught_saving(writer, run), pause=0.002)
     job.rank(victim).kill()
     assert job.wait(60) != 0 and not re.search("checkpoint.*damaged", job.output), job.output
     return draw >= EARLY and is_saving(run)
