@@ -69,8 +69,8 @@ def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
         ("raise:1:3", 1, r"(?s)Error on rank 1 \(.*ZeroDivisionError: the toy broke"),
         ("raise:0:3", 1, r"Error on rank 0 \("),
         ("mistake:1:3", 2, r"Error on rank 1 \(.*\): The toy is misused"),
-        ("SIGKILL:1:3", None, r"rank 1 .*\ssignal 9|(?i:exit string): Killed"),
-        ("SIGSTOP:0:3", 1, r"Error on rank 0 \(.*silent"),
+        ("SIGKILL:1:3", None, r"rank 1 .*\ssignal 9|(?i:exit string): Killed|RANK 1 .*\n.*: 9"),
+        ("SIGSTOP:0:3", None, r"Error on rank 0 \(.*silent"),
         ("hang:1:3", 1, r"(?s)Error on rank 1 \(.*frozen.*in misbehave"),
         ("drift:1:3", 1, r"ranks \[1\] differ"),
     ],
@@ -82,7 +82,8 @@ def test_a_fault_on_one_rank_ends_the_job_and_names_it(train, fault, status, mes
         job.wait_for("step 2/")
         ranks = job.family()
         found = job.wait(timeout=40)
-    assert found == status if status else found != 0, (found, job.output)
+    # Each MPI has a status of its own for a rank that it had to kill. It must count as a crash.
+    assert found == status if status else found not in (0, 2, 75), (found, job.output)
     assert len(re.findall(message, job.output)) == 1, job.output
     assert ("Traceback" in job.output) == fault.startswith(("raise", "drift"))
     wait_until(lambda: all(map(is_gone, ranks)), timeout=5)
