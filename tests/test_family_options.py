@@ -120,7 +120,7 @@ def test_every_command_takes_it(option, bitrate, shown, stereo_store, capsys):
 
     flags = "--metric=stoi", "--metric=stereo_error", "--json", "--save", "--plot=plot.svg"
     scores = json.loads(cli(capsys, "evaluate", "run", "opus:6", stereo_store, *flags).out)
-    assert scores["models"]["run"]["bitrate"] == pytest.approx(bitrate, rel=1e-4)
+    assert scores["models"]["run"]["bitrate"] == (bitrate and pytest.approx(bitrate, rel=1e-4))
     assert all(one["stereo_error"] > 0 for one in scores["models"].values())
     cli(capsys, "report", "run")
     assert shown in Path("run/report.html").read_text()
