@@ -39,6 +39,11 @@ class Nodes:
         """Ends all that runs there, and leaves nothing for the launcher to enter."""
         name = self.names[1]
         running = subprocess.check_output(["ip", "netns", "pids", name]).split()
+        # A link's ends vanish together. This one is kept, so that the first node keeps its own.
+        _call(f"ip -n {name} link set dev veth down")
+        _call(f"ip -n {name} link set dev veth name spare")
+        _call(f"ip -n {name} link set dev spare netns {self.names[0]}")
+        _call(f"ip -n {self.names[0]} link set dev spare up")
         _call(f"ip netns delete {name}")
         for pid in running:
             with contextlib.suppress(ProcessLookupError):
