@@ -1,5 +1,6 @@
 """Real Horovod ranks under real MPI, with the NumPy task: agreement, failure and launching."""
 
+import os
 import re
 import signal
 import socket
@@ -70,7 +71,7 @@ def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
         ("raise:0:3", 1, r"Error on rank 0 \("),
         ("mistake:1:3", 2, r"Error on rank 1 \(.*\): The toy is misused"),
         ("SIGKILL:1:3", None, r"rank 1 .*\ssignal 9|(?i:exit string): Killed|RANK 1 .*\n.*: 9"),
-        ("SIGSTOP:0:3", None, r"Error on rank 0 \(.*silent"),
+        ("SIGSTOP:0:3", 255 if "I_MPI_ROOT" in os.environ else 1, r"Error on rank 0 \(.*silent"),
         ("hang:1:3", 1, r"(?s)Error on rank 1 \(.*frozen.*in misbehave"),
         ("drift:1:3", 1, r"ranks \[1\] differ"),
     ],
