@@ -48,6 +48,7 @@ setup(
         "pydantic>=2.12",
         "pystoi",
         "pyyaml",
+        "regex",  # which knows Unicode's scripts
         "rich",
         "safetensors>=0.8",  # which writes a file without copying its arrays
         "scipy",
@@ -71,7 +72,7 @@ setup(
             "import-linter",
             "lhotse",
             "mypy",
-            "pytest",
+            "pytest>=9",
             "pytest-xdist",
             "ruff",
             "types-psutil",

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import support
 from hypothesis import HealthCheck, settings
 from support import make_store, random_texts, stock_model, write_corpus, write_manifest
 
@@ -9,9 +10,6 @@ from hvdac.cluster.gpus import has_gpu
 
 # Tests run side by side, where OpenMP's spinning threads would slow each other tenfold.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
-# The trackers write to local files only, and report to nobody.
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_ALLOW_FILE_STORE="true")
 if not has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # so that the GPU's kernels run on CPU tensors
 
@@ -24,6 +22,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_runtest_setup(item):
+    support.is_slow = bool(item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session")
@@ -69,3 +81,6 @@ def shared():
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):  # so that no test reaches a developer's own service or account
+        if name.startswith(("AWS_", "MLFLOW_", "SBATCH_", "WANDB_")):
+            monkeypatch.delenv(name)

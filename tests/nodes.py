@@ -20,7 +20,8 @@ class Nodes:
         self._agent.write_text(
             "#!/bin/sh\n"
             "node=$1; shift\n"
-            'exec ip netns exec "$node" unshare --uts sh -c '
+            '[ "${node##*[0-9]}" = a ] || bare="env -i PATH=$PATH HOME=$HOME"\n'  # as ssh would
+            'exec $bare ip netns exec "$node" unshare --uts sh -c '
             f'"hostname $node; mount --bind {folder}/disk-${{node##*[0-9]}} '
             f'{self.local_disk}; $*"\n'
         )
@@ -38,7 +39,7 @@ class Nodes:
     def lose_the_second(self):
         """Ends all that runs there, and leaves nothing for the launcher to enter."""
         name = self.names[1]
-        running = subprocess.check_output(["ip", "netns", "pids", name]).split()
+        running = subprocess.check_output(["ip", "netns", "pids", name], timeout=60).split()
         # A link's ends vanish together. This one is kept, so that the first node keeps its own.
         _call(f"ip -n {name} link set dev veth down")
         _call(f"ip -n {name} link set dev veth name spare")
@@ -56,7 +57,7 @@ class Nodes:
 
 
 def _call(command):
-    subprocess.run(command.split(), check=True)
+    subprocess.run(command.split(), check=True, timeout=60)
 
 
 @contextlib.contextmanager
@@ -77,5 +78,5 @@ def two_nodes(folder):
         yield nodes
     finally:
         for name in nodes.names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
+            subprocess.run(["ip", "netns", "delete", name], check=False, timeout=60)
             shutil.rmtree(f"/etc/netns/{name}", ignore_errors=True)

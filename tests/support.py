@@ -23,6 +23,7 @@ from hvdac.cli.main import run as run_cli
 from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags, search_path
 from hvdac.config.loading import load_config
+from hvdac.data.decode import checked_blocks, opened
 from hvdac.data.extract import extract_here
 from hvdac.data.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
@@ -34,6 +35,8 @@ TOY = ROOT / "tests/toy.yaml"
 MICRO = ROOT / "tests/micro.yaml"
 LIGHT = ("discriminator={fft_sizes: [], stft: {fft_sizes: [128], channels: 4}}",)  # for MICRO
 HVDAC = [sys.executable, "-m", "hvdac"]
+DEADLINE = 400  # seconds for any process or wait: ten times what the slowest takes
+is_slow = False  # whether the present test is marked so
 
 
 def voice(seconds, rate=16000, pitch=200.0, seed=0):
@@ -43,6 +46,22 @@ def voice(seconds, rate=16000, pitch=200.0, seed=0):
     buzz = sum(np.sin(k * phase) / k for k in range(1, 8)) * (1.2 + np.sin(2 * np.pi * 2 * time))
     noise = np.random.default_rng(seed).normal(size=len(time))
     return (0.08 * buzz + 0.01 * noise).astype(np.float32)
+
+
+def speech(seconds, seed=0):
+    """A gliding buzz in syllables of random lengths, so that no two stretches are alike."""
+    random, time = np.random.default_rng(seed), np.arange(round(seconds * 16000)) / 16000
+    knots = np.arange(0, seconds + 0.1, 0.08)
+    pitch, level = (np.interp(time, knots, random.random(len(knots))) for _ in range(2))
+    phase = 2 * np.pi * np.cumsum(110 + 90 * pitch) / 16000
+    buzz = sum(np.sin(k * phase) / k for k in range(1, 10)) + 0.1 * random.normal(size=len(time))
+    return (0.3 * buzz * (0.03 + level**2)).astype(np.float32)
+
+
+def read_whole(path):
+    """Returns a file's audio as hvdac decodes it, [frames, channels], and its rate."""
+    with opened(path) as audio:
+        return np.concatenate([*checked_blocks(audio)]), audio.rate
 
 
 def write(path, samples, rate=16000, **options):
@@ -115,8 +134,8 @@ def make_store(out, *sources, sample_rate=16000, **settings):
 
 
 def make_task(store, *changes, config=MICRO):
-    loaded, opened = load_config(str(config), changes), Store(store)
-    return loaded.task_class(loaded.settings, make_context(OneProcess(), loaded, [opened], opened))
+    loaded, store = load_config(str(config), changes), Store(store)
+    return loaded.task_class(loaded.settings, make_context(OneProcess(), loaded, [store], store))
 
 
 def cli(capsys, *arguments, status=0):
@@ -131,6 +150,7 @@ def cli(capsys, *arguments, status=0):
 
 
 def need(condition, what):
+    assert is_slow, f"a test that needs {what} must be marked slow"
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {what}")
 
@@ -151,7 +171,10 @@ def sets(**values):
 
 
 class Job:
-    """A real process. It and all that it started are ended when the block is left."""
+    """A real process. It and all that it started are ended when the block is left.
+
+    They are also ended after `DEADLINE`, or if pytest dies, since idle ranks would spin for ever.
+    """
 
     def __init__(self, *command, env=None, cwd=None):
         self._log = Path(f"job-{time.monotonic_ns()}.log").resolve()
@@ -165,6 +188,8 @@ class Job:
                 stderr=log,
                 start_new_session=True,
             )
+        guard = f'timeout {DEADLINE} cat; kill -TERM "-{self.process.pid}"'
+        self._guard = subprocess.Popen(guard, shell=True, stdin=subprocess.PIPE, process_group=0)
 
     def __enter__(self):
         return self
@@ -174,6 +199,8 @@ class Job:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
         self.process.wait()
+        os.killpg(self._guard.pid, signal.SIGKILL)
+        self._guard.communicate()
 
     @property
     def output(self):
@@ -192,8 +219,8 @@ class Job:
 
         return next(filter(is_it, self.family()))
 
-    def wait(self, timeout=600):
-        return self.process.wait(timeout)
+    def wait(self):
+        return self.process.wait(DEADLINE)
 
     def wait_for(self, text):
         wait_until(lambda: text in self.output or self.process.poll() is not None)
@@ -207,8 +234,21 @@ def run(*command, status=0, **options):
     return job.output
 
 
-def wait_until(condition, timeout=200, pause=0.02):
-    deadline = time.monotonic() + timeout
+def run_commands(launcher, *commands, **options):
+    """Runs several of hvdac's commands in one launch, since starting ranks takes seconds."""
+    code = """
+import json, sys, hvdac
+from hvdac.cli.main import hvdac as main
+with hvdac.joined():
+    for command in json.loads(sys.argv[1]):
+        assert not main.main(command, standalone_mode=False)
+"""
+    listed = json.dumps([list(map(str, command)) for command in commands])
+    return run(*launcher, sys.executable, "-c", code, listed, **options)
+
+
+def wait_until(condition, pause=0.02):
+    deadline = time.monotonic() + DEADLINE
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(pause)
@@ -252,8 +292,8 @@ def flip_a_byte(path, at=0.5):
 def tmpfs(folder, size):
     need_root("mount")
     folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
+    run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder)
     try:
         yield folder
     finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        run("umount", "--lazy", folder)

@@ -5,8 +5,8 @@ import decimal
 import gzip
 import io
 import json
+import sys
 import tarfile
-import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -143,6 +143,7 @@ def test_the_tables_of_librispeech_and_ljspeech_inside_an_archive():
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip", "parquet"])
+@pytest.mark.slow
 def test_one_large_archive_is_shared_out_and_gives_the_same_store(kind):
     source = pack(f"a.{kind}", samples(range(16), 6))
     store = extract(source, "here", sample_rate=16000, workers=1)
@@ -260,22 +261,47 @@ def test_selecting_and_splitting_inside_archives(fraction):
         extract("in", "typo", where="speakr != 3", **settings)
 
 
-def test_memory_does_not_grow_with_an_archive():
-    def peak(count):
-        audio, labels = packed(0, 0.02), json.dumps({"text": "word " * 4000}).encode()
-        pairs = (((f"{n}.wav", audio), (f"{n}.json", labels)) for n in range(count))
-        path = pack("a.tar.gz", (member for pair in pairs for member in pair))
-        tracemalloc.start()
-        make_store(f"store-{count}", path)
-        found = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return found
+PEAKS = """
+import json, sys, tracemalloc
+import hvdac.data.build
+from hvdac.data.extract import extract_here
+from hvdac.data.recipe import Group, Recipe
+from pathlib import Path
+hvdac.data.build.BATCH = 20
+peaks = []
+for number, name in enumerate(sys.argv[1:]):
+    tracemalloc.start()
+    extract_here(Path(f"store-{number}"), Recipe(16000, {"all": Group([name])}), Path())
+    peaks.append(tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+print(json.dumps(peaks))
+"""
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hvdac.data.build.BATCH", 20)
-        small = peak(40)
-        # Twice, since the peak also sees one-off growth of the interpreter's own tables.
-        assert min(peak(240), peak(241)) < small + 1e6  # the further transcripts alone take 4 MB
+
+def test_memory_does_not_grow_with_an_archive():
+    """It has a process of its own. pathlib interns names, and in pytest's process Python's table of
+    interned strings is so large that its rebuilding, at any moment, would count as megabytes.
+    """
+    audio, labels = packed(0, 0.02), json.dumps({"text": "word " * 4000}).encode()
+    for count in (40, 240):
+        pairs = (((f"{n}.wav", audio), (f"{n}.json", labels)) for n in range(count))
+        pack(f"{count}.tar.gz", (member for pair in pairs for member in pair))
+    _, small, large = json.loads(run(sys.executable, "-c", PEAKS, *["40.tar.gz"] * 2, "240.tar.gz"))
+    assert large < small + 1e6  # the further transcripts alone take 4 MB
+
+
+@pytest.mark.slow
+def test_a_member_that_does_not_fit_in_memory_is_named():
+    member = tarfile.TarInfo("huge.wav")
+    member.size = 1 << 31
+    zeros = gzip.compress(bytes(1 << 24), 1) * 129
+    Path("big.tar.gz").write_bytes(gzip.compress(member.tobuf()) + zeros)
+    extract = (
+        "ulimit -v 1500000; exec hvdac features extract big.tar.gz --sample-rate 16000 --out s"
+    )
+    said = run("sh", "-c", extract, status=2)
+    assert "too little memory for its member huge.wav" in said and "Traceback" not in said
+    assert not list(Path().rglob("*.partial"))
 
 
 def skips(source, **settings):

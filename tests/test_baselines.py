@@ -14,6 +14,8 @@ from support import cli, make_store, voice, write
 import hvdac
 from hvdac.tasks.codec.systems import Opus, Piece
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050, 44100])
 def test_opus_is_aligned_and_spends_about_its_bitrate(rate):

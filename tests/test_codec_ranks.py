@@ -8,6 +8,8 @@ from support import LIGHT, MICRO, final_digest, final_state, logged, losses, mpi
 
 import hvdac
 
+pytestmark = pytest.mark.slow
+
 
 def gradients(run_folder, model):
     """After one step, AdamW's first moment is a fifth of the reduced and clipped gradient."""

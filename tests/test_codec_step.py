@@ -161,6 +161,7 @@ def test_a_store_of_another_rate_is_refused(corpus):
         make_task(make_store("slow", corpus / "low", sample_rate=8000))
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_trains_and_says_that_it_is_slower(store, tmp_path):
     env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     command = ["hvdac", "train", MICRO, "--train", store, "--out", "run", *sets(compile=True)]
@@ -168,6 +169,7 @@ def test_without_a_compiler_it_trains_and_says_that_it_is_slower(store, tmp_path
     assert logged("run")[-1]["step"] == 4
 
 
+@pytest.mark.slow
 def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
     stores = ["--train", store, "--valid", store, "--test", store]
     said = cli(capsys, "train", MICRO, *stores, "--out", "run", "--steps", 5, "--profile").err
@@ -201,17 +203,19 @@ def test_from_training_to_descripts_own_commands(store, capsys, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Empty filters")
+@pytest.mark.slow
 def test_the_benchmark_times_each_side_with_its_own_code(capsys, monkeypatch):
-    train_batch = CodecTask.train_batch
+    train_batch, now, skipped = CodecTask.train_batch, time.perf_counter, []
 
     def slowed(*arguments):
-        time.sleep(2)
+        skipped.append(100)
         return train_batch(*arguments)
 
     monkeypatch.setattr(CodecTask, "train_batch", slowed)
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(skipped))
     found = json.loads(cli(capsys, "benchmark", MICRO, "--steps", 1, "--json").out)
     stock = found["baselines"]["stock"]
-    assert found["hvdac"]["step_seconds"] > 2 and found["batch_size"] == 4
+    assert found["hvdac"]["step_seconds"] > 100 > stock["step_seconds"] and found["batch_size"] == 4
     assert (stock["speedup"] < 1) == (stock["step_seconds"] < found["hvdac"]["step_seconds"])
     said = cli(capsys, "benchmark", MICRO, "--set", "loss.waveform=1", status=2).err
     assert "--baseline none" in said

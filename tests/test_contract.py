@@ -1,7 +1,6 @@
 """What the engine promises of every task, whatever its framework."""
 
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +18,12 @@ from support import (
     make_store,
     mpirun,
     run,
+    run_commands,
     sets,
     write_manifest,
 )
+
+pytestmark = pytest.mark.slow
 
 TASKS = {
     "codec": [MICRO],
@@ -44,41 +46,31 @@ def assert_alike(one, three):
     assert np.linalg.norm(together - alone) < 0.02 * np.linalg.norm(alone - start)
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_resumes_and_ranks_change_nothing(task, words, capsys):
+def test_resumes_and_ranks_change_nothing_for_any_task_or_option_of_the_codec(
+    words, stereo_store, capsys
+):
     # Two recordings leave the third rank nothing to validate.
     valid = make_store("valid", write_manifest("two", ["abc d", "dab"]), mel=20)
-    train = ["hvdac", "train", *TASKS[task], "--train", words, "--valid", valid, "--batch-size", 4]
-    train += ["--log-every", 1, "--valid-every", 2, *sets(keep=9), "--out"]
-    cli(capsys, *train[1:], "one", "--steps", 4)
-    cli(capsys, *train[1:], "resumed", "--steps", 2)
-    assert "Resuming from step 2" in cli(capsys, *train[1:], "resumed", "--steps", 4).err
-    assert final_digest("resumed") == final_digest("one")
-    assert losses("resumed") == losses("one")
+    configs = {name: [*one, "--train", words, "--valid", valid] for name, one in TASKS.items()}
+    for name, changes in OPTIONS.items():
+        configs[name] = [MICRO, "--train", stereo_store, "--valid", stereo_store]
+        configs[name] += [f"--set={change}" for change in (*LIGHT, *changes)]
+    flags = "--batch-size", 4, "--log-every", 1, "--valid-every", 2, *sets(keep=9)
 
-    assert "Starting on 3 ranks" in run(*mpirun(3), *train, "three", "--steps", 4)
-    assert_alike("one", "three")
+    def commands(ranks):
+        for name, config in configs.items():
+            for out, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
+                yield "train", *config, *flags, "--steps", steps, "--out", f"{ranks}/{name}/{out}"
 
-
-def test_resumes_and_ranks_change_nothing_with_any_option_of_the_codec(stereo_store):
-    """One launch trains them all, since starting the ranks takes longer than their steps."""
-    Path("options.py").write_text(f"""
-import sys, hvdac
-
-with hvdac.joined():
-    for name, changes in {OPTIONS}.items():
-        for out, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
-            hvdac.train(
-                {str(MICRO)!r}, train={str(stereo_store)!r}, valid={str(stereo_store)!r}, keep=9,
-                out=f"{{sys.argv[1]}}/{{name}}/{{out}}", steps=steps,
-                overrides=[*{LIGHT}, *changes],
+    said = "".join(cli(capsys, *command).err for command in commands("one"))
+    assert said.count("Resuming from step 1") == len(configs)
+    assert run_commands(mpirun(3), *commands("three")).count("step 1 on 3 ranks") == len(configs)
+    for name in configs:
+        for run_folder in (f"one/{name}", f"three/{name}"):
+            assert final_digest(f"{run_folder}/resumed") == final_digest(f"{run_folder}/whole"), (
+                name
             )
-""")
-    run(sys.executable, "options.py", "one")
-    run(*mpirun(3), sys.executable, "options.py", "three")
-    for name in OPTIONS:
-        for ranks in ("one", "three"):
-            assert final_digest(f"{ranks}/{name}/resumed") == final_digest(f"{ranks}/{name}/whole")
+            assert losses(f"{run_folder}/resumed") == losses(f"{run_folder}/whole"), name
         assert_alike(f"one/{name}/whole", f"three/{name}/whole")
 
 

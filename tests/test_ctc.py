@@ -28,6 +28,8 @@ from hvdac.tasks.ctc.inputs import Features, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser
 from hvdac.tasks.ctc.text import decode, frames_needed
 
+pytestmark = pytest.mark.slow
+
 SMALL = sets(model__width=32, model__layers=2, batch_size=8, optimizer__warmup=10, device="cpu")
 
 

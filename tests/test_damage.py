@@ -13,6 +13,8 @@ import hvdac
 from hvdac.cli.main import run as run_cli
 from hvdac.data.build import StoreBuild
 
+pytestmark = pytest.mark.slow
+
 COPY = "the-damaged-copy"
 
 

@@ -7,17 +7,18 @@ import tracemalloc
 from pathlib import Path
 
 import av
-import librosa
 import numpy as np
 import pyloudnorm
 import pytest
 import soxr
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, make_store, voice, write
+from support import cli, make_store, read_whole, voice, write
+from torchaudio.transforms import MelSpectrogram
 
 from hvdac import Store, UserError
-from hvdac.data.decode import AudioFile, read_whole
+from hvdac.data.decode import AudioFile
 from hvdac.data.spectra import LogMel
 from hvdac.data.summary import summarise
 
@@ -169,9 +170,9 @@ def test_mel_frames_and_their_statistics():
     store = Store(make_store("store", "in", mel=40))
     frames = [store.mel(i) for i in range(3)]
     assert [len(one) for one in frames] == [1, 100, 1401]
-    power = librosa.feature.melspectrogram(
-        y=store.audio(2), sr=16000, n_fft=512, win_length=400, hop_length=160, n_mels=40
-    )
+    window = {"n_fft": 512, "win_length": 400, "hop_length": 160, "pad_mode": "constant"}
+    mel = MelSpectrogram(16000, **window, n_mels=40, norm="slaney", mel_scale="slaney")
+    power = mel(torch.from_numpy(store.audio(2))).numpy()
     np.testing.assert_allclose(frames[2], np.log(power.T), atol=0.01)
     joined = np.concatenate(frames, dtype=float)
     np.testing.assert_allclose(store.header["mel"]["mean"], joined.mean(0), rtol=1e-10)

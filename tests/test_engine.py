@@ -57,6 +57,7 @@ def steps(run_folder="run"):
     return [one.step for one in saved(run_folder)]
 
 
+@pytest.mark.slow
 def test_the_engine_trains_a_numpy_task_without_torch(store):
     code = (
         "import sys; from hvdac.cli.main import run; status = run(); "
@@ -140,7 +141,7 @@ def test_training_goes_on_while_a_checkpoint_of_its_own_step_is_written(store, m
 
     def slow_write(path, checkpoint):
         if checkpoint.step == 3:
-            wait_until(lambda: task.step == 5, timeout=10)
+            wait_until(lambda: task.step == 5)
             later.append(path)
         write(path, checkpoint)
 
@@ -247,31 +248,36 @@ def test_a_streak_never_pushes_out_the_last_good_checkpoint(train, monkeypatch):
     assert steps()[-1] == 4
 
 
+@pytest.mark.slow
 def test_one_job_a_folder_and_stop(train, store, capsys):
     command = [*HVDAC, "train", TOY, "--train", store, "--valid", store, "--out", "run"]
-    with Job(*command, "--steps", 9999, env={"PAUSE": "0.05"}) as job:
-        job.wait_for("step 2/")
+    with Job(*command, env={"HOLD": "4"}) as job:
+        job.wait_for("held")
         assert "Another job is writing" in train(status=2)
         status = json.loads(cli(capsys, "status", "run", "--json").out)
         assert status["state"] == "running" and status["eta_seconds"] > 0
         cli(capsys, "stop", "run")
+        Path("release").touch()
         assert job.wait() == 75
     assert "stopped" in cli(capsys, "status", "run").out
     assert "Stopped by `hvdac stop`" in run(*HVDAC, "logs", "run", "-n", 1)
-    with Job(*command, "--steps", 9999, env={"PAUSE": "0.05"}) as job:
-        job.wait_for("ETA")
+    Path("release").unlink()
+    with Job(*command, env={"HOLD": "6"}) as job:
+        job.wait_for("held")
     assert "failed" in cli(capsys, "status", "run").out
     assert "No job is training" in cli(capsys, "stop", "run", status=2).err
     train("--steps", steps()[-1] + 1)  # the killed job's lock is gone with it
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT"])
+@pytest.mark.slow
 def test_a_signal_saves_and_stops(store, name):
     command = [*HVDAC, "train", TOY, "--train", store, "--out", "run"]
     assert f"Stopped by {name} at step 3" in run(*command, env={"FAULT": f"{name}:0:3"}, status=75)
     assert steps()[-1] == 3
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_or_gets_full(train, tmp_path, monkeypatch):
     train(*sets(ballast=250_000), out="unbroken")
     with tmpfs(tmp_path / "small", "8m") as disk:

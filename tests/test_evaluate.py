@@ -51,6 +51,7 @@ def test_the_distances_and_si_sdr_are_the_packages(rate):
     assert 10 < SCORES["si_sdr"](fake, real, rate) < SCORES["si_sdr"](real, real, rate)
 
 
+@pytest.mark.slow
 def test_the_perceptual_scores_are_their_librarys_at_its_own_rate():
     import pesq
     import pystoi
@@ -85,6 +86,7 @@ def test_what_cannot_be_scored_is_nan(name, samples):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_store_by_group_and_codebooks_alone_and_on_ranks(weights, capsys):
     write("talk/=1+1.wav", syllables(16000)[:19990])
     write("talk/click.wav", voice(0.01))

@@ -17,6 +17,8 @@ from hvdac.models.formats import families, oobleck, snac, voxcpm
 from hvdac.tasks.codec import owners
 from hvdac.tasks.codec.weights import load_weights
 
+pytestmark = pytest.mark.slow
+
 OWNED = {"snac": owners.OwnedSnac, "oobleck": owners.OwnedOobleck, "voxcpm": owners.OwnedVoxcpm}
 
 

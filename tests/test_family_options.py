@@ -21,6 +21,8 @@ from hvdac.models.quantizer import ScalarQuantizer
 from hvdac.tasks.codec import inference
 from hvdac.tasks.codec.weights import load_weights
 
+pytestmark = pytest.mark.slow
+
 CAUSAL = {
     "dac": ["model={type: rvq, causal: true}"],
     "snac": [
@@ -85,9 +87,7 @@ def test_long_audio_in_chunks_gives_one_pass(option, monkeypatch):
     monkeypatch.setattr(inference, "_CHUNK_SECONDS", 0.11)
     assert codec.module.receptive_field() < 0.2 * codec.sample_rate and len(np.unique(codes)) > 5
     with inference.evaluating(codec.module):
-        chunks = inference.codes_in_chunks(
-            codec.module, lambda a, b: audio[..., a:b], audio.shape[-1]
-        )
+        chunks = inference.codes_in_chunks(codec.module, np.array_split(audio, 7, -1))
         np.testing.assert_allclose(np.concatenate([*chunks]), codes, atol=1e-5)
     np.testing.assert_allclose(codec.decode(codes), decoded, atol=1e-5)
 

@@ -134,6 +134,7 @@ def test_a_subclass_or_a_hooked_layer_runs_its_own_forward():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-3)])
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_snake_and_distance(compiled, dtype, tolerance):
     assert not compiled or compile_kernels(torch.device("cpu"), dtype)
     for channels, length, scale in [(8, 101, 1), (8, 64, 1e-3), (96, 40, 1), (24, 7, 10)]:

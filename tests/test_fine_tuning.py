@@ -27,6 +27,8 @@ from hvdac.engine.metrics import gather
 from hvdac.tasks.codec.codebooks import replacements
 from hvdac.tasks.codec.weights import load_weights as load
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(store, capsys):

@@ -16,6 +16,8 @@ from hvdac.config.loading import load_config
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.workflows import acceptance, benchmark
 
+pytestmark = pytest.mark.slow
+
 BUILT_FOR = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
 
@@ -101,11 +103,14 @@ def test_a_job_with_gpus_needs_nccl_and_gets_cores_and_memory(store, capsys, mon
     assert "--cpus-per-task=4\n" in script and "--mem=64G\n" in script and not Path("run").exists()
 
 
-def test_the_gpus_variables_reach_other_nodes(monkeypatch):
+def test_the_gpus_variables_reach_other_nodes_and_a_typed_flag_is_not_repeated(monkeypatch):
     names = "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "FI_PROVIDER", "TRITON_CACHE_DIR"
     for name in names:
         monkeypatch.setenv(name, "x")
-    assert set(names) < set(mpirun_flags())
+    monkeypatch.setattr("hvdac.cluster.supervisor.mpi_version", lambda: "Open MPI")
+    assert {*names, "--bind-to", "--oversubscribe"} < set(mpirun_flags())
+    typed = mpirun_flags(typed=["--bind-to", "socket", "--nooversubscribe", "-x", "FI_PROVIDER=a"])
+    assert not {"--bind-to", "--oversubscribe", "FI_PROVIDER"} & set(typed)
 
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(1 << 60, dtype=torch.uint8), None])

@@ -14,6 +14,8 @@ from hvdac.torchkit.feature_matching import feature_matching
 from hvdac.torchkit.kernels import fused
 from hvdac.torchkit.layers import NormedConv, Options, Snake, set_options
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter truncates to bf16 where a GPU rounds.

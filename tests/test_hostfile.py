@@ -10,6 +10,7 @@ from hvdac.cluster.hostfile import Hostfile
 
 
 @pytest.mark.parametrize("flag", ["--wdir ./hvdac", "-x PYTHONPATH=/src/hvdac"])
+@pytest.mark.slow
 def test_the_value_of_a_flag_is_not_taken_for_the_program(flag, tmp_path):
     Path("hvdac").mkdir()
     Path("hosts.txt").write_text("localhost slots=1\n")

@@ -11,6 +11,8 @@ from support import ROOT, cli, logged, run
 from hvdac import UserError
 from hvdac.cluster import build, doctor
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_wheel_trains_with_no_mpi(corpus, tmp_path):
     source = tmp_path / "source"

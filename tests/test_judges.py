@@ -14,6 +14,8 @@ from hvdac.scores import judges
 from hvdac.scores.intervals import estimate, paired_difference
 from hvdac.workflows.score import _scorer
 
+pytestmark = pytest.mark.slow
+
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 
 
@@ -52,10 +54,11 @@ def test_a_recogniser_hears_which_words_are_kept(recogniser, utterance, monkeypa
     assert (same["wer"], same["original_wer"], same["transcribed"]) == (0, None, False)
     assert len(heard) == 1  # the original's words came from the cache
 
-    judge = _scorer(("wer", "cer"), recogniser)._recogniser
+    judge = _scorer(("wer", "cer"), recogniser, None)._recogniser
     written = "Mr. Smith didn\N{RIGHT SINGLE QUOTATION MARK}t pay $25 at the old corner café."
-    assert judge.is_english(written, None) and not judge.is_english("Привет, world", None)
-    assert judge.normalised(written, True) == "mister smith did not pay $25 at the old corner cafe"
+    assert judge.is_english(written, "en") and not judge.is_english("Привет, world", "en")
+    spoken = "mister smith did not pay $25 at the old corner cafe"
+    assert judge.normalised(written, "en", True) == spoken
 
 
 def test_evaluate_names_the_recogniser_and_the_originals_rate(utterance, capsys):

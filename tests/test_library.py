@@ -17,7 +17,6 @@ import hvdac
 from hvdac import UserError
 from hvdac.data.loudness import loudness
 from hvdac.tasks.codec import inference
-from hvdac.tasks.codec.systems import file_names
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +64,7 @@ def test_the_functions_check_what_the_commands_check(store, weights):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_one_script_runs_every_workflow_under_a_launcher(corpus):
     Path("all.py").write_text(f"""
 import sys, hvdac
@@ -87,6 +87,7 @@ with hvdac.joined() as cluster:
     ("statement", "status", "message"),
     [("sys.exit(3)", 3, "status 3"), ("raise PermissionError(13, 'Denied', 'a')", 2, "a: Denied")],
 )
+@pytest.mark.slow
 def test_a_job_ends_with_the_status_of_one_process(statement, status, message):
     code = f"import sys, hvdac\nwith hvdac.joined(horovod=False):\n    {statement}"
     said = run(*mpirun(2), sys.executable, "-c", code, status=status)
@@ -182,19 +183,12 @@ def test_the_decode_command_writes_each_recording_and_refuses_another_encoder(
     for arguments, message in [
         (("run", "codes", "--out", "other"), "another encoder"),
         ((weights, audio, "--out", "other"), "holds no codes"),
-        ((weights, "codes", "--out", "in"), "is the original recording"),
+        ((weights, "codes", "--out", "in"), "is an input"),
     ]:
         assert message in cli(capsys, "decode", *arguments, status=2).err
 
 
-def test_any_id_becomes_a_file_of_its_own_within_the_folder():
-    ids = ["a.flac", "a.mp3", "../../b", "/etc/c.wav", "d.wav@1.500", "..", "e" * 300, "f/.g"]
-    assert list(map(str, file_names(ids))) == [
-        *("a.wav", "a-1.wav", "b.wav", "etc/c.wav", "d.wav@1.500.wav", "unnamed.wav"),
-        *("e" * 200 + ".wav", "f/g.wav"),
-    ]
-
-
+@pytest.mark.slow
 def test_the_language_model_example_learns_and_decodes_its_sample(weights, store):
     hvdac.tokenize(weights, store, "codes")
     script = ROOT / "examples/language_model.py"

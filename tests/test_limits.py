@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import run, write
+
+pytestmark = pytest.mark.slow
 
 # One process tries all the commands, since it takes seconds to import torch.
 CAPPED = """

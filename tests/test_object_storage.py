@@ -10,6 +10,7 @@ from support import Job, cli, flip_a_byte, need, run, voice, write
 
 from hvdac import Store
 from hvdac.cluster.supervisor import search_path
+from hvdac.data.remote import Remote
 from hvdac.workflows.extract import extract
 
 URL = "s3://bucket/corpora/speech"
@@ -21,11 +22,10 @@ def objects(monkeypatch):
     rclone = shutil.which("rclone", path=search_path())
     need(rclone and " s3 " in run(rclone, "serve", "--help"), "rclone 1.65 or later")
     Path("served/bucket").mkdir(parents=True)
-    options = "--addr=127.0.0.1:0", "--auth-key=key,secret", "--dir-cache-time=0s", "--config="
+    # Its cache of folders stays on: with a lifetime of 0, each folder's timer spins on a core.
+    options = "--addr=127.0.0.1:0", "--auth-key=key,secret", "--config="
     with Job(rclone, "serve", "s3", "served", *options) as server:
         server.wait_for("http://127.0.0.1:")
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
         for name, value in {
             "AWS_ENDPOINT_URL": re.findall(r"http://127.0.0.1:\d+", server.output)[0],
             "AWS_ACCESS_KEY_ID": "key",
@@ -42,6 +42,7 @@ def objects(monkeypatch):
         yield Path("served/bucket/corpora/speech")
 
 
+@pytest.mark.slow
 def test_there_and_back_and_after_an_append(objects, capsys):
     for number, copies in enumerate(["copied 2 files; 0", "copied 2 files; 2"]):
         write(f"in/{number}.wav", voice(1, seed=number))
@@ -54,11 +55,12 @@ def test_there_and_back_and_after_an_append(objects, capsys):
     flip_a_byte(objects / "shard-00001.h5")
     said = cli(capsys, "features", "stage", URL, "damaged", status=2).err
     assert f"{URL} is damaged: shard-00001.h5" in said and not Path("damaged/store.json").exists()
-    (objects / "shard-00001.h5").unlink()
+    Remote(URL).remove("shard-00001.h5")
     assert "copied 1 files" in cli(capsys, "features", "stage", "store", URL).err
     cli(capsys, "features", "stage", URL, "damaged")
 
 
+@pytest.mark.slow
 def test_an_interrupted_upload_is_no_store_and_carries_on(objects, store, capsys):
     flip_a_byte(shutil.copytree(store, Path("bad")) / "index.h5")
     assert "index.h5" in cli(capsys, "features", "stage", "bad", URL, status=2).err
@@ -66,6 +68,7 @@ def test_an_interrupted_upload_is_no_store_and_carries_on(objects, store, capsys
     assert "copied 1 files; 1 were" in cli(capsys, "features", "stage", store, URL).err
 
 
+@pytest.mark.slow
 def test_what_is_refused(objects, store, words, capsys, monkeypatch):
     cli(capsys, "features", "stage", store, URL)
     assert "another store" in cli(capsys, "features", "stage", words, URL, status=2).err
@@ -73,3 +76,13 @@ def test_what_is_refused(objects, store, words, capsys, monkeypatch):
     assert "something other than a store" in said
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "credentials" in cli(capsys, "features", "stage", URL, "back", status=2).err
+
+
+def test_a_file_url_and_a_storage_with_real_folders(store, capsys):
+    for url in (Path("new folder/copy").absolute().as_uri(), f"local://{Path.cwd()}/deep/er"):
+        assert "copied 2 files" in cli(capsys, "features", "stage", store, url).err
+        assert "copied 0 files" in cli(capsys, "features", "stage", store, url).err
+        cli(capsys, "features", "stage", url, "back")
+    for folder in ("new folder/copy", "deep/er", "back"):
+        cli(capsys, "features", "verify", folder)
+        assert not Path(folder, ".hvdac-unfinished").exists()

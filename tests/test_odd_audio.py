@@ -11,10 +11,10 @@ import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
-from support import HVDAC, cli, make_store, run, voice, write
+from support import HVDAC, cli, make_store, read_whole, run, voice, write
 
 from hvdac import Store
-from hvdac.data.decode import AudioFile, read_whole
+from hvdac.data.decode import AudioFile
 from hvdac.data.index import notes_of
 
 EXTRACT = ["features", "extract", "in", "--sample-rate", 16000, "--out"]

@@ -2,20 +2,24 @@
 
 import errno
 import fcntl
+import itertools
 import json
 import os
-import re
 import shutil
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from families import SMALL, saved_by_owner
+from hypothesis import example, given
+from hypothesis import strategies as st
 from support import (
     HVDAC,
     LIGHT,
     MICRO,
     TOY,
-    Job,
     cli,
     make_store,
     run,
@@ -26,6 +30,8 @@ from support import (
 
 import hvdac
 from hvdac.cli import main
+from hvdac.data.names import file_names
+from hvdac.tasks.codec.weights import load_weights
 from hvdac.util import files, locks
 
 # Each writer's command, the name of its output, and the file in it that a user might own.
@@ -108,7 +114,7 @@ def test_a_writer_replaces_only_its_own_output(writer, work, capsys, monkeypatch
     old, writes, sync = identities(own), [], files._sync
 
     def failing(path):
-        if path.is_file() and (name := re.sub(r"\.\d+\.partial", "", path.name)) not in writes:
+        if path.is_file() and (name := path.name) not in writes:
             writes.append(name)
             raise OSError(errno.ENOSPC, "No space left on device")
         sync(path)
@@ -160,11 +166,130 @@ def test_staging_drops_no_mel_frames(work, capsys):
     assert hvdac.Store("store").mel(0).shape[1] == 8
 
 
-def test_a_run_never_exports_over_weights_that_it_did_not_make(work, capsys):
+@pytest.mark.parametrize("writer", [name for name, one in WRITERS.items() if one[1]] + ["decode"])
+def test_overwrite_replaces_a_users_file_and_still_no_part_of_a_store(writer, work, capsys):
+    command, suffix, inner = WRITERS[writer]
+    theirs = Path(f"theirs{suffix}", inner)
+    theirs.parent.mkdir(exist_ok=True)
+    theirs.write_text("mine")
+    assert "--overwrite" in cli(capsys, *command.split(), f"theirs{suffix}", status=2).err
+    cli(capsys, *command.split(), f"theirs{suffix}", "--overwrite")
+    assert theirs.read_bytes() != b"mine"
+    Path(f"link{suffix}").symlink_to("store/index.h5")
+    cli(capsys, *command.split(), f"link{suffix}", "--overwrite", status=2)
+
+
+@pytest.mark.parametrize(
+    ("format_name", "name"),
+    [("dac", "w.pth"), ("hvdac", "w.safetensors"), ("transformers", "folder")],
+)
+def test_an_export_never_replaces_its_source_or_its_runs_start(format_name, name, work, capsys):
+    export = "--format", format_name, "--out"
+    cli(capsys, "export", "run", *export, name)
+    hvdac.train("light.yaml", train="store", out="tuned", init=name, phases={"discriminator": 0})
+    hvdac.train("light.yaml", train="store", out="branch", branch="tuned", steps=5)
+    assert "is an input" in cli(capsys, "export", name, *export, f"./{name}", status=2).err
+    name = Path(name).rename(f"moved-{name}")  # it is known by its weights
+    kept = contents(name)
+    for model in ("tuned", "branch", saved("tuned")[-1].path):
+        assert "--init" in cli(capsys, "export", model, *export, name, status=2).err
+    assert contents(name) == kept
+    cli(capsys, "export", "tuned", *export, name, "--overwrite")
+    cli(capsys, "export", "branch", *export, name)
+    assert contents(name) != kept
+
+
+def test_an_export_never_replaces_what_another_program_saved(weights, capsys):
+    _, theirs = saved_by_owner("snac", SMALL["snac"])
+    Path("project").mkdir()
+    Path("project/config.json").write_text('{"vq_strides": "my own notes"}')
+    cli(capsys, "export", theirs, "--out", "retrained")
+    Path("retrained/pytorch_model.bin").write_text("saved since, by my own training script")
+    shutil.copy(weights, "released.pth")
+    targets = {"project": theirs, "retrained": theirs, shutil.copytree(theirs, "copy"): theirs}
+    for target, model in (targets | {"released.pth": weights}).items():
+        kept = contents(target)
+        assert "--overwrite" in cli(capsys, "export", model, "--out", target, status=2).err
+        assert contents(target) == kept
+        cli(capsys, "export", model, "--out", target, "--overwrite")
+        cli(capsys, "export", model, "--out", target)
+        assert load_weights(target).digest() == load_weights(model).digest()
+
+
+def test_a_test_never_exports_or_scores_over_a_users_file(work, weights, capsys):
     cli(capsys, "export", "run", "--out", "tuned/weights.pth")
-    train = ["train", "light.yaml", "--train", "store", "--test", "store", "--out", "tuned"]
-    assert "--init" in cli(capsys, *train, "--init", "tuned/weights.pth", status=2).err
-    assert "holds no run, but has a weights.pth" in cli(capsys, *train, status=2).err
+    train = ["train", "light.yaml", "--train", "store", "--test", "store", "--out"]
+    assert "--init" in cli(capsys, *train, "tuned", "--init", "tuned/weights.pth", status=2).err
+    for name in ("weights.pth", "test.json", "evaluation.json"):
+        shutil.copy(weights, f"run/{name}")
+        command = [*SCORE.split(), "--save"] if name.startswith("eval") else [*train, "run"]
+        assert f"run/{name} exists" in cli(capsys, *command, status=2).err
+        Path("run", name).unlink()
+    assert not saved("tuned") and saved("run")[-1].step == 1
+
+
+IDS = st.lists(st.lists(st.sampled_from([*"aA/.-1\0é", "e\u0301", ".wav", "x" * 300]), max_size=9))
+
+
+@given(IDS.map(lambda ids: ["".join(parts) for parts in ids]))
+@example(["a.flac", "a.mp3", "a-1", "a", "a.wav/b", "a.wav/b/c", "x" * 5000, "x/" * 2500, "", ".."])
+def test_any_ids_become_files_of_their_own_within_the_folder(tmp_path_factory, ids):
+    folder, (names, _) = tmp_path_factory.mktemp("ids"), file_names(ids, [""] * len(ids))
+    for number, name in enumerate(names):
+        with files.atomic(folder / name) as temporary:
+            temporary.write_text(str(number))
+    assert [(folder / name).read_text() for name in names] == [*map(str, range(len(ids)))]
+    assert len({name.lower() for name in names}) == sum(map(Path.is_file, folder.rglob("*")))
+
+
+def test_an_id_keeps_its_own_name_and_a_rename_is_reported(work, capsys):
+    ids = ["spk.john", "spk.mary", "spk-1", "a.flac", "a.mp3", "a-4", "b.dat", "../c", "d.wav@1.5"]
+    names, renamed = file_names(ids, ["in/b.dat"] * len(ids))
+    wanted = "spk.john spk.mary spk-1 a a-13 a-4 b c d.wav@1.5".split()
+    assert names == [f"{name}.wav" for name in wanted] and renamed == [4, 7]
+    write("audio/0.flac", voice(0.3))
+    hvdac.tokenize("run", make_store("both", "audio"), "twice")
+    said = cli(capsys, "decode", "run", "twice", "--out", "out").err
+    assert "Recording 1, '0.wav', is renamed to out/0-1.wav" in said
+    assert (
+        "share the name" in cli(capsys, "reconstruct", "run", "audio", "--out", "o", status=2).err
+    )
+
+
+KILLED = """
+import os, sys
+from hvdac.util import files
+import hvdac.workflows.export, hvdac.workflows.decode, dac
+from hvdac.cli.main import hvdac
+for command in sys.argv[1:]:
+    if not os.fork():
+        files._sync = lambda _: os.kill(os.getpid(), 9)
+        hvdac.main(command.split())
+    assert os.wait()[1] == 9, command
+"""
+
+
+@pytest.mark.slow
+def test_a_rerun_leaves_no_litter_of_a_killed_command(work, capsys):
+    names = "extract", "tokenize", "stage", "export", "export ours", "evaluate", "decode"
+    commands = [f"{WRITERS[name][0]} {n}{WRITERS[name][1]}" for n, name in enumerate(names)]
+    run(sys.executable, "-c", KILLED, *commands)
+    assert len(list(Path().rglob("*.partial"))) == len(commands)
+    for command in commands:
+        cli(capsys, *command.split())
+    assert not list(Path().rglob("*.partial"))
+
+
+def test_writers_of_one_file_take_turns():
+    def write_often(letter):
+        for _ in range(30):
+            with files.atomic(Path("shared")) as temporary:
+                temporary.write_text(letter * 9999)
+            assert len(set(text := Path("shared").read_text())) == 1 and len(text) == 9999
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_often, "abcd"))
+    assert os.listdir() == ["shared"]
 
 
 def test_a_project_with_a_batch_script_of_its_own_is_no_run(store, capsys):
@@ -182,18 +307,46 @@ def test_a_store_of_a_later_format_is_never_replaced(work, capsys):
     assert contents("later") == kept
 
 
-def test_a_job_whose_folder_is_replaced_stops_and_leaves_the_new_run_alone(store, capsys):
-    train = ["train", TOY, "--train", store, "--save-every", 1, "--out"]
-    cli(capsys, *train, "other", "--steps", 3)
-    with Job(*HVDAC, *train, "run", "--steps", 9999, env={"PAUSE": "0.1"}) as job:
-        job.wait_for("step 5/")
-        job.process.suspend()
-        Path("run").rename("gone")
-        Path("other").rename("run")
-        kept = contents("run")
-        job.process.resume()
-        assert job.wait(60) == 2 and "removed, moved or replaced" in job.output
-    assert contents("run") == kept
+def test_a_job_whose_folder_is_replaced_stops_and_leaves_the_new_run_alone(
+    store, capsys, monkeypatch
+):
+    """The folder is replaced just after each of the job's checks in turn, the worst moments."""
+    train = [
+        "train",
+        TOY,
+        "--train",
+        store,
+        "--valid",
+        store,
+        "--steps",
+        2,
+        "--set=keep=1",
+        "--out",
+    ]
+    cli(capsys, *train, "other")
+    monkeypatch.setattr(sys, "argv", ["hvdac", *map(str, train), "run"])
+    check, kept, lock = files._through_lock, contents("other"), threading.Lock()
+
+    def check_and_replace(path):
+        with lock:
+            found = check(path)
+            if found != path and next(checks) == moment:
+                Path("run").rename(f"gone-{moment}")
+                shutil.copytree("other", "run")
+        return found
+
+    monkeypatch.setattr(files, "_through_lock", check_and_replace)
+    stopped = 0
+    for moment in itertools.count():
+        checks = itertools.count()
+        status = main.run()
+        if not Path(f"gone-{moment}").exists():
+            break
+        stopped += status == 2 and "removed, moved or replaced" in capsys.readouterr().err
+        found = {"other" / path.relative_to("run"): data for path, data in contents("run").items()}
+        assert found == kept, moment
+        shutil.rmtree("run")
+    assert moment > 20 and stopped >= moment - 2  # only its very last writes go unnoticed
 
 
 @pytest.mark.parametrize("take", [fcntl.flock, fcntl.lockf], ids=["as 0.1.0 does", "as on GPFS"])

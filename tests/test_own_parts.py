@@ -21,7 +21,7 @@ from support import (
     make_task,
     mpirun,
     run,
-    saved,
+    run_commands,
     sets,
     voice,
 )
@@ -31,6 +31,8 @@ from hvdac.config.loading import load_config
 from hvdac.scores.signals import SCORES
 from hvdac.tasks.codec.weights import load_weights
 from hvdac.torchkit import device
+
+pytestmark = pytest.mark.slow
 
 FSQ = ROOT / "examples/fsq_codec.yaml"
 SMALL_FSQ = sets(model__width=8, phases__reconstruction=1, phases__discriminator=1, compile=False)
@@ -169,11 +171,8 @@ def test_ranks_and_micro_batches_do_not_change_what_a_users_parts_learn(store, c
 def test_buffers_and_dropout_resume_exactly_on_several_ranks(store):
     train = ["hvdac", "train", MICRO, "--train", store, "--save-every", 1, "--steps", 3]
     train += sets(model__type="own_parts:Stateful", average=0.5, keep=9)
-    run(*mpirun(2), *train, "--out", "whole")
-    shutil.copytree("whole", "broken")
-    for later in saved("broken")[2:]:
-        later.path.unlink()
-    assert "from step 1" in run(*mpirun(2), *train, "--out", "broken")
+    runs = ["whole"], ["broken", "--steps", 1], ["broken"]
+    assert "from step 1" in run_commands(mpirun(2), *([*train[1:], "--out", *one] for one in runs))
     assert final_digest("broken") == final_digest("whole")
     encoder, state = hvdac.load("whole", trust="own_parts").module.encoder, final_state("whole")
     assert encoder[1].num_batches_tracked == 3
@@ -280,7 +279,7 @@ def test_the_manuals_loss_trains_as_it_is_written(store, capsys):
     assert json.loads(cli(capsys, "status", "run", "--json").out)["metrics"]["loss/emphasis"] > 0
 
 
-def test_torchs_own_strided_layers_are_kept_from_bf16_on_amx(store, monkeypatch, capsys):
+def test_layers_that_are_not_ours_are_kept_from_bf16_on_amx(store, monkeypatch, capsys):
     monkeypatch.setattr(device, "cpu_has_bf16", lambda: True)
     for has_amx, config, wanted in (
         (False, FSQ, torch.bfloat16),
@@ -290,6 +289,9 @@ def test_torchs_own_strided_layers_are_kept_from_bf16_on_amx(store, monkeypatch,
         monkeypatch.setattr(device, "cpu_has_amx", lambda has_amx=has_amx: has_amx)
         task = make_task(store, "precision=auto", "device=cpu", "compile=false", config=config)
         assert task.options.dtype == wanted
+    for change in ("model.type=own_parts:Halved", "discriminator.plain.type=own_parts:Plain"):
+        task = make_task(store, "precision=auto", change)  # its forward might call F.conv1d
+        assert task.options.dtype == torch.float32
     assert "wrongly" not in capsys.readouterr().err
     make_task(store, "precision=bf16", "device=cpu", "compile=false", config=FSQ)
     assert "wrongly in bf16" in capsys.readouterr().err

@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import socket
-import time
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +27,8 @@ from support import (
 
 from hvdac.cluster.build import mpi_version
 from hvdac.engine.stragglers import Stragglers
+
+pytestmark = pytest.mark.slow
 
 LAUNCH = [*HVDAC, "launch"]
 
@@ -57,11 +58,15 @@ def test_a_stop_on_one_rank_and_a_resume_from_two_ranks_to_three(train, alone):
     assert logged("run")[-1]["valid/error"] == pytest.approx(logged(alone)[-1]["valid/error"])
 
 
-def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
-    said = run(*mpirun(2), *train, env={"FAULT": "poison:1:3"})
+def test_faults_that_a_job_outlives(train):
+    """A poisoned batch, a rank that stays slow, and a validation that outlasts both time limits."""
+    faults = "poison:1:3 slow:1:1-30 slow-validation:1:4"
+    env = {"FAULT": faults, "HVDAC_SILENCE_SECONDS": "4"}
+    said = run(*mpirun(2), *train, "--steps", 30, *sets(step_timeout=2), env=env)
     assert said.count("Step 3 was skipped") == 1
     assert [line["step"] for line in logged("run") if line["skipped"]] == [3]
     assert np.isfinite(final_state("run")["weights"]).all()
+    assert said.count(f"rank 1 on {socket.gethostname()} has been slow") == 1 and "Finished" in said
 
 
 @pytest.mark.parametrize(
@@ -77,23 +82,19 @@ def test_a_poisoned_batch_on_one_rank_is_skipped_by_all(train):
     ],
 )
 def test_a_fault_on_one_rank_ends_the_job_and_names_it(train, fault, status, message):
-    env = {"FAULT": fault, "HVDAC_SILENCE_SECONDS": "4"}
+    env = {"FAULT": fault, "HVDAC_SILENCE_SECONDS": "4", "HOLD": "2"}
     limit = sets(step_timeout=3) if "hang" in fault else []
     with Job(*mpirun(2), *train, *limit, env=env) as job:
-        job.wait_for("step 2/")
+        job.wait_for("held")
         ranks = job.family()
-        found = job.wait(timeout=40)
+        Path("release").touch()
+        found = job.wait()
     # Each MPI has a status of its own for a rank that it had to kill. It must count as a crash.
     assert found == status if status else found not in (0, 2, 75), (found, job.output)
     assert len(re.findall(message, job.output)) == 1, job.output
     assert ("Traceback" in job.output) == fault.startswith(("raise", "drift"))
-    wait_until(lambda: all(map(is_gone, ranks)), timeout=5)
+    wait_until(lambda: all(map(is_gone, ranks)))
     assert saved("run")[-1].step == 0
-
-
-def test_a_rank_that_stays_slow_is_named_once(train):
-    said = run(*mpirun(2), *train, "--steps", 30, env={"FAULT": "slow:1:1-30"})
-    assert said.count(f"rank 1 on {socket.gethostname()} has been slow") == 1
 
 
 def test_a_rank_that_is_slow_now_and_then_is_not_named():
@@ -137,11 +138,6 @@ def test_an_allreduce_sums_in_place_or_refuses():
     assert run(*mpirun(2), "python", "-c", ARRAYS).count("summed or refused") == 2
 
 
-def test_a_slow_validation_is_not_taken_for_a_frozen_rank(train):
-    env = {"FAULT": "slow-validation:1:4", "HVDAC_SILENCE_SECONDS": "4"}
-    assert "Finished" in run(*mpirun(2), *train, *sets(step_timeout=2), env=env)
-
-
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [(["--batch-size", "1"], "raise --batch-size"), (["--stepz", "1"], "No such option")],
@@ -169,20 +165,10 @@ def test_a_launcher_that_mpi_does_not_know_is_an_error(train):
     assert "each would act as rank 0" in said and not Path("run").exists()
 
 
-def test_sigkill_during_a_save(train, capsys):
-    large = sets(ballast=30_000_000, keep=1)
-    with Job(*mpirun(2), *train, *large, "--save-every", 1, env={"PAUSE": "0.1"}) as job:
-        job.wait_for("step 2/")
-        writer = job.rank(0)
-
-        def caught_writing():
-            writer.suspend()
-            time.sleep(0.01)
-            return any(Path("run/checkpoints").glob(".tmp*")) or writer.resume()
-
-        wait_until(caught_writing)
-        writer.kill()
-        assert job.wait() != 0
+def test_a_kill_in_the_middle_of_a_save(train, capsys):
+    large = sets(ballast=1_000_000, keep=1)
+    run(*mpirun(2), *train, *large, env={"FAULT": "die-saving:0:3"}, status=None)
+    assert any(Path("run/checkpoints").glob(".tmp*")) and saved("run")[-1].step < 12
     said = cli(capsys, *train[1:], *large).err
     assert "Resuming" in said and "damaged" not in said
     assert not any(Path("run/checkpoints").glob(".*"))
@@ -204,22 +190,22 @@ def test_launch_restarts_a_crash_but_not_a_mistake(train, alone):
     ("launcher", "number"), [([], signal.SIGINT), (["--horovodrun"], signal.SIGTERM)]
 )
 def test_launch_turns_a_signal_into_a_saved_stop(train, launcher, number):
-    with Job(*LAUNCH, *launcher, "-np", 2, *train, "--steps", 9999, env={"PAUSE": "0.1"}) as job:
-        job.wait_for("step 2/")
+    with Job(*LAUNCH, *launcher, "-np", 2, *train, env={"HOLD": "3"}) as job:
+        job.wait_for("held")
         family = job.family()
         job.process.send_signal(number)
         assert job.wait() == 75, job.output
     assert all(map(is_gone, family))
-    assert saved("run")[-1].step == logged("run")[-1]["step"]
+    assert saved("run")[-1].step == logged("run")[-1]["step"] <= 3
     assert "aborted" not in job.output and "Stopped by" in job.output.splitlines()[-1], job.output
 
 
 def test_a_killed_launch_leaves_no_orphans():
-    with Job(ROOT / "bin/launch", "-np", 2, "sh", "-c", "echo up; exec sleep 200") as job:
+    with Job(ROOT / "bin/launch", "-np", 2, "sh", "-c", "echo up; exec sleep infinity") as job:
         job.wait_for("up\nup")
         family = job.family()
         job.process.kill()
-        wait_until(lambda: all(map(is_gone, family)), timeout=20)
+        wait_until(lambda: all(map(is_gone, family)))
 
 
 def test_doctor_finds_this_machine_well():

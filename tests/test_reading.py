@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_store, voice, write
+from support import make_store, voice, wait_until, write
 
 from hvdac import Store, UserError
 from hvdac.data import mix
@@ -128,8 +128,11 @@ def test_slow_reads_are_made_side_by_side(store, monkeypatch):
     wanted = [excerpts[position] for position in range(30)]
 
     def slowly(*arguments):
-        readers.add(threading.get_ident())
-        time.sleep(0.01)
+        if threading.current_thread() is threading.main_thread():
+            time.sleep(0.002)  # which the sampler takes for a slow disk
+        else:  # no read ends until three are waiting at once
+            readers.add(threading.get_ident())
+            wait_until(lambda: len(readers) > 2)
         return pread(*arguments)
 
     monkeypatch.setattr(os, "pread", slowly)

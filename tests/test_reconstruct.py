@@ -23,8 +23,8 @@ def test_chunks_equal_one_whole_pass(model, monkeypatch):
     samples = voice(1.234)
     whole = model(torch.from_numpy(samples)[None, None])["audio"][0, 0].numpy()
     ours = as_ours(model)
-    chunks = inference.codes_in_chunks(ours, lambda a, b: samples[a:b], len(samples))
-    found = np.concatenate([*inference.audio_in_chunks(ours, np.concatenate([*chunks]))])
+    chunks = inference.codes_in_chunks(ours, np.array_split(samples, 5))
+    found = np.concatenate([*inference.audio_in_chunks(ours, chunks)])
     np.testing.assert_allclose(found[: len(whole)], whole, atol=1e-6)
 
 
@@ -40,7 +40,7 @@ def test_audio_keeps_its_rate_channels_length_and_level(model, capsys, tmp_path)
         assert loudness(ours, rate) == pytest.approx(loudness(theirs, rate), abs=1)
     assert soundfile.info("out/click.wav").frames == 8
     said = cli(capsys, "reconstruct", "weights.pth", "in/click.wav", "--out", "in", status=2).err
-    assert "over an input" in said
+    assert "is an input" in said
 
 
 def test_a_folder_keeps_its_tree_and_fewer_codebooks_change_the_sound(weights, capsys):

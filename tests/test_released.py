@@ -13,12 +13,16 @@ RELEASES = sorted(interface.HERE.glob("*.json"))
 # Without --format, `export` chooses by the model. For every model of 0.1.0 that is still "dac", as
 # test_weights.py shows.
 WIDENED = [("export", "--format", "default")]
+# The default time is still 24 hours, which SBATCH_TIMELIMIT beats as it always did.
+WIDENED += [("submit", "--time", "default")]
 
 
 def broken(released, today, path=()):
     """The paths at which `released` is not a subset of `today`."""
     if not (isinstance(released, dict) and isinstance(today, dict)):
         takes_more = str(path[-1]).startswith("argument") and today == -1
+        # `auto` draws by recording too, but for lopsided groups: see test_rules.py.
+        today = "recording" if (path[-2:], today) == (("data", "by"), "auto") else today
         return [] if released == today or takes_more or path[-3:] in WIDENED else [path]
     found = []
     for key, value in released.items():
@@ -30,6 +34,7 @@ def broken(released, today, path=()):
 
 
 @pytest.mark.filterwarnings("ignore:Empty filters")
+@pytest.mark.slow
 def test_every_release_is_a_subset_of_today():
     today = interface.describe()
     assert RELEASES

@@ -16,6 +16,8 @@ from hvdac.torchkit import optimizer, replay, runner
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.layers import Options
 
+pytestmark = pytest.mark.slow
+
 # Every scalar that changes from step to step: warm-up, decay, the EMA's warm-up and code revival.
 MOVING = "optimizer={warmup: 5, decay: 0.9}", "average=0.99", "codebooks.revive_after=2"
 SMALL = "batch_size=3", "micro_batch=2", *LIGHT

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-from support import MICRO, TOY, cli, saved, sets, stock_model
+from support import MICRO, TOY, cli, logged, saved, sets, stock_model
 
 from hvdac.report import plots
 from hvdac.report.comparison import caveat
 from hvdac.report.history import Curve, verdict
+
+pytestmark = pytest.mark.slow
 
 
 class Page(HTMLParser):
@@ -100,6 +102,8 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     assert found["settings"] == {"model.decoder_dim": {names[0]: 8, "b": 16}}
     best = next(one for one in saved("b") if one.best)
     assert found["runs"]["b"]["best"]["score"] == pytest.approx(best.best, rel=1e-3)
+    last = {"step": 2, "score": logged("b")[-1]["valid/mel_distance"]}
+    assert found["runs"]["b"]["last"] == last
     assert found["runs"]["b"]["evaluation"]["stoi"] == stoi
     curve = found["runs"]["b"]["curves"]["valid/mel_distance"]
     assert curve["steps"] == [0, 2] and 0 == curve["seconds"][0] < curve["seconds"][1]
@@ -109,6 +113,7 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     assert len(set(wavs)) == 9  # three clips: the original, and each run's best
     cli(capsys, "evaluate", names[0], store, "--metric", "stoi", "--save", "--limit", 1)
     printed = cli(capsys, "compare", *names)
+    assert printed.out.splitlines()[2].count(f"{last['score']:.4f}") == 1 + (best.step == 2)
     assert "model.decoder_dim" in printed.out and "evaluated on different audio" in printed.err
     assert "given twice" in cli(capsys, "compare", "b", "./b", status=2).err
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -13,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import HVDAC, TOY, Job, cli, losses, need_root, run, wait_until
+
+pytestmark = pytest.mark.slow
 
 AWKWARD = 'it\'s "a" $(touch sprung) `touch sprung` 100%j #é;'
 
@@ -42,7 +45,9 @@ def slurm(monkeypatch):
             SlurmdParameters=config_overrides
             SchedulerParameters=sched_interval=1,batch_sched_delay=0
         """.split()
-        settings += ["NodeName=localhost CPUs=2", "PartitionName=main Nodes=ALL Default=YES"]
+        settings += ["NodeName=localhost CPUs=8", "PartitionName=main Nodes=ALL Default=YES"]
+        settings += ["PartitionName=other Nodes=ALL", "SelectType=select/cons_tres"]
+        settings += ["SelectTypeParameters=CR_CPU"]
         (home / "slurm.conf").write_text("\n".join(settings) + "\n")
         monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
         files = [f"--{kind}-file={home}/{kind}" for kind in ("key", "pid", "seed", "log")]
@@ -50,12 +55,12 @@ def slurm(monkeypatch):
         wait_until((home / "munge").exists)
         daemons.enter_context(Job("slurmctld", "-D"))
         daemons.enter_context(Job("slurmd", "-D", "-N", "localhost"))
-        wait_until(lambda: "idle" in ask("sinfo", "-h", "-o", "%T"), timeout=60)
+        wait_until(lambda: "idle" in ask("sinfo", "-h", "-o", "%T"))
         try:
             yield
         finally:
-            ask("scancel", "--partition=main")
-            wait_until(lambda: not ask("squeue", "-h"), timeout=60)
+            ask("scancel", "--user=root")
+            wait_until(lambda: not ask("squeue", "-h"))
 
 
 def ask(*command):
@@ -66,43 +71,73 @@ def status(capsys, folder):
     return json.loads(cli(capsys, "status", folder, "--json").out)
 
 
-@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
-def test_a_job_is_signalled_requeued_and_finishes(
-    launcher, slurm, store, capsys, monkeypatch, tmp_path
+def has_ended(capsys, folder):
+    return status(capsys, folder)["job"]["state"] in ("COMPLETED", "FAILED")
+
+
+def test_a_signalled_job_is_requeued_and_finishes_and_one_that_always_crashes_gives_up(
+    slurm, store, capsys, monkeypatch, tmp_path
 ):
-    folder, named = tmp_path / AWKWARD, shutil.copytree(store, tmp_path / f"store {AWKWARD}")
-    train = [TOY, "--train", named, "--steps", 40]
+    """The three jobs run side by side, since each waits for Slurm to start it again."""
+    train = [TOY, "--train", shutil.copytree(store, tmp_path / f"store {AWKWARD}")]
     cli(capsys, "train", *train, "--out", "unbroken")
-    monkeypatch.setenv("PAUSE", "0.15")
-    flags = ["--name", AWKWARD, "--ranks", 2, "--time", "1h", "--stage", tmp_path / "node disk"]
-    flags += ["--launcher", launcher, "--comment", AWKWARD]
-    cli(capsys, "submit", *flags, *train, "--out", folder)
+    cli(capsys, "train", *train, "--out", "crashing", "--steps", 2)
+    folders = {launcher: tmp_path / launcher / AWKWARD for launcher in ("mpirun", "srun")}
+    monkeypatch.setenv("HOLD", "3")
+    for name in ("SBATCH_EXPORT", "SLURM_EXPORT_ENV"):  # which would keep that from the ranks
+        monkeypatch.setenv(name, "NONE")
+    for launcher, folder in folders.items():
+        flags = ["--name", AWKWARD, "--ranks", 2, "--time", "1h", "--stage", tmp_path / "node disk"]
+        flags += ["--launcher", launcher, "--comment", AWKWARD]
+        cli(capsys, "submit", *flags, *train, "--out", folder)
     assert "already has a job" in cli(capsys, "submit", *train, "--out", folder, status=2).err
-    assert ask("squeue", "-h", "-o", "%j|%k").strip() == f"{AWKWARD}|{AWKWARD}"
-
-    wait_until(lambda: status(capsys, folder)["step"] >= 2)
-    job = status(capsys, folder)["job"]
-    assert job["state"] == "RUNNING"
-    ask("scancel", "--batch", "--signal=USR1", job["id"])  # as Slurm does before the time limit
-    wait_until(lambda: status(capsys, folder)["job"]["state"] in ("COMPLETED", "FAILED"))
-
-    log = run(*HVDAC, "logs", folder, "-n", 999)
-    assert "Stopped by SIGUSR1" in log and "Requeueing" in log and "Resuming" in log, log
-    assert "node disk" in log
-    assert status(capsys, folder)["state"] == "finished"
-    np.testing.assert_allclose(losses(folder), losses("unbroken"), rtol=1e-9)
-    assert not list(tmp_path.rglob("sprung"))
-
-
-def test_a_job_that_always_crashes_gives_up(slurm, store, capsys, monkeypatch):
-    train = [TOY, "--train", store, "--out", "run"]
-    cli(capsys, "train", *train, "--steps", 2)
+    assert ask("squeue", "-h", "-o", "%j|%k").splitlines() == [f"{AWKWARD}|{AWKWARD}"] * 2
+    monkeypatch.delenv("HOLD")
     monkeypatch.setenv("FAULT", "raise:0:3")
-    cli(capsys, "submit", "--retries", 1, *train)
-    wait_until(lambda: status(capsys, "run")["job"]["state"] in ("COMPLETED", "FAILED"))
-    log = Path("run/slurm.log").read_text()
+    cli(capsys, "submit", "--retries", 1, *train, "--out", "crashing")
+
+    for folder in folders.values():
+        wait_until(lambda folder=folder: status(capsys, folder)["step"] == 2, 0.2)
+        job = status(capsys, folder)["job"]
+        assert job["state"] == "RUNNING"
+        ask("scancel", "--batch", "--signal=USR1", job["id"])  # as before the time limit
+        wait_until((folder / f".signalled-{job['id']}").exists)
+    Path("release").touch()
+    wait_until(lambda: all(has_ended(capsys, one) for one in (*folders.values(), "crashing")), 0.2)
+
+    for folder in folders.values():
+        log = run(*HVDAC, "logs", folder, "-n", 999)
+        assert "Stopped by SIGUSR1" in log and "Requeueing" in log and "Resuming" in log, log
+        assert "node disk" in log and status(capsys, folder)["state"] == "finished"
+        np.testing.assert_allclose(losses(folder), losses("unbroken"), rtol=1e-9)
+    assert not list(tmp_path.rglob("sprung"))
+    log = Path("crashing/slurm.log").read_text()
     assert log.count("the toy broke\n") == 2 and "Giving up" in log
-    assert status(capsys, "run")["job"]["state"] == "FAILED"
+    assert status(capsys, "crashing")["job"]["state"] == "FAILED"
+
+
+def test_what_is_typed_beats_sbatchs_variables_which_beat_our_defaults(
+    slurm, store, capsys, monkeypatch
+):
+    def queued(out, *flags):
+        cli(capsys, "submit", "--hold", *flags, TOY, "--train", store, "--out", out)
+        shown = ask("scontrol", "show", "job", status(capsys, out)["job"]["id"])
+        return dict(re.findall(r"(\w+)=(\S*)", shown))
+
+    variables = {"ACCOUNT": "old", "PARTITION": "other", "TIMELIMIT": "7", "JOB_NAME": "old"}
+    variables |= {"OUTPUT": "elsewhere", "ERROR": "elsewhere", "NO_REQUEUE": "1", "WAIT": "1"}
+    for name, value in (variables | {"ARRAY_INX": "1-3"}).items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    monkeypatch.setenv("SQUEUE_PARTITION", "other")
+    typed = queued("a", "--account", "lab", "--partition", "main", "--time", "2h", "--name", "new")
+    keys = "Account", "Partition", "TimeLimit", "JobName"
+    assert [typed[key] for key in keys] == ["lab", "main", "02:00:00", "new"]
+    assert status(capsys, "a")["job"]["state"] == "PENDING"
+    untyped = queued("b")
+    assert [untyped[key] for key in keys] == ["old", "other", "00:07:00", "old"]
+    assert untyped["StdOut"] == untyped["StdErr"] == str(Path("b/slurm.log").absolute())
+    assert untyped["Requeue"] == "1" and "ArrayJobId" not in untyped
+    monkeypatch.delenv("SQUEUE_PARTITION")
 
 
 def test_srun_by_hand_and_a_shell_from_it(slurm, store, capsys):
@@ -154,7 +189,7 @@ def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
     for directive in f"{wanted} partition=gpu account=a signal=B:USR1@300 job-name=run".split():
         assert f"#SBATCH --{directive}\n" in script
     assert "-np 32" in script and not Path("run").exists()
-    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True, timeout=60)
     for mistake, message in [
         (["--name", "a\ntouch sprung"], "control character"),
         (["--set", "rat=1"], "Did you mean rate?"),

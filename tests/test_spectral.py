@@ -40,10 +40,8 @@ def test_forward_and_chunks_give_what_one_pass_of_encode_and_decode_does(iterati
     monkeypatch.setattr(inference, "_CHUNK_SECONDS", 0.5)
     with inference.evaluating(codec):
         output = codec(torch.from_numpy(samples)[None, None], {})
-        codes = np.concatenate(
-            [*inference.codes_in_chunks(codec, lambda a, b: samples[a:b], 64000)]
-        )
-        audio = np.concatenate([*inference.audio_in_chunks(codec, codes)])
+        codes = np.concatenate([*inference.codes_in_chunks(codec, [samples])])
+        audio = np.concatenate([*inference.audio_in_chunks(codec, [codes])])
     assert len(np.unique(codes)) > 10 and np.array_equal(codes, output.codes[0].T)
     assert np.linalg.norm(audio - output.audio[0, 0].numpy()) < 1e-3 * np.linalg.norm(audio)
 
@@ -79,6 +77,7 @@ def melody(seed):
     return np.concatenate([note * 10 ** random.uniform(-1.5, 0) for note in notes])
 
 
+@pytest.mark.slow
 def test_a_codec_learns_to_carry_audio_that_it_has_not_heard():
     for seed in range(8):
         write(f"notes/{seed}.wav", melody(10 * seed))

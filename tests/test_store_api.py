@@ -2,8 +2,8 @@
 
 import multiprocessing
 import pickle
+import signal
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +32,7 @@ def three_shards():
 
 
 def test_extract_leaves_the_hosts_own_processes_alone(three_shards):
-    own = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+    own = multiprocessing.get_context("fork").Process(target=signal.pause)
     own.start()
     try:
         before = psutil.Process().children()
@@ -45,6 +45,7 @@ def test_extract_leaves_the_hosts_own_processes_alone(three_shards):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_every_rank_gets_the_store(three_shards, ranks):
     Path("script.py").write_text(SCRIPT)
     said = run(*(mpirun(ranks) if ranks > 1 else []), sys.executable, "script.py")
@@ -86,6 +87,7 @@ class Recordings(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize(("start_method", "workers"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.slow
 def test_a_store_works_in_a_data_loader(words, start_method, workers):
     dataset = Recordings(Store(words))
     wanted = [dataset[number] for number in range(len(dataset))]  # so that its files are open

@@ -50,6 +50,7 @@ def stamps(folder):
     return {path.name: path.stat().st_mtime_ns for path in Path(folder).glob("*.h5")}
 
 
+@pytest.mark.slow
 def test_the_store_is_the_same_whoever_builds_it(large, capsys):
     cli(capsys, *extract(large, out="one"), "--mel", 20, "--workers", 1)
     cli(capsys, *extract(large, out="cores"), "--mel", 20, "--workers", 3)
@@ -59,6 +60,7 @@ def test_the_store_is_the_same_whoever_builds_it(large, capsys):
     assert len(one["files"]) == 13 and one == Store("cores").header == Store("ranks").header
 
 
+@pytest.mark.slow
 def test_a_killed_extraction_carries_on(large, capsys):
     with Job(*HVDAC, *extract(large), "--workers", 2, "--mel", 128) as job:
         wait_until(Path("store/.hvdac-unfinished/00001.json").exists)
@@ -94,6 +96,7 @@ def test_a_finished_store_is_never_overwritten_unasked(corpus, capsys):
     assert "other than a store" in said
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_finished_shard(large, tmp_path, capsys):
     with tmpfs(tmp_path / "small", "6m") as disk:
         (disk / "filler").write_bytes(bytes(4_000_000))

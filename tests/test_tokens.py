@@ -32,12 +32,10 @@ def test_chunks_give_the_codes_of_one_whole_pass(strides, length, monkeypatch):
     model = stock_model(encoder_rates=strides, decoder_rates=strides[::-1], codebook_size=256)
     samples, sizes = voice(3)[:length], []
 
-    def read(start, stop):
-        sizes.append(stop - start)
-        return samples[start:stop]
-
+    ours = as_ours(model)
+    ours.encoder.register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape[2]))
     with torch.no_grad():
-        found = np.concatenate([*inference.codes_in_chunks(as_ours(model), read, length)])
+        found = np.concatenate([*inference.codes_in_chunks(ours, [samples])])
     wanted = stock_codes(model, samples).numpy()
     assert found.shape == wanted.shape and (found != wanted).mean() < 0.001
     assert max(sizes) < 16000 and (length == 1 or len(np.unique(wanted)) > 8)
@@ -67,6 +65,7 @@ def test_a_store_of_codes(weights, words, capsys):
     assert "another folder" in cli(capsys, *command[:-1], words, "--overwrite", status=2).err
 
 
+@pytest.mark.slow
 def test_ranks_carry_on_an_unfinished_store(weights, words, capsys, monkeypatch):
     command = "features", "tokenize", weights, words, "--out"
     cli(capsys, *command, "whole")

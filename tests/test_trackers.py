@@ -14,6 +14,8 @@ from support import HVDAC, MICRO, TOY, Job, cli, final_digest, losses, run, wait
 import hvdac
 from hvdac.engine import services, trackers
 
+pytestmark = pytest.mark.slow
+
 
 class Remembering:
     def __init__(self, failure=None):
@@ -32,7 +34,12 @@ class Remembering:
 
 
 def test_a_tracker_gets_every_line_and_its_failure_stops_nothing(store, capsys, monkeypatch):
-    monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 1)
+    def close(self, state):  # only the one that hangs is given up on
+        monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 0 if self._tracker is hung else 60)
+        real_close(self, state)
+
+    real_close = trackers.Guarded.close
+    monkeypatch.setattr(trackers.Guarded, "close", close)
     release = threading.Event()
     good, bad, hung = Remembering(), Remembering(lambda: 1 / 0), Remembering(release.wait)
     hvdac.train(TOY, train=store, out="run", trackers=[bad, hung, good])
@@ -45,7 +52,7 @@ def test_a_tracker_gets_every_line_and_its_failure_stops_nothing(store, capsys, 
 
 
 def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("WANDB_MODE", "offline")  # and MLflow is given no server
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     command = *HVDAC, "train", TOY, "--train", store, "--out", "run"
@@ -54,6 +61,8 @@ def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monke
             *command, "--steps", steps, "--tracker=wandb", "--tracker=mlflow"
         )
 
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # as the manual says, to read the folder
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
 
     client = mlflow.MlflowClient()
@@ -104,5 +113,11 @@ def test_a_run_records_its_start_its_config_and_its_commands(store, capsys):
     lines = [line for line in said.splitlines() if " mel " in line and "valid" in line]
     assert lines and max(map(len, lines)) <= 100
     assert yaml.safe_load(Path("run/config.yaml").read_text())["steps"] == 2
-    assert "Resum" in cli(capsys, "train", "run/config.yaml", *flags, "--steps", 3).err
-    assert Path("run/commands.txt").read_text().count(f"cd {Path.cwd()} && ") == 2
+    assert "Resum" in cli(capsys, "train", MICRO, *flags, "--steps", 3).err
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["steps"] == 3
+    for config, note in (("run/config.yaml", ""), (MICRO, "# mine\n")):  # an input, then an edit
+        Path("run/config.yaml").write_text(mine := Path("run/config.yaml").read_text() + note)
+        assert "Resum" in cli(capsys, "train", config, *flags, "--steps", 4).err
+        assert Path("run/config.yaml").read_text() == mine
+    assert yaml.safe_load(Path("run/config.hvdac.yaml").read_text())["steps"] == 4
+    assert Path("run/commands.txt").read_text().count(f"cd {Path.cwd()} && ") == 4

@@ -1,11 +1,16 @@
 """mpirun across two nodes that share no disk for the run."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from nodes import two_nodes
-from support import MICRO, TOY, Job, cli, logged, losses, need_root, run
+from support import MICRO, TOY, Job, cli, logged, losses, need_root, run, wait_until
 
 from hvdac import Store
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -15,10 +20,26 @@ def nodes(tmp_path):
         yield made
 
 
-def test_horovod_sees_two_nodes(nodes, tmp_path):
-    script = tmp_path / "look.py"
-    script.write_text("import horovod.torch as h\nh.init()\nprint(f'cross size {h.cross_size()}')")
-    assert run(*nodes.launch(), "python", script).count("cross size 2") == 2
+LOOK = """
+import json, os, psutil, horovod.torch as hvd
+hvd.init()
+own = psutil.Process()
+lines = [word for process in (own, *own.parents()) for word in process.cmdline()]
+json.dump([hvd.cross_size(), dict(os.environ), lines], open(f"seen-{hvd.rank()}.json", "w"))
+"""
+
+
+def test_horovod_sees_two_nodes_with_one_environment_and_no_secret_on_a_command_line(nodes):
+    Path("look.py").write_text(LOOK)
+    names = "AWS_ENDPOINT_URL HF_HUB_OFFLINE WANDB_MODE MLFLOW_TRACKING_URI https_proxy MY_OWN"
+    env = {name: f"it's {name}" for name in names.split()} | {"AWS_SECRET_ACCESS_KEY": "s3cr3t"}
+    run(
+        *nodes.launch(), "-x TYPED=typed python look.py", env=env | {"TYPED": "no", "DISPLAY": ":0"}
+    )
+    for rank in range(2):
+        size, seen, lines = json.loads(Path(f"seen-{rank}.json").read_text())
+        assert size == 2 and env.items() <= seen.items() and seen["TYPED"] == "typed"
+        assert "s3cr3t" not in " ".join(lines) and ("DISPLAY" in seen) == (rank == 0)
 
 
 def test_staging_then_resuming_where_only_rank_zero_sees_the_run(nodes, store, capsys):
@@ -36,12 +57,13 @@ def test_staging_then_resuming_where_only_rank_zero_sees_the_run(nodes, store, c
 
 
 def test_a_restart_leaves_out_a_node_that_is_lost(nodes, store, capsys):
-    train = [TOY, "--train", store, "--steps", 40, "--save-every", 2]
+    train = [TOY, "--train", store, "--save-every", 2]
     cli(capsys, "train", *train, "--out", "unbroken")
     launch = [*nodes.launch(), "--restarts 1 hvdac train", *train, "--out", "run"]
-    with Job(*launch, env={"PAUSE": "0.1"}) as job:
-        job.wait_for("step 6/")
+    with Job(*launch, env={"HOLD": "7"}) as job:
+        wait_until(lambda: job.output.count("held") == 2 or job.process.poll() is not None)
         nodes.lose_the_second()
+        Path("release").touch()
         assert job.wait() == 0, job.output
     assert f"do not answer: {nodes.names[1]}." in job.output
     assert "on 2 ranks" in job.output and "on 1 rank" in job.output.partition("Resuming")[2]

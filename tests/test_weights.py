@@ -180,15 +180,6 @@ def test_weights_with_no_architecture_need_only_a_sample_rate(name, store, capsy
     assert load("run").model == load("whole.pth").model
 
 
-def test_parlers_layout_has_the_packages_tensors_under_a_config_of_its_own(weights):
-    Path("parler").mkdir()
-    tensors = {f"model.{name}": tensor for name, tensor in load(weights).generator.items()}
-    safetensors.torch.save_file(tensors, "parler/model.safetensors")
-    config = {"model_type": "dac", "sampling_rate": 16000, "num_codebooks": 3, "codebook_size": 16}
-    Path("parler/config.json").write_text(json.dumps(config))
-    assert load("parler").digest() == load(weights).digest()
-
-
 @pytest.mark.parametrize("source", ["theirs", "theirs/latest", "theirs/latest/dac/weights.pth"])
 def test_a_run_of_descripts_trainer_hands_on_both_models(source, store, capsys):
     models = {"dac": stock_model(), "discriminator": Discriminator(periods=[], fft_sizes=[256])}

@@ -1,9 +1,11 @@
 """A NumPy task: linear prediction of the next sample. The environment can make it misbehave.
 
-FAULT is KIND:RANK:STEP, and strikes only once if FAULT_ONCE names a file to remember it in.
+FAULT is a list of KIND:RANK:STEP, and strikes only once if FAULT_ONCE names a file to remember it
+in. With HOLD=STEP, that step waits until a signal has come or the test has made the file `release`.
 """
 
 import os
+import resource
 import signal
 import time
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from hvdac import Mean, UserError
+from hvdac.util import signals
 
 
 class Toy:
@@ -41,7 +44,10 @@ class Toy:
 
     def train_batch(self, step, batch):
         self.step = step + 1
-        time.sleep(float(os.environ.get("PAUSE", 0)))
+        if os.environ.get("HOLD") == str(self.step):
+            os.write(2, b"The toy is held.\n")
+            while not (signals.received() or Path("release").exists()):
+                time.sleep(0.01)
         self.misbehave()
         errors = batch[:, :8] @ self.weights - batch[:, 8]
         gradient = errors @ batch[:, :8] / self.context.batch_size
@@ -72,8 +78,8 @@ class Toy:
         return [f"examples of update {step + 1}"]
 
     def strikes(self, kind):
-        name, rank, steps = os.environ.get("FAULT", "::").split(":")
-        if (name, rank) != (kind, str(self.context.cluster.rank)):
+        faults = dict(one.rsplit(":", 1) for one in os.environ.get("FAULT", "").split())
+        if not (steps := faults.get(f"{kind}:{self.context.cluster.rank}")):
             return False
         first, _, last = steps.partition("-")
         if not int(first) <= self.step <= int(last or first):
@@ -93,6 +99,10 @@ class Toy:
             time.sleep(1000)
         if self.strikes("slow"):
             time.sleep(0.1)
+        if self.strikes("die-saving"):  # the kernel kills it as its next checkpoint passes 1 MB
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         if self.strikes("drift"):
             self.weights[0] += 1e-9
         for name in ("SIGKILL", "SIGSTOP", "SIGUSR1", "SIGTERM", "SIGINT"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, as_json, checkpoint, device, trust
+from hvdac.cli.options import COUNT, PATH, as_json, checkpoint, device, overwrite, trust
 from hvdac.cluster.launcher import joined
 from hvdac.report import tables
 from hvdac.util.console import table
@@ -49,6 +49,11 @@ _SCORES = (
     help="The Whisper or CTC model that listens for wer and cer: a hub name or a folder.",
 )
 @click.option(
+    "--language",
+    metavar="CODE",
+    help="The language spoken, such as hi.  [default: the store's, or else what Whisper detects]",
+)
+@click.option(
     "--protocol",
     type=click.Choice(["whole", "paper"]),
     default="whole",
@@ -59,6 +64,7 @@ _SCORES = (
 @click.option("--csv", type=PATH, help="Write each recording's scores to this file.")
 @click.option("--plot", type=PATH, help="Plot the scores against the bitrate, as PNG, SVG or PDF.")
 @click.option("--save", is_flag=True, help="Keep the result in each run's folder, for its report.")
+@overwrite
 @checkpoint
 @device
 @trust

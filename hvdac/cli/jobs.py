@@ -67,9 +67,7 @@ def launch(restarts: int, horovodrun: bool, arguments: tuple[str, ...]) -> int:
 @click.option(
     "--memory", "--mem", help="Memory on each node, as in 200G.  [default: 16G for each GPU]"
 )
-@click.option(
-    "--time", "seconds", type=Duration(), default="24h", show_default=True, help="The time limit."
-)
+@click.option("--time", "seconds", type=Duration(), help="The time limit.  [default: 24h]")
 @click.option("--partition", help="The Slurm partition to run in.")
 @click.option("--account", help="The Slurm account to charge.")
 @click.option(
@@ -110,15 +108,19 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     with train.train.make_context("hvdac train", list(for_train)) as parsed:
         flags = dict(parsed.params)
     request = Request.of(*(flags.pop(name) for name in Request._fields))
-    del flags["profile"]
+    del flags["profile"], flags["tracker_audio"]
     for name in flags.pop("trackers"):
         named_tracker(name)  # which refuses one that is not installed
     config = load_config(flags.pop("config"), flags.pop("overrides"), **train.given(flags))
     run = Path(os.path.abspath(request.out))
-    job = slurm.Job(resources.pop("name") or run.name, **resources, options=for_sbatch)
+    job = slurm.Job(**resources, options=for_sbatch)
     script = job_script(job, config, request, for_train, stage, dry_run)
     if dry_run:
-        click.echo(script, nl=False)
+        click.echo(script.text, nl=False)
+        if names := sorted(name for name in os.environ if name.startswith("SBATCH_")):
+            say(
+                f"If you run sbatch yourself, {', '.join(names)} will beat the script's directives."
+            )
     else:
         say(f"Submitted job {slurm.submit(script, run)}. See `hvdac status` and `hvdac logs`.")
 

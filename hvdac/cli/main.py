@@ -58,7 +58,8 @@ def run() -> int:
         return INTERRUPTED
     except click.ClickException as error:
         let_rank_zero_speak()
-        error.show()
+        error.show(usage := io.StringIO())
+        say(usage.getvalue().rstrip())  # which masks any secret among the arguments
         return MISTAKE
     except UserError as error:
         let_rank_zero_speak()

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, checkpoint, device, trust
+from hvdac.cli.options import COUNT, PATH, checkpoint, device, overwrite, trust
 
 _codebooks = click.option(
     "--codebooks", type=COUNT, help="Decode from only the first so many codebooks.  [default: all]"
@@ -48,6 +48,7 @@ def tokenize(**arguments: Any) -> None:
 @click.option(
     "--sample-rate", type=COUNT, help="The rate of weights whose file states none, in Hz."
 )
+@overwrite
 @checkpoint
 @trust
 def export(**arguments: Any) -> None:
@@ -66,6 +67,7 @@ def export(**arguments: Any) -> None:
 @click.argument("audio", nargs=-1, required=True, type=PATH)
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
 @_codebooks
+@overwrite
 @checkpoint
 @device
 @trust
@@ -85,6 +87,7 @@ def reconstruct(audio: tuple[Path, ...], **arguments: Any) -> None:
 @click.argument("codes", type=PATH)
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
 @_codebooks
+@overwrite
 @checkpoint
 @device
 @trust

@@ -24,6 +24,9 @@ device = click.option(
     show_default=True,
     help="With auto, each rank takes a GPU if there are GPUs.",
 )
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace a file even if it is an input, or not hvdac's own."
+)
 trust = click.option(
     "--trust",
     metavar="CONFIG_OR_MODULE",

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import PATH, as_json
+from hvdac.cli.options import PATH, as_json, overwrite
 from hvdac.util.console import clock, say, table
 
 
@@ -45,23 +45,25 @@ def _describe(run: Path, found: dict[str, Any]) -> str:
 @click.command()
 @click.argument("run", type=PATH)
 @click.option("--out", type=PATH, help="The page to write.  [default: RUN/report.html]")
-def report(run: Path, out: Path | None) -> None:
+@overwrite
+def report(run: Path, out: Path | None, overwrite: bool) -> None:
     """Write a run's curves and sounds as one self-contained HTML page."""
     from hvdac.workflows import runs
 
-    say(f"Wrote {runs.report(run, out)}.")
+    say(f"Wrote {runs.report(run, out, overwrite)}.")
 
 
 @click.command()
 @click.argument("folders", metavar="RUN...", nargs=-1, required=True, type=PATH)
 @click.option("--out", type=PATH, help="Also write one HTML page, with curves and sounds.")
+@overwrite
 @as_json
-def compare(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
-    """Set runs side by side: their best scores, and the settings in which they differ."""
+def compare(folders: tuple[Path, ...], out: Path | None, overwrite: bool, as_json: bool) -> None:
+    """Set runs side by side: their best and last scores, and the settings in which they differ."""
     from hvdac.report import comparison
     from hvdac.workflows import runs
 
-    summary = runs.compare(folders, out)
+    summary = runs.compare(folders, out, overwrite)
     tables = comparison.score_rows(summary), comparison.setting_rows(summary)
     click.echo(json.dumps(summary) if as_json else "\n\n".join(table(t) for t in tables if t))
     if caveat := comparison.caveat(summary):

@@ -99,6 +99,11 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     multiple=True,
     help="Also send the metrics to Weights & Biases or to MLflow. May be repeated.",
 )
+@click.option(
+    "--tracker-audio",
+    is_flag=True,
+    help="Also send Weights & Biases the validation clips, originals included, and transcripts.",
+)
 @_config_options
 def train(config: str, **flags: Any) -> int:
     """Train CONFIG, which is a preset or a YAML file.

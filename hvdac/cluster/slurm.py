@@ -10,13 +10,14 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvdac.cluster.supervisor import mpirun_flags
+from hvdac.util.credentials import masked
 from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError
 from hvdac.util.files import atomic, write_json
 from hvdac.util.locks import is_locked
-from hvdac.util.outputs import check_apart
+from hvdac.util.outputs import Outputs, begins_with, check_apart
 
 SCRIPT, LOG, JOB, _CRASHES = "job.sbatch", "slurm.log", "job.json", ".crashes"
 # Slurm's own default of one core would be shared by the step, the prefetcher and Horovod's thread.
@@ -28,12 +29,16 @@ _FINAL_STATES = {
     *("PREEMPTED", "TIMEOUT", _ENDED),
 }
 _NO_SQUEUE = "unknown: there is no squeue here"
-_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", re.MULTILINE)
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", re.MULTILINE)
 # sbatch's options that the script depends on, and those that replace one of its own.
 _RESERVED = "array no-requeue ntasks ntasks-per-node open-mode output signal wrap".split()
 _RESERVED += ["parsable", "test-only", "wait"]
 _REPLACING = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "gpus-per-node": "gres"}
 _REPLACING |= {"cpus-per-gpu": "cpus-per-task"}
+# sbatch's variables that would undo the script, and that no flag of sbatch's turns off.
+_IGNORED_VARIABLES = "SBATCH_ARRAY_INX SBATCH_NO_REQUEUE SBATCH_WAIT SBATCH_ERROR".split()
+# The directives that the script depends on, which are given whether or not the user typed them.
+_NEEDED = "nodes ntasks-per-node output open-mode signal requeue export".split()
 _GRACE = 0.8  # of the lead, after which the job is requeued whether or not the ranks have stopped
 
 _BODY = f"""
@@ -42,6 +47,7 @@ _BODY = f"""
 deadline=
 signalled=$run/.signalled-$SLURM_JOB_ID
 export HVDAC_STATUS_FILE=$run/.status
+export SLURM_EXPORT_ENV=ALL  # or a site's default may keep this environment from the ranks
 rm -f "$signalled" "$HVDAC_STATUS_FILE"
 trap 'deadline=${{deadline:-$((SECONDS + grace))}}; touch "$signalled"' USR1
 
@@ -86,15 +92,15 @@ scontrol requeue "$SLURM_JOB_ID"
 
 @dataclass(frozen=True)
 class Job:
-    """The resources to ask Slurm for."""
+    """The resources that the user asks Slurm for."""
 
-    name: str
+    name: str | None = None  # by default, the run's
     nodes: int = 1
     gpus: int = 0  # on each node
     ranks: int | None = None  # on each node
     cpus: int | None = None  # cores for each rank
     memory: str | None = None
-    seconds: float = 86400
+    seconds: float | None = None
     lead: float | None = None
     partition: str | None = None
     account: str | None = None
@@ -103,35 +109,53 @@ class Job:
     options: Mapping[str, str | None] = field(default_factory=dict)  # any others, for sbatch
 
 
+class Script(NamedTuple):
+    """A batch script, and the flags to submit it with.
+
+    sbatch lets a variable such as SBATCH_ACCOUNT beat a script's directive, and a flag beat both.
+    So what the user typed is repeated as flags, and hvdac's own defaults are not.
+    """
+
+    text: str
+    flags: list[str]
+
+
 def script(
     job: Job, run: Path, hvdac: Sequence[str], arguments: Sequence[str], copies: Mapping[str, str]
-) -> str:
+) -> Script:
     """Returns the batch script. `copies` maps each store to stage to its place on a node."""
     if job.gpus and job.ranks not in (None, job.gpus):
         raise UserError("With --gpus there is one rank for each GPU. Leave --ranks out.")
     if job.memory and not re.fullmatch(r"\d+[KMGT]?B?", job.memory, re.I):
         raise UserError(f"--memory is {job.memory!r}. Write it as in 200G.")
-    lead = job.lead or min(300, job.seconds / 4)
-    if lead >= min(job.seconds, 65535):
+    seconds = job.seconds or 86400
+    lead = job.lead or min(300, seconds / 4)
+    if lead >= min(seconds, 65535):
         raise UserError("--lead must be shorter than --time, and than 18 hours.")
     ranks = job.gpus or job.ranks or 1
     log = str(run / LOG)
     directives = {
-        "job-name": job.name,
+        "job-name": job.name or run.name,
         "nodes": job.nodes,
         "ntasks-per-node": ranks,
         "gres": f"gpu:{job.gpus}" if job.gpus else None,
         "cpus-per-task": job.cpus or (_CORES_FOR_A_GPU if job.gpus else None),
         "mem": job.memory or (f"{_GIB_FOR_A_GPU * job.gpus}G" if job.gpus else None),
-        "time": "{}:{:02}:00".format(*divmod(math.ceil(job.seconds / 60), 60)),
+        "time": "{}:{:02}:00".format(*divmod(math.ceil(seconds / 60), 60)),
         "partition": job.partition,
         "account": job.account,
         # Slurm expands % in this name, unless it holds a backslash, which it then drops.
         "output": log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%"),
         "open-mode": "append",
         "signal": f"B:USR1@{math.ceil(lead)}",
+        "export": "ALL",
     }
     given = _with_options({name: str(value) for name, value in directives.items() if value}, job)
+    given["requeue"] = None
+    typed = {"job-name": job.name, "gres": job.gpus, "cpus-per-task": job.cpus, "time": job.seconds}
+    typed |= {"mem": job.memory, "partition": job.partition, "account": job.account}
+    flagged = {*_NEEDED, *job.options, *filter(typed.get, typed)}
+    flags = [f"--{k}" if v is None else f"--{k}={v}" for k, v in given.items() if k in flagged]
     steps = [["features", "stage", *pair] for pair in copies.items()] + [["train", *arguments]]
     work = " &&\n".join(f'    supervise "${{launch[@]}}" {shlex.join(step)}' for step in steps)
     lines = [
@@ -140,7 +164,6 @@ def script(
             f"#SBATCH --{k}" if v is None else f"#SBATCH --{k}={_quoted(v)}"
             for k, v in given.items()
         ),
-        "#SBATCH --requeue",
         "",
         f"cd {shlex.quote(os.getcwd())} || exit {MISTAKE}",
         f"run={shlex.quote(str(run))}",
@@ -149,7 +172,12 @@ def script(
         f"launch=({shlex.join([*_launcher(job, ranks, given), *hvdac])})",
         f"work() {{\n{work}\n}}",
     ]
-    return "\n".join(lines) + "\n" + _BODY
+    if (text := "\n".join(lines)) != masked(text):
+        raise UserError(
+            "An argument holds a password, key or token, which the batch script would keep. Export "
+            "it as a variable instead: the job inherits your environment."
+        )
+    return Script(f"{text}\n{_BODY}", flags)
 
 
 def _with_options(own: dict[str, str | None], job: Job) -> dict[str, str | None]:
@@ -190,7 +218,13 @@ def _needs_pmix() -> bool:
 
 
 def _ask(*command: str | Path) -> "subprocess.CompletedProcess[str]":
-    return subprocess.run(command, capture_output=True, text=True, errors="replace")
+    env = {name: value for name, value in os.environ.items() if not _is_ignored(name)}
+    return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+
+
+def _is_ignored(variable: str) -> bool:
+    """squeue's variables, such as SQUEUE_PARTITION, would hide a job that is there."""
+    return variable in _IGNORED_VARIABLES or variable.startswith("SQUEUE_")
 
 
 def _quoted(text: str) -> str:
@@ -202,7 +236,7 @@ def _quoted(text: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
 
 
-def submit(text: str, run: Path) -> str:
+def submit(script: Script, run: Path) -> str:
     """Saves the script in the run's folder, submits it, and returns the job's id."""
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a login node, or use --dry-run.")
@@ -214,20 +248,22 @@ def submit(text: str, run: Path) -> str:
             f"ended, remove {run / JOB}."
         )
     check_apart(run)
-    if (run / SCRIPT).exists() and b"supervise() {" not in (run / SCRIPT).read_bytes():
-        raise UserError(f"{run / SCRIPT} is not from hvdac. Move it, or choose another --out.")
+    outputs = Outputs()
+    outputs.check_in_run(run / SCRIPT, "a script", lambda x: b"supervise() {" in x.read_bytes())
+    outputs.check_in_run(run / JOB, "a job's id", begins_with(rb'\{\s*"id": "[^"]*"\s*\}'))
+    outputs.check_in_run(run / "stop", "a request to stop", lambda _: False)  # which is empty
     with atomic(run / SCRIPT) as temporary:
-        temporary.write_bytes(os.fsencode(text))
+        temporary.write_bytes(os.fsencode(script.text))
     for left in (_CRASHES, "stop"):
         (run / left).unlink(missing_ok=True)
-    done = _ask("sbatch", "--parsable", run / SCRIPT)
+    done = _ask("sbatch", "--parsable", *script.flags, run / SCRIPT)
     if done.returncode:
         raise UserError(f"Slurm refused {run / SCRIPT}: {done.stderr.strip()}\nChange the request.")
     if not (numbers := _JOB_ID.findall(done.stdout)):  # a site's banner may come before or after
         said = (done.stdout + done.stderr).strip()
         raise UserError(f"sbatch gave no job's id: {said}\nSee `squeue` before you submit again.")
     write_json(run / JOB, {"id": numbers[-1]})
-    return str(numbers[-1])
+    return str(numbers[-1]).replace(";", " on ")
 
 
 def job_status(run: Path) -> dict[str, Any] | None:
@@ -235,12 +271,13 @@ def job_status(run: Path) -> dict[str, Any] | None:
     if not (run / JOB).exists():
         return None
     try:  # release 0.1.0 may have kept a banner with the id
-        number = _JOB_ID.findall(str(json.loads((run / JOB).read_bytes())["id"]))[-1]
+        found = _JOB_ID.findall(str(json.loads((run / JOB).read_bytes())["id"]))[-1]
     except (ValueError, LookupError, TypeError):
         return {"id": None, "state": f"unknown: {JOB} is damaged", "active": True}
-    state = _NO_SQUEUE
+    (number, _, cluster), state = found.partition(";"), _NO_SQUEUE
     if shutil.which("squeue"):
-        done = _ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={number}")
+        job = [f"--jobs={number}", *([f"--clusters={cluster}"] if cluster else [])]
+        done = _ask("squeue", "--noheader", "--states=all", "--format=%T", *job)
         forgotten = not done.returncode or "Invalid job id" in done.stderr
         states = re.findall(r"^[A-Z_]+$", done.stdout, re.MULTILINE)
         state = states[-1] if states else _ENDED if forgotten else "unknown: Slurm does not answer"

@@ -23,18 +23,11 @@ from hvdac.cluster.hostfile import Hostfile
 from hvdac.util.console import say
 from hvdac.util.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
 
-# Ranks on other nodes get a bare environment unless these are passed on.
-_EXPORTED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
-_EXPORTED_PREFIXES = (
-    "CUDA_",
-    "FI_",
-    "HOROVOD_",
-    "HVDAC_",
-    "NCCL_",
-    "PYTORCH_",
-    "TORCH",
-    "TRITON_",
-    "UCX_",
+# Open MPI gives ranks on other nodes a bare environment, where other launchers pass on all of it.
+# So every variable is named to it, but those of one machine, one login or the launcher itself.
+_NOT_EXPORTED = re.compile(
+    r"_|HOST(NAME)?|(OLD)?PWD|SHLVL|TMP(DIR)?|TEMP|DISPLAY|XAUTHORITY|KRB5CCNAME|XDG_RUNTIME_DIR"
+    r"|(SSH|DBUS|XDG_SESSION|SLURM|SLURMD|PBS|LSB|LSF|OMPI|PMIX?|PRTE|OPAL)_\w*"
 )
 _RULE = re.compile(rb"-{70,}\n")
 _NOTICE = re.compile(
@@ -47,19 +40,27 @@ def search_path() -> str:
     return f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
-def mpirun_flags(export: bool = True) -> list[str]:
-    """Returns the flags that this MPI needs. With `export`, they pass on the environment."""
+def mpirun_flags(export: bool = True, typed: Sequence[str] = ()) -> list[str]:
+    """Returns the flags that this MPI needs, but for those that the user has `typed` in any form.
+
+    With `export`, they pass on the environment: by name, so that no value is on a command line.
+    """
     version = mpi_version()
     if version is None:
         raise UserError(f"There is no mpirun. Load your site's MPI module, or run: {APT_LINE}")
     if "Open MPI" not in version and "OpenRTE" not in version:
         return []  # MPICH and Intel MPI pass the environment on, and do not count slots
     # Open MPI would pin each rank to one core, and refuse more ranks than cores.
-    flags = ["--oversubscribe", "--bind-to", "none"]
-    if os.geteuid() == 0:
+    given = {word.lstrip("-").partition("=")[0] for word in typed if word.startswith("-")}
+    is_limited = any("oversubscribe" in x.lower() for x in typed)
+    flags = [] if is_limited else ["--oversubscribe"]
+    if not given & {"bind-to", "rankfile", "rf"} and not any(":pe=" in x.lower() for x in typed):
+        flags += ["--bind-to", "none"]
+    if os.geteuid() == 0 and "allow-run-as-root" not in given:
         flags.append("--allow-run-as-root")
-    for name in sorted(os.environ) if export else ():
-        if name in _EXPORTED or name.startswith(_EXPORTED_PREFIXES):
+    named = {value.partition("=")[0] for flag, value in itertools.pairwise(typed) if flag == "-x"}
+    for name in sorted(os.environ.keys() - named) if export else ():
+        if name.isidentifier() and not _NOT_EXPORTED.fullmatch(name):
             flags += ["-x", name]
     return flags
 
@@ -71,7 +72,8 @@ def launcher_command(horovodrun: bool, arguments: Sequence[str]) -> list[str]:
         # takes it as a prefix to put before their PATH.
         chosen = shutil.which("mpirun")
         is_hidden = chosen != shutil.which("mpirun", path=search_path())
-        return [chosen if chosen and is_hidden else "mpirun", *mpirun_flags(), *arguments]
+        flags = mpirun_flags(typed=arguments)
+        return [chosen if chosen and is_hidden else "mpirun", *flags, *arguments]
     if not shutil.which("horovodrun", path=search_path()):
         raise UserError("There is no horovodrun. Run `hvdac install-horovod`.")
     return ["horovodrun", *arguments]

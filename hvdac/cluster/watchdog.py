@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from hvdac.util.credentials import masked
 from hvdac.util.errors import CRASHED
 
 _TICK = 0.25
@@ -114,7 +115,7 @@ class Watchdog:
         is_shared = sum(other == message for _, other, _ in failures) == self._comm.size
         where = "" if is_shared else f" on rank {rank} ({self._hosts[rank]})"
         # Not through `sys.stderr`, which the main thread may have redirected.
-        os.write(2, f"Error{where}: {message}\n".encode(errors="backslashreplace"))
+        os.write(2, f"Error{where}: {masked(message)}\n".encode(errors="backslashreplace"))
         # srun reports an aborted job as killed, whatever the status.
         if path := os.environ.get("HVDAC_STATUS_FILE"):
             with suppress(OSError), open(path, "w") as file:

@@ -43,6 +43,7 @@ class Config:
     schedule: Schedule
     compute: Compute
     overridden: Mapping[str, Any] = dataclasses.field(compare=False)  # the overrides alone
+    files: Sequence[Path] = dataclasses.field(default=(), compare=False)  # that it was read from
 
     def values(self) -> dict[str, Any]:
         """Returns every setting."""
@@ -59,9 +60,9 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), /, **values
     """Reads a preset, a file or a mapping, then applies KEY=VALUE `overrides`, then `values`."""
     origin = "The config" if isinstance(source, Mapping) else os.fspath(source)
     if isinstance(source, Mapping):
-        layers, folders = _with_bases(dict(source), Path(), [])
+        layers, files = _with_bases(dict(source), Path(), [])
     else:
-        layers, folders = _read(origin, Path(), [])
+        layers, files = _read(origin, Path(), [])
     if values.get("steps") and values.get("epochs"):
         raise UserError("Give either --steps or --epochs.")
     overrides = [overrides] if isinstance(overrides, str) else overrides
@@ -72,6 +73,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), /, **values
     task = "codec"
     for layer in [*layers, dict(changes)]:
         task = str(layer.get("task", task))
+    folders = [file.parent for file in files if file.parent != _PRESETS]
     with imports.importing_from([*folders, Path()]):
         task_class = _import_task(task, origin)
         changed = [nested(key, value, task_class.Config) for key, value in changes]
@@ -79,7 +81,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), /, **values
         merged.pop("task", None)
         stream, settings, schedule, compute = _parse_parts(merged, task, task_class, origin)
         overridden = _merge_layers(changed, task_class.Config, origin)
-    return Config(task, task_class, stream, settings, schedule, compute, overridden)
+    return Config(task, task_class, stream, settings, schedule, compute, overridden, files)
 
 
 def presets() -> dict[str, Path]:
@@ -88,7 +90,7 @@ def presets() -> dict[str, Path]:
 
 
 def _read(name: str, folder: Path, children: list[Path]) -> tuple[list[dict[str, Any]], list[Path]]:
-    """Returns the values of a config's bases and then its own, and the folders of their files."""
+    """Returns the values of a config's bases and then its own, and their files, its own first."""
     path = presets().get(name, folder / name)
     if not path.is_file():
         near = difflib.get_close_matches(name, presets(), 1)
@@ -96,15 +98,16 @@ def _read(name: str, folder: Path, children: list[Path]) -> tuple[list[dict[str,
         raise UserError(f"{path} is neither a preset nor a file. {cure}")
     if path.resolve() in children:
         raise UserError(f"{path} is its own base. Remove one `base` key.")
-    return _with_bases(read_yaml(path), path.parent, [*children, path.resolve()])
+    layers, files = _with_bases(read_yaml(path), path.parent, [*children, path.resolve()])
+    return layers, [path, *files]
 
 
 def _with_bases(
     values: dict[str, Any], folder: Path, children: list[Path]
 ) -> tuple[list[dict[str, Any]], list[Path]]:
     base = values.pop("base", None)
-    layers, folders = _read(str(base), folder, children) if base else ([], [])
-    return [*layers, values], folders if folder == _PRESETS else [folder, *folders]
+    layers, files = _read(str(base), folder, children) if base else ([], [])
+    return [*layers, values], files
 
 
 def _merge_layers(layers: Sequence[Mapping[str, Any]], kind: Any, origin: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hvdac.util.errors import UserError
 from hvdac.util.files import LFS_POINTER, is_lfs_pointer, raise_if_passing
 
 MAX_MEMBER_BYTES = 1 << 32  # a member is decoded from memory
@@ -133,11 +134,17 @@ def sample_key(name: str) -> str:
     return posixpath.join(folder, base.partition(".")[0])
 
 
-def _read(path: str, size: int, open_member: Callable[[], Any]) -> bytes:
+def _read(path: str, name: str, size: int, open_member: Callable[[], Any]) -> bytes:
     if size > MAX_MEMBER_BYTES:
         raise Damaged(f"a member may have {MAX_MEMBER_BYTES >> 30} GiB at most; unpack this one")
-    with explaining(path), open_member() as file:
-        return bytes(file.read(size + 1))  # to its end, at which a zip checks it
+    try:
+        with explaining(path), open_member() as file:
+            return bytes(file.read(size + 1))  # to its end, at which a zip checks it
+    except MemoryError:
+        raise UserError(
+            f"{path}: there is too little memory for its member {name}, of {size / 2**20:,.0f} "
+            "MiB. Unpack the archive and give its folder, or allow more memory."
+        ) from None
 
 
 def _zip_files(path: str, file: Any, part: Part | None) -> Iterator[File]:
@@ -154,7 +161,7 @@ def _zip_files(path: str, file: Any, part: Part | None) -> Iterator[File]:
     for position, member in itertools.islice(enumerate(members), *(part or (None,))):
         if not member.filename.endswith("/"):
             opener = functools.partial(archive.open, member)
-            read = functools.partial(_read, path, member.file_size, opener)
+            read = functools.partial(_read, path, member.filename, member.file_size, opener)
             yield File(_tidy(member.filename), member.file_size, position, read)
     # zipfile stops without a word where a damaged list of members seems to end.
     with explaining(path):
@@ -204,7 +211,7 @@ def _tar_files(path: str, file: Any, part: Part | None, can_go_back: bool) -> It
             read: Callable[[], bytes] = _refuse_link
             if member.isfile():
                 opener = functools.partial(archive.extractfile, member)
-                read = functools.partial(_read, path, member.size, opener)
+                read = functools.partial(_read, path, member.name, member.size, opener)
                 if not can_go_back and member.size <= MAX_MEMBER_BYTES:
                     read = functools.partial(bytes, read())
             yield File(_tidy(member.name), member.size, member.offset, read)

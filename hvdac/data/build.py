@@ -99,7 +99,6 @@ class StoreBuild:
         with writing(self.store):
             write_json(self._request_file, self.request | {"format": FORMAT})
             kept = self._make_way()
-            remove_partials(self.store)
             todo = []
             for job in self.jobs:
                 if self._is_done(job, retry_skipped):
@@ -271,13 +270,15 @@ class StoreBuild:
         return bool(is_whole and summary["key"] == job.key())
 
     def _remove_files_but(self, kept: Iterable[str]) -> None:
-        for name in data_files(self.store).difference(kept):
-            with writing(self.store):
-                (self.store / name).unlink()
+        with writing(self.store) as store:
+            remove_partials(store)
+            for name in data_files(store).difference(kept):
+                (store / name).unlink()
 
     def _clean_up(self, header: dict[str, Any]) -> None:
         self._remove_files_but(header["files"])  # a shard that gave no recording is not listed
-        shutil.rmtree(self.store / UNFINISHED, ignore_errors=True)
+        with writing(self.store) as store:
+            shutil.rmtree(store / UNFINISHED, ignore_errors=True)
 
 
 def first_free_shard(header: dict[str, Any]) -> int:

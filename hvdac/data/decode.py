@@ -301,9 +301,3 @@ def checked_blocks(audio: AudioFile) -> Iterator[np.ndarray]:
         yield block
     if is_empty:
         raise Undecodable("it is empty")
-
-
-def read_whole(path: Path) -> tuple[np.ndarray, int]:
-    """Returns a file's audio, as float32 [frames, channels], and its rate."""
-    with opened(path) as audio:
-        return np.concatenate([*checked_blocks(audio)]), audio.rate

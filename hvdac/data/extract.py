@@ -1,7 +1,8 @@
-"""Extraction in one process, for small stores and for audio that is already in memory."""
+"""Extraction in one process, for small stores and for audio that a codec is given."""
 
-import io
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -14,7 +15,10 @@ from hvdac.data.plan import plan_store
 from hvdac.data.recipe import Recipe
 from hvdac.data.selection import selection_of
 from hvdac.data.shard import write_shard
+from hvdac.data.signals import with_length
 from hvdac.data.writer import AudioWriter
+
+_READ = 1024 * BLOCK  # samples
 
 
 def extract_here(store: Path, recipe: Recipe, root: Path) -> Path:
@@ -26,20 +30,37 @@ def extract_here(store: Path, recipe: Recipe, root: Path) -> Path:
     return store
 
 
-def as_stored(samples: np.ndarray, source_rate: int, rate: int) -> tuple[np.ndarray, float]:
-    """Returns mono or stereo audio as a store at `rate` would give it back, and its loudness."""
-    frames = np.ascontiguousarray(np.atleast_2d(samples).T)
-    channels = frames.shape[1]
-    with h5py.File(io.BytesIO(), "w") as file:
-        writer = AudioWriter(file, rate, None)
-        row = writer.add(resampled([frames], source_rate, rate), channels)
+class AsStored:
+    """Mono or stereo audio as a store at `rate` would give it back, kept in an empty `file`."""
+
+    def __init__(
+        self, blocks: Iterable[np.ndarray], source_rate: int, rate: int, channels: int, file: Any
+    ) -> None:
+        """`blocks` are [samples], or [channels, samples]."""
+        self._file, self._channels = h5py.File(file, "w", rdcc_nbytes=0), channels
+        writer = AudioWriter(self._file, rate, None)
+        frames = (np.ascontiguousarray(np.atleast_2d(block).T) for block in blocks)
+        row = writer.add(resampled(frames, source_rate, rate), channels)
         writer.flush()
-        blocks = file["samples"][:].reshape(-1, BLOCK) * file["scale"][:][:, None]
-        power = file["power"][:]
-    if samples.ndim == 1:
-        return blocks.ravel()[: row["length"]], float(np.float32(row["loudness"]))
-    stereo = blocks.reshape(-1, channels, BLOCK).transpose(1, 0, 2).reshape(channels, -1)
-    return stereo[:, : row["length"]], stereo_loudness(power.reshape(-1, channels).T, rate)
+        self.length = max(row["length"], 1)  # resampling may leave nothing of a sample or two
+        self.loudness = float(np.float32(row["loudness"]))
+        if channels == 2:
+            self.loudness = stereo_loudness(self._file["power"][:].reshape(-1, 2).T, rate)
+        self.peak = max(float(np.abs(block).max()) for block in self.blocks())
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yields the audio as [channels, samples]."""
+        for start in range(0, self.length, _READ):
+            first, stop = (at // BLOCK * self._channels for at in (start, start + _READ))
+            integers = self._file["samples"][first * BLOCK : stop * BLOCK].reshape(-1, BLOCK)
+            rows = (integers * self._file["scale"][first:stop][:, None]).reshape(
+                -1, self._channels, BLOCK
+            )
+            samples = rows.transpose(1, 0, 2).reshape(self._channels, -1)
+            yield with_length(samples, min(_READ, self.length - start))
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def stereo_loudness(power: np.ndarray, rate: int) -> float:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -15,10 +15,16 @@ from hvdac.data.index import spans_of
 from hvdac.data.store import PLACES_PER_CHUNK, Store, read_lengths
 from hvdac.util.errors import UserError
 
+By: TypeAlias = Literal["auto", "recording", "duration"]
+
 MAX_SHUFFLE_TABLE = 1 << 22  # recordings; more are shuffled by a keyed permutation
 _MAX_CYCLE = 100_000  # turns; weights are met to one part in this many
 _FEISTEL_ROUNDS = 6
 _RUN = PLACES_PER_CHUNK  # recordings whose total length is kept, for sampling by duration
+# These three decide which examples a run with `by: auto` draws, so they can never change.
+_LOPSIDED = 2  # see `Group.is_lopsided`
+_LEAST_SECONDS = 0.4  # about an excerpt: a shorter recording is drawn as if it were this long
+_SURVEYED_RUNS = 64
 
 
 def keyed(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -83,6 +89,22 @@ class Group:
         ends = read_lengths(store, first, first + int(members[run + 1] - members[run])).cumsum()
         return store, first + int(ends.searchsorted(sample - starts[run], "right"))
 
+    def is_lopsided(self) -> bool:
+        """Tells whether equal draws of each recording would repeat the short ones far too often.
+
+        A recording of a tenth of the mean length is then heard ten times as often as its share of
+        the audio. The group is lopsided if the mean of that factor is over 2: a long file among
+        short ones makes it so, and utterances of 2 to 20 seconds do not.
+        """
+        inverses = []
+        for member in range(0, len(self), max(_RUN, len(self) // _SURVEYED_RUNS)):
+            for span, first in zip(self._spans, self._firsts, strict=False):
+                start, stop = max(member - first, 0), min(member + _RUN - first, span.recordings)
+                if start < stop:
+                    lengths = read_lengths(span.store, span.first + start, span.first + stop)
+                    inverses.append(1 / lengths.clip(_LEAST_SECONDS * span.store.sample_rate))
+        return bool(np.concatenate(inverses).mean() * self.samples / len(self) > _LOPSIDED)
+
     @functools.cached_property
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
         """The first member and the first sample of each short run of recordings, and the ends."""
@@ -102,7 +124,8 @@ class Mix:
 
     Groups take turns in proportion to their weights. By "recording", a group deals out each of its
     recordings once in a round, in a new order each round. By "duration", it draws a recording with
-    a chance in proportion to its length. Groups of one name in several stores are one group.
+    a chance in proportion to its length. "auto" is by duration for a lopsided group, and else by
+    recording. Groups of one name in several stores are one group.
     """
 
     def __init__(
@@ -110,9 +133,9 @@ class Mix:
         stores: Sequence[Store],
         weights: Mapping[str, float],
         seed: int,
-        by: Literal["recording", "duration"] = "recording",
+        by: By = "recording",
     ) -> None:
-        self._seed, self._by, self._has_tables = seed, by, not shuffles_without_table(stores)
+        self._seed, self._has_tables = seed, not shuffles_without_table(stores)
         spans: dict[str, list[_Span]] = {}
         stored: dict[str, float] = {}
         for store in stores:
@@ -133,6 +156,9 @@ class Mix:
         if not self.weights:
             raise UserError("data.weights leaves no group to draw from. Raise one above 0.")
         self.groups = [Group(spans[name]) for name in self.weights]
+        self.by_duration = [
+            group.is_lopsided() if by == "auto" else by == "duration" for group in self.groups
+        ]
         self._turns = _turns(list(self.weights.values()))
         slots = [((i + 0.5) / n, g, i) for g, n in enumerate(self._turns) for i in range(n)]
         self._cycle = [(group, turn) for _, group, turn in sorted(slots)]
@@ -142,7 +168,7 @@ class Mix:
         cycles, slot = divmod(position, len(self._cycle))
         number, turn = self._cycle[slot]
         group = self.groups[number]
-        if self._by == "duration":
+        if self.by_duration[number]:
             sample = keyed(self._seed, "duration", position).integers(group.samples)
             return group.at_sample(int(sample))
         rounds, place = divmod(cycles * self._turns[number] + turn, len(group))

@@ -1,5 +1,6 @@
 """Training excerpts and validation clips, as pure functions of the seed and a position."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +12,14 @@ import numpy as np
 
 from hvdac.data.folder import BLOCK
 from hvdac.data.loudness import LevelRule, level, loudness_of_blocks
-from hvdac.data.mix import Mix, keyed
+from hvdac.data.mix import By, Mix, keyed
 from hvdac.data.signals import as_stereo, with_length
 from hvdac.data.spectra import shift_phase
 from hvdac.data.store import Store
 from hvdac.util import host
 from hvdac.util.settings import Count, Decibels, Repeats, Seconds, Weight
+
+SCORING_LOUDNESS = -16.0  # in LUFS; the spectral distances depend on the level
 
 _READERS = 16  # threads, which mostly wait for the file system
 _SLOW_READ_SECONDS = 0.001  # of waiting, for one excerpt
@@ -36,7 +39,9 @@ class Sampling:
     tries: Repeats = 8  # the most draws for one excerpt
     shift_phase: bool = True  # whether each excerpt gets a random phase shift
     weights: dict[str, Weight] = field(default_factory=dict)  # replace the groups' stored weights
-    by: Literal["recording", "duration"] = "recording"  # what has an equal chance within a group
+    by: By = "auto"  # what has an equal chance within a group
+    # "recording" takes one clip from each, and scores it at the level that it is coded at.
+    valid_by: Literal["duration", "recording"] = "duration"
     mono: Literal["mix", "first", "random"] = "mix"  # what to take where a store keeps channels
 
     def __post_init__(self) -> None:
@@ -141,10 +146,20 @@ class Excerpts:
         return shift_phase(samples, rate, draw.angle)
 
 
+class _Part(NamedTuple):
+    """One of the equal parts of a recording, each of which has room for a validation clip."""
+
+    recording: int
+    number: int
+    parts: int
+
+
 class Clips:
     """The validation set: `clips[number]` is a levelled excerpt, the same for any seed.
 
-    A short recording is padded only up to `shortest`, since silence would flatter the scores.
+    The groups take turns, so that each is heard. Within one, a recording has a chance for each
+    clip that it has room for. A short recording is padded only up to `shortest`, since silence
+    would flatter the scores.
     """
 
     def __init__(
@@ -153,22 +168,59 @@ class Clips:
         self._store, self._sampling, self._shortest = store, sampling, shortest
         self._stereo = stereo
         self._length = int(sampling.valid_seconds * store.sample_rate)
-        turns = []  # the groups take turns, so that each is heard
-        for number, group in enumerate(Mix([store], {}, 0).groups):
-            members = keyed(0, "clips", number).permutation(len(group))[: sampling.valid_clips]
-            turns += [(turn, group[member][1]) for turn, member in enumerate(members.tolist())]
-        self.recordings = [recording for _, recording in sorted(turns)[: sampling.valid_clips]]
+        groups = [number for number, weight in enumerate(store.groups.values()) if weight]
+        turns = [pair for seed, one in enumerate(groups) for pair in enumerate(self._of(one, seed))]
+        self._parts = [part for _, part in sorted(turns)[: sampling.valid_clips]]
+        self.recordings = [part.recording for part in self._parts]
 
     def __len__(self) -> int:
-        return len(self.recordings)
+        return len(self._parts)
 
     def __getitem__(self, number: int) -> np.ndarray:
-        store, recording = self._store, self.recordings[number]
-        random = keyed(0, "clip", recording)
-        draw = _loud_draw(store, recording, self._length, self._sampling, self._stereo, random)
+        draw = self._draw(self._parts[number])
         samples = _samples(draw, self._length, self._stereo)
         samples = with_length(samples, max(samples.shape[-1], self._shortest))
-        return level(samples, store.sample_rate, self._sampling.draw_loudness(0, recording))
+        return level(samples, self._store.sample_rate, draw.loudness)
+
+    def scoring_gain(self, clip: np.ndarray) -> float:
+        """Returns the factor that sets a clip to the level at which every codec is scored."""
+        is_there = self._sampling.level_rule() == SCORING_LOUDNESS or not clip.any()
+        if is_there or self._sampling.valid_by == "recording":
+            return 1.0
+        levelled = level(clip, self._store.sample_rate, SCORING_LOUDNESS)
+        return float(np.abs(levelled).max() / np.abs(clip).max())
+
+    def _of(self, group: int, seed: int) -> list[_Part]:
+        """Returns up to `valid_clips` parts of a group's recordings, in a random order."""
+        store, most = self._store, self._sampling.valid_clips
+        recordings = np.flatnonzero(store.group_numbers == group)
+        counts = np.maximum(store.lengths[recordings] // self._length, 1)
+        if self._sampling.valid_by == "recording":
+            counts[:] = 1
+        ends = counts.cumsum()
+        drawn = keyed(0, "clips", seed).permutation(ends[-1])[: most * self._sampling.tries]
+        owners = ends.searchsorted(drawn, "right")
+        facts = recordings[owners], drawn - (ends - counts)[owners], counts[owners]
+        parts = [_Part(*one) for one in np.stack(facts, 1).tolist()]
+        return list(itertools.islice(filter(self._is_heard, parts), most)) or parts[:most]
+
+    def _is_heard(self, part: _Part) -> bool:
+        """A pause in a long recording is no clip, since levelling would make noise of it."""
+        least = self._sampling.min_loudness
+        if part.parts == 1 or self._store.recording(part.recording).loudness <= least:
+            return True
+        return _is_loud(self._draw(part), self._length, least)
+
+    def _draw(self, part: _Part) -> Draw:
+        store, sampling = self._store, self._sampling
+        position, samples = (
+            part.recording + part.number * len(store),
+            store.shape(part.recording)[1],
+        )
+        span = range(samples * part.number // part.parts, samples * (part.number + 1) // part.parts)
+        random = keyed(0, "clip", position)
+        draw = _loud_draw(store, part.recording, self._length, sampling, self._stereo, random, span)
+        return draw._replace(loudness=sampling.draw_loudness(0, position))
 
 
 def _loud_draw(
@@ -178,21 +230,26 @@ def _loud_draw(
     sampling: Sampling,
     stereo: bool,
     random: np.random.Generator,
+    span: range | None = None,
 ) -> Draw:
-    """Tries random starts, judged by the stored powers. If all are quiet, it keeps the last."""
+    """Tries random starts in a recording or a `span` of it. If all are quiet, it keeps the last."""
     channels, samples = store.shape(recording)
-    channel = None
+    channel, span = None, span or range(samples)
     if channels > 1 and sampling.mono != "mix" and not stereo:
         channel = int(random.integers(channels)) if sampling.mono == "random" else 0
-    if samples <= length:
-        return Draw(store, recording, 0, channel)
-    *tries, last = random.integers(0, samples - length, sampling.tries, endpoint=True).tolist()
-    for start in tries:
-        power = store.power(recording, start, start + length, mono=channel is None)
-        power = power if channel is None else power[channel]
-        if loudness_of_blocks(power, store.sample_rate / BLOCK) > sampling.min_loudness:
-            return Draw(store, recording, start, channel)
-    return Draw(store, recording, last, channel)
+    if len(span) <= length:
+        return Draw(store, recording, span.start, channel)
+    starts = random.integers(span.start, span.stop - length, sampling.tries, endpoint=True)
+    *tries, last = (Draw(store, recording, start, channel) for start in starts.tolist())
+    return next((one for one in tries if _is_loud(one, length, sampling.min_loudness)), last)
+
+
+def _is_loud(draw: Draw, length: int, least: float) -> bool:
+    """Judges an excerpt by the stored powers, without reading its samples."""
+    store, is_mixed = draw.store, draw.channel is None
+    power = store.power(draw.recording, draw.start, draw.start + length, mono=is_mixed)
+    power = power if is_mixed else power[draw.channel]
+    return loudness_of_blocks(power, store.sample_rate / BLOCK) > least
 
 
 def _samples(draw: Draw, length: int, stereo: bool) -> np.ndarray:

@@ -27,7 +27,7 @@ from hvdac.data.parquet import NoAudio
 from hvdac.data.recipe import Recipe
 from hvdac.data.selection import Selection
 from hvdac.data.writer import AudioWriter, new_hdf5
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, explaining_memory
 from hvdac.util.files import fingerprint
 
 _MAX_SAMPLE = 1e12  # squares of larger values overflow float32
@@ -121,10 +121,11 @@ class _Shard:
         if self.counts["samples"] >= self._job.room:
             return
         self.sources.setdefault(entry.source, False)
-        if entry.is_archive:
-            self._add_archive(entry)
-        else:
-            self._add_recording(entry, entry.key, None)
+        with explaining_memory(entry.path):
+            if entry.is_archive:
+                self._add_archive(entry)
+            else:
+                self._add_recording(entry, entry.key, None)
         self._check()
 
     def _check(self) -> None:
@@ -138,7 +139,8 @@ class _Shard:
         try:
             with closing(iter(members)) as found:
                 for entry, read in found:
-                    self._add_recording(entry, key, read)
+                    with explaining_memory(entry.path):
+                        self._add_recording(entry, key, read)
                     self.close()  # the next member may have the same name
                     self._check()
                     taken += self._selection.passes(entry)

@@ -1,5 +1,7 @@
 """Audio in memory, which is [samples] if it is mono and [channels, samples] if it is not."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import soxr
 
@@ -19,6 +21,13 @@ def with_length(audio: np.ndarray, length: int) -> np.ndarray:
     if (missing := length - audio.shape[-1]) <= 0:
         return audio[..., :length]
     return np.concatenate([audio, np.zeros((*audio.shape[:-1], missing), audio.dtype)], -1)
+
+
+def first_samples(blocks: Iterable[np.ndarray], length: int) -> Iterator[np.ndarray]:
+    """Cuts audio that comes in blocks [samples, channels] to `length` samples."""
+    for block in blocks:
+        yield block[:length]
+        length -= min(len(block), length)
 
 
 def as_stereo(audio: np.ndarray, name: object) -> np.ndarray:

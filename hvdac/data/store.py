@@ -56,6 +56,8 @@ class Store:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, digest: str | None = None) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"A store is given as a {type(path).__name__}. Give its folder's path.")
         self.path = Path(path)
         found = [one for one in versions(read_header(self.path)) if digest in (None, one["digest"])]
         if not found:

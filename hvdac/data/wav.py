@@ -8,18 +8,18 @@ import soundfile
 
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic
-from hvdac.util.outputs import begins_with, check_output
+from hvdac.util.outputs import Outputs, begins_with
 
 _MOST_VALUES = (1 << 30) - (1 << 10)  # in a WAV file of 4 GiB; RF64 has no such limit
 
 
-def check_wav(path: Path) -> None:
-    check_output(path, "decoded audio", begins_with(rb"(RIFF|RF64).*?ISFT....hvdac"))
+def check_wav(path: Path, outputs: Outputs) -> None:
+    """Refuses a path that `write_wav` may not be given."""
+    outputs.check(path, "decoded audio", begins_with(rb"(RIFF|RF64).*?ISFT....hvdac"))
 
 
 def write_wav(path: Path, blocks: Iterable[np.ndarray], rate: int, shape: tuple[int, int]) -> None:
     """Writes blocks that add up to `shape`, [samples, channels], as floats, which never clip."""
-    check_wav(path)
     samples, channels = shape
     kind = "WAV" if samples * channels < _MOST_VALUES else "RF64"
     with atomic(path) as temporary, temporary.open("wb") as file:

@@ -88,7 +88,6 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     facts = json.dumps(vars(checkpoint) | {"state": values})
     metadata = {"format": str(FORMAT), "hvdac": facts, "digest": digest(arrays | {"": facts})}
     with atomic(path) as temporary:
-        temporary.touch()
         usual_mode = temporary.stat().st_mode  # the library would let only its owner read it
         try:
             safetensors.numpy.save_file(arrays, temporary, metadata)
@@ -186,8 +185,8 @@ class Checkpoints:
                 return read(saved.path)
             except Damaged as error:
                 renamed = saved.path.with_name(saved.path.name + ".damaged")
-                with writing(renamed):
-                    saved.path.replace(renamed)
+                with writing(self.folder) as folder:
+                    (folder / saved.path.name).replace(folder / renamed.name)
                 say(f"{error} It is renamed to {renamed.name}.")
         if any(self.folder.glob("*.damaged")):
             raise UserError(
@@ -203,16 +202,19 @@ class Checkpoints:
         name = next((name for name, step in milestones.items() if step == checkpoint.step), None)
         new = self._path(checkpoint.step, best, name)
         write(new, checkpoint)
+        with writing(self.folder.parent) as run:
+            Checkpoints(run)._remove_old(new.name, checkpoint.step, keep)
+
+    def _remove_old(self, newest: str, step: int, keep: int) -> None:
         saved, best_so_far = self.list(), self.best()
         recent = sorted({one.step for one in saved})[-keep:]
-        with writing(self.folder):
-            for one in saved:
-                if one.path == new or one == best_so_far:
-                    continue
-                if one.step == checkpoint.step or not (one.step in recent or one.milestone):
-                    one.path.unlink()
-                elif one.best is not None:
-                    one.path.replace(self._path(one.step, None, one.milestone))
+        for one in saved:
+            if one.path.name == newest or one == best_so_far:
+                continue
+            if one.step == step or not (one.step in recent or one.milestone):
+                one.path.unlink()
+            elif one.best is not None:
+                one.path.replace(self._path(one.step, None, one.milestone))
 
     def _path(self, step: int, best: float | None, milestone: str | None) -> Path:
         tags = "" if best is None else f".best-{best:.4f}"

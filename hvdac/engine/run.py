@@ -20,13 +20,14 @@ from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Audio, State
 from hvdac.engine.trackers import Guarded, Tracker
 from hvdac.util.console import Progress, say
+from hvdac.util.credentials import masked
 from hvdac.util.errors import UserError
 from hvdac.util.files import remove_partials, write_json, writing
 from hvdac.util.locks import is_locked, locked
 from hvdac.util.outputs import check_apart
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
-EVALUATION = "evaluation.json"
+EVALUATION, TEST_SCORES = "evaluation.json", "test.json"
 LINEAGE = "--branch"  # the key of a definition that lists a branch's ancestors
 _SIGNALLED = ".signalled"  # by which the batch script of `hvdac submit` passes on Slurm's signal
 _COLUMNS = 100  # of a log line, which drops the memory if it would be longer
@@ -58,18 +59,18 @@ class RunWriter:
             )
         else:
             _check_new_folder(self._folder)
-        with writing(self._folder):
-            (self._folder / STOP).unlink(missing_ok=True)
+        with writing(self._folder) as folder:
+            (folder / STOP).unlink(missing_ok=True)
         return checkpoint
 
     def begin(self, step: int, steps: int, resumed: bool, state: State) -> None:
         """Checks the disk space, and cuts the logs back to `step`."""
-        with writing(self._folder):
-            remove_partials(self._folder)
-            self.checkpoints.remove_leftovers()
+        with writing(self._folder) as folder:
+            remove_partials(folder)
+            Checkpoints(folder).remove_leftovers()
             if step < steps:
                 self._check_space(state)
-            metrics.rewind(self._folder / METRICS, step if resumed else -1)
+            metrics.rewind(folder / METRICS, step if resumed else -1)
         self.bar = self._held.enter_context(Progress("step", steps, step, quiet_seconds=60))
         self.report("running")
 
@@ -93,8 +94,8 @@ class RunWriter:
     def note(self, text: str) -> None:
         """Prints a line, and adds it to the run's log."""
         say(text)
-        with writing(self._folder / LOG), (self._folder / LOG).open("a", errors="replace") as log:
-            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+        with writing(self._folder / LOG) as path, path.open("a", errors="replace") as log:
+            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {masked(text)}\n")
 
     def log(
         self,
@@ -103,8 +104,8 @@ class RunWriter:
         samples: Mapping[str, Audio | str],
         last_score: float | None,
     ) -> None:
-        with writing(self._folder):
-            metrics.append_line(self._folder / METRICS, step, numbers)
+        with writing(self._folder) as folder:
+            metrics.append_line(folder / METRICS, step, numbers)
         for tracker in self._trackers:
             tracker.call("log", step, numbers, samples)
         if "time/step" in numbers:
@@ -146,7 +147,7 @@ class RunWriter:
     def _write(self, checkpoint: Checkpoint, best: float | None) -> None:
         # A checkpoint must not outlive, in a power cut, the log lines that lead up to it.
         for log in filter(None, (self._folder / METRICS, self._tensorboard.path)):
-            with writing(log), log.open("ab") as file:
+            with writing(log) as path, path.open("ab") as file:
                 os.fsync(file.fileno())
         for name, value in checkpoint.state.items():
             if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
@@ -247,7 +248,7 @@ def _check_new_folder(folder: Path) -> None:
             f"Rank 0 has moved to another host, which sees no checkpoint in {folder}. Copy the "
             "run there, or keep it on a disk that all hosts share."
         )
-    for name in (PROGRESS, STOP, EVALUATION, "test.json"):
+    for name in (PROGRESS, STOP, EVALUATION, TEST_SCORES):
         path = folder / name
         if (
             path.exists()

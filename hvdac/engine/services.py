@@ -1,11 +1,13 @@
 """The trackers for Weights & Biases and MLflow. Each library's own variables configure it.
 
-A tracked run's id is kept in the run's folder, so that a resume continues the same one.
+They are sent numbers and settings, and nothing that tells of the machine. A tracked run's id is
+kept in the run's folder, so that a resume continues the same one.
 """
 
 import importlib.util
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -14,24 +16,45 @@ from typing import Any
 
 from hvdac.engine.task import Audio
 from hvdac.engine.trackers import Tracker
+from hvdac.util.credentials import MASK, holds_secret
 from hvdac.util.errors import UserError
 from hvdac.util.files import write_json
 
+# These turn off what W&B's client sends by itself. A variable that the user has set still wins.
+_QUIET_WANDB = {
+    "host": "",
+    "program": "hvdac",  # in place of its path
+    "console": "off",  # hvdac's messages name files
+    "disable_git": True,  # the remote and the commit
+    "save_code": False,
+    "x_disable_meta": True,  # the command line, the folders, the user's email and Slurm's variables
+    "x_disable_machine_info": True,
+    "x_disable_stats": True,  # some of which are named after paths
+    "x_save_requirements": False,
+    "label_disable": True,  # which it would read from the program's text
+}
+
 
 class WeightsAndBiases:
-    """Logs numbers, clips and text to the project WANDB_PROJECT, or else to `hvdac`."""
+    """Logs to the project WANDB_PROJECT, or else to `hvdac`. Clips and text need `with_samples`."""
+
+    def __init__(self, with_samples: bool) -> None:
+        self._with_samples = with_samples
 
     def begin(self, folder: Path, step: int, definition: Mapping[str, Any]) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # tracebacks, to a third party
         import wandb
 
+        variables = {key: f"WANDB_{key.removeprefix('x').upper()}" for key in _QUIET_WANDB}
+        quiet: Any = {k: v for k, v in _QUIET_WANDB.items() if variables[k] not in os.environ}
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "hvdac"),
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
             id=_remembered_id(folder / "wandb.json", lambda: secrets.token_hex(8)),
             resume="allow",
             dir=folder,
-            config=dict(definition),
-            settings=wandb.Settings(console="off"),
+            config=_shareable("", dict(definition)),
+            settings=wandb.Settings(**quiet),
         )
         # W&B's own step only rises, and a resume goes back to its checkpoint's.
         self._run.define_metric("*", step_metric="step")
@@ -44,6 +67,7 @@ class WeightsAndBiases:
         media = {
             name: wandb.Audio(one.samples, one.sample_rate) if isinstance(one, Audio) else one
             for name, one in samples.items()
+            if self._with_samples
         }
         self._run.log({"step": step, **numbers, **media})
 
@@ -55,16 +79,23 @@ class MLflow:
     """Logs numbers to the experiment MLFLOW_EXPERIMENT_NAME, or else to `hvdac`."""
 
     def begin(self, folder: Path, step: int, definition: Mapping[str, Any]) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # and its password
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # or it refuses a local folder
         import mlflow
 
-        self._client = client = mlflow.MlflowClient()
+        # MLflow's own default is an SQLite file, which needs packages that its client lacks.
+        is_chosen = mlflow.is_tracking_uri_set()
+        address = None if is_chosen else Path("mlruns").absolute().as_uri()
+        self._client = client = mlflow.MlflowClient(address)
 
         def create() -> str:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "hvdac")
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
             run_id: str = client.create_run(experiment, run_name=folder.resolve().name).info.run_id
-            params = [mlflow.entities.Param(k, json.dumps(v)[:6000]) for k, v in definition.items()]
+            settings = _shareable("", dict(definition)).items()
+            params = [mlflow.entities.Param(_param(k), json.dumps(v)[:6000]) for k, v in settings]
             client.log_batch(run_id, params=params)
             return run_id
 
@@ -84,22 +115,40 @@ class MLflow:
         self._client.set_terminated(self._id, statuses[state])
 
 
-_SERVICES: dict[str, tuple[Callable[[], Tracker], str]] = {
-    "wandb": (WeightsAndBiases, "'wandb==0.25.0'"),
-    "mlflow": (MLflow, "mlflow-skinny"),
-}
+_PACKAGES = {"wandb": "'wandb==0.25.0'", "mlflow": "mlflow-skinny"}
 
 
-def named_tracker(name: str) -> Tracker:
+def named_tracker(name: str, with_samples: bool = False) -> Tracker:
     """Returns a built-in tracker, if its library is installed."""
-    if name not in _SERVICES:
-        raise UserError(f"There is no tracker {name!r}. Choose from: {', '.join(_SERVICES)}.")
-    make, package = _SERVICES[name]
+    if name not in _PACKAGES:
+        raise UserError(f"There is no tracker {name!r}. Choose from: {', '.join(_PACKAGES)}.")
+    package = _PACKAGES[name]
     found = importlib.util.find_spec(name)
     if not (found and found.origin):  # W&B leaves folders of its own name, which are no package
         # audiotools, which the `dac` package needs, holds protobuf back.
         raise UserError(f"{name} is not installed. Run `pip install {package} 'protobuf<3.20'`.")
-    return make()
+    return WeightsAndBiases(with_samples) if name == "wandb" else MLflow()
+
+
+def _shareable(key: str, value: Any) -> Any:
+    """Returns settings with no secret, and with only the last part of each path or address."""
+    if isinstance(value, dict):
+        return {name: _shareable(f"{key}.{name}", inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shareable(key, inner) for inner in value]
+    if holds_secret(key, value):
+        return MASK
+    if isinstance(value, str) and "/" in value:
+        is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value) and not os.path.exists(value)
+        return (
+            value if is_hub_name else re.sub(r"^\w+://[^/]*", "", value).rstrip("/").split("/")[-1]
+        )
+    return value
+
+
+def _param(key: str) -> str:
+    """Returns a setting's key in the characters that MLflow takes, as a group's name may not be."""
+    return re.sub(r"[^\w. :-]", "_", key)[:250]
 
 
 def _remembered_id(path: Path, create: Callable[[], str]) -> str:

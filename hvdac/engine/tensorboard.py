@@ -21,7 +21,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvdac.engine.task import Audio
-from hvdac.util.files import cut_log
+from hvdac.util.files import cut_log, writing
 
 EVENTS = "tensorboard"
 _FILES = "events.out.tfevents.*.hvdac"
@@ -33,10 +33,11 @@ class TensorBoard:
     path: Path | None = None
 
     def begin(self, folder: Path, step: int, definition: Mapping[str, Any]) -> None:
-        (folder / EVENTS).mkdir(exist_ok=True)
-        for earlier in sorted((folder / EVENTS).glob(_FILES), reverse=True):
-            if _cut(earlier, step):
-                break
+        with writing(folder / EVENTS) as events:
+            events.mkdir(exist_ok=True)
+            for earlier in sorted(events.glob(_FILES), reverse=True):
+                if _cut(earlier, step):
+                    break
         self.path = folder / EVENTS / f"events.out.tfevents.{time.time():.6f}.hvdac"
         self._last_wavs: dict[str, bytes] = {}
         self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
@@ -68,7 +69,7 @@ class TensorBoard:
 
     def _append(self, event: Event) -> None:
         assert self.path
-        with self.path.open("ab") as file:
+        with writing(self.path) as path, path.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())
 
 

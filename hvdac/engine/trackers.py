@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hvdac.engine.task import Audio
+from hvdac.util.credentials import masked
 
 _CLOSING_SECONDS = 60
 _BACKLOG = 1000  # log lines that may wait for a tracker
@@ -65,7 +66,7 @@ class Guarded:
         try:
             getattr(self._tracker, method)(*arguments)
         except Exception as error:
-            self._report(f"{type(error).__name__}: {str(error).strip()[:300]}")
+            self._report(f"{type(error).__name__}: {masked(str(error)).strip()[:300]}")
 
     def _report(self, cause: str) -> None:
         if not self._has_warned:

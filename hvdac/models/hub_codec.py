@@ -1,21 +1,25 @@
 """transformers' codecs other than DAC, such as Mimi and EnCodec, for coding but not training."""
 
+import functools
+import inspect
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
 
 TYPE = f"{__name__}:HubCodec"
-_MODEL_TYPES = "mimi", "encodec"
+MODEL_TYPES = "mimi", "encodec"
 
 
 class HubCodec(Codec):
@@ -38,6 +42,10 @@ class HubCodec(Codec):
             own.hop_length if self._is_encodec else round(own.sampling_rate / own.frame_rate)
         )
         self.codebook_sizes = [own.codebook_size] * own.num_quantizers
+        # The widest convolutions lie beside the transformer or the LSTM, and run at its rate.
+        sizes = config.settings
+        self._step = math.prod(sizes.get("upsampling_ratios", [self.hop_length]))
+        self._taps = max(sizes.get("kernel_size", 7), sizes.get("last_kernel_size", 7))
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
         raise UserError("hvdac does not train transformers' codecs. Give a DAC, or your own class.")
@@ -53,11 +61,69 @@ class HubCodec(Codec):
         audio = self.model.decode(*arguments).audio_values
         return F.pad(audio, (0, codes.shape[2] * self.hop_length - audio.shape[2]))
 
+    def padded_length(self, samples: int) -> int:
+        return samples  # each layer pads its own input, which gives other codes than zeros would
+
+    def receptive_field(self) -> int:
+        """Returns twice the reach of the convolutions to one side of what `Memory` carries."""
+        return (self._taps + 4) * self._step
+
+    def new_memory(self) -> "Memory":
+        return Memory(self.model, self.hop_length // self._step)
+
+
+class Memory:
+    """Carries the state of Mimi's transformer, or EnCodec's LSTM, through overlapping windows.
+
+    That layer may remember all of a recording. So it is shown each step once, and its outputs are
+    kept for the next window's margin. The convolutions around it then give what one pass gives.
+    """
+
+    def __init__(self, model: nn.Module, steps_per_frame: int) -> None:
+        self._layers = [
+            layer
+            for layer in model.modules()
+            if isinstance(layer, nn.LSTM) or type(layer).__name__ == "MimiTransformerModel"
+        ]
+        self._ratio, self._state = steps_per_frame, None
+        self._outputs, self._first = torch.zeros(0), 0  # [steps, 1, width], from that step on
+
+    @contextmanager
+    def carried(self, first_frame: int, frames: int | None) -> Iterator[None]:
+        """Runs the block on a window whose first `frames` are right. The last window's all are."""
+        stop = frames and frames * self._ratio
+        for layer in self._layers:  # of which the encoder has one, and the decoder one
+            call = functools.partial(self._call, layer, first_frame * self._ratio, stop)
+            vars(layer)["forward"] = call
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                del layer.forward
+
+    def _call(self, layer: Any, first: int, stop: int | None, x: Tensor, **_: Any) -> Any:
+        forward, is_lstm = type(layer).forward, isinstance(layer, nn.LSTM)
+        x = x if is_lstm else x.transpose(0, 1)  # [steps, 1, width]
+        known = self._outputs[first - self._first :].to(x.device)
+        unseen = x[len(known) : stop]
+        if is_lstm:
+            new, self._state = forward(layer, unseen, self._state)
+        else:
+            key = "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+            result = forward(layer, unseen.transpose(0, 1), use_cache=True, **{key: self._state})
+            new, self._state = result.last_hidden_state.transpose(0, 1), result[key]
+        self._outputs, self._first = torch.cat([known, new]), first
+        outputs = F.pad(self._outputs, (0, 0, 0, 0, 0, len(x) - len(self._outputs)))
+        if is_lstm:
+            return outputs, self._state
+        result.last_hidden_state = outputs.transpose(0, 1)
+        return result
+
 
 def recognises(path: Path) -> bool:
     """Tells whether a folder holds one of these codecs."""
     try:
-        return json.loads((path / "config.json").read_bytes())["model_type"] in _MODEL_TYPES
+        return json.loads((path / "config.json").read_bytes())["model_type"] in MODEL_TYPES
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
@@ -76,6 +142,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise UserError(f"{folder} is not a whole model ({cause}). Fetch it again.") from error
     config = model.config
     has_scales = getattr(config, "normalize", False) or getattr(config, "chunk_length_s", None)
+    has_scales = has_scales or getattr(config, "norm_type", None) == "time_group_norm"
     if config.audio_channels != 1 or (config.model_type == "encodec" and has_scales):
         raise UserError(
             f"{folder} is stereo, or needs a scale beside its codes. Decode the recordings with it "

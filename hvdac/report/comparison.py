@@ -15,7 +15,7 @@ from hvdac.util.errors import UserError
 
 _POINTS = 500  # the most of one curve that the JSON holds
 _CURVES = "loss/mel", "loss"
-_METHOD = "store", "protocol", "recordings", "judges"  # of a saved evaluation
+_METHOD = "store", "protocol", "recordings", "judges", "loudness"  # of a saved evaluation
 
 
 def read_runs(folders: Sequence[Path]) -> dict[str, Run]:
@@ -53,6 +53,9 @@ def _summary(run: Run) -> dict[str, Any]:
     if run.score and best is not None:
         seconds = float(run.history.seconds_at(best))
         found["best"] = {"step": best, "score": run.score.at(best), "seconds": seconds}
+    found["last"] = None  # a branch's best may be its parent's, which says nothing of the branch
+    if run.score:
+        found["last"] = {"step": int(run.score.steps[-1]), "score": float(run.score.values[-1])}
     found["evaluation"] = {}
     if run.evaluation:
         own = run.evaluation["own"]
@@ -67,14 +70,14 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     runs = summary["runs"]
     scores = " or ".join(dict.fromkeys(run["score"] for run in runs.values()))
     saved = [m for m in ("wer", "stoi", "pesq") if any(m in r["evaluation"] for r in runs.values())]
-    rows = [
-        ["run", "state", "step", "time", "kbit/s", f"best {scores}", "at step", "after", *saved]
-    ]
+    rows = [["run", "state", "step", "time", "kbit/s", f"best {scores}", "at step", "after"]]
+    rows[0] += ["last", *saved]
     rows[0] += ["evaluated at"] if saved else []
     for name, run in runs.items():
         best, cells = run["best"], ["-"] * 3
         if best:
             cells = [f"{best['score']:.4f}", f"{best['step']:,}", clock(best["seconds"])]
+        cells.append(f"{run['last']['score']:.4f}" if run["last"] else "-")
         cells += [tables.formatted(metric, run["evaluation"].get(metric)) for metric in saved]
         if saved and (own := run["evaluation"]):
             spent = f", {own['bitrate'] / 1000:.3g} kbit/s" if own["bitrate"] else ""
@@ -96,7 +99,7 @@ def setting_rows(summary: dict[str, Any]) -> list[list[str]]:
 
 def caveat(summary: dict[str, Any]) -> str | None:
     """Says why the runs' scores cannot be compared, if they cannot."""
-    drawing = "valid_seconds", "valid_clips", "loudness", "loudness_range", "min_loudness", "mono"
+    drawing = "valid_seconds valid_clips valid_by loudness loudness_range min_loudness mono".split()
     keys = {"--valid", *(f"data.{key}" for key in drawing)}
     some_are_stereo = 2 in summary["settings"].get("model.audio_channels", {}).values()
     saved = [run["evaluation"]["method"] for run in summary["runs"].values() if run["evaluation"]]

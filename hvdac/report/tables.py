@@ -71,8 +71,11 @@ def notes(result: Result) -> Iterator[str]:
             f"Recordings with no transcript, or cut to an excerpt: {count:,}. They are scored "
             "against what is heard in them, and are not in the originals' error rates."
         )
-    if len({summary["loudness"] for summary in result["models"].values()}) > 1:
-        yield "The models take audio at different levels, and the distances favour the quieter."
     for model, summary in result["models"].items():
+        if count := summary.get("delayed"):
+            yield (
+                f"{model}: a delay, whose median is {1000 * summary['delay_seconds']:.1f} ms, is "
+                f"taken off {count:,} of the recordings."
+            )
         if missed := [f"{name} {count}" for name, count in summary["unscored"].items() if count]:
             yield f"{model}: too short or silent, so not in the means: {', '.join(missed)}."

@@ -13,6 +13,8 @@ import soxr
 import torch
 import xxhash
 
+from hvdac.scores.languages import language_code
+from hvdac.scores.words import is_latin, plain_text
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.files import cache_folder, fingerprint, write_json
 from hvdac.util.hub import import_transformers
@@ -55,21 +57,48 @@ class Recogniser:
                 f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser a Whisper or "
                 "a CTC model, by its hub name or its folder."
             ) from error
-        self._model = model.eval().to(device)
+        self._name, self._model = name, model.eval().to(device)
         # A folder may be trained further, so the cache goes by the weights and not by the name.
         weights = xxhash.xxh3_128()
         for parameter in model.parameters():
             weights.update(parameter.detach().flatten()[:1024].cpu().numpy().tobytes())
         self._identity = f"{weights.hexdigest()} {transformers.__version__}"
 
-    def hear_original(self, samples: np.ndarray, rate: int) -> tuple[str, int | None]:
-        """Returns the words, and the token of the language that Whisper takes them to be in."""
+    def language_for(self, name: str | None, is_asked: bool) -> str | None:
+        """Returns the code of a language that the user has asked for, or that a store states."""
+        if name is None:
+            return None
+        code, languages = language_code(name), self._languages()
+        if code is None and not self._is_whisper:  # a CTC model may know any language
+            return name
+        if code is None and not is_asked:  # such as "unknown"; Whisper then listens for it
+            return None
+        if code is None or (languages and code not in languages):
+            raise UserError(
+                f"The recogniser {self._name} does not know the language {name!r}. Give --language "
+                "a code such as en or hi, or --recogniser a model that knows this language."
+            )
+        return code
+
+    def _languages(self) -> set[str]:
+        """Returns the codes of Whisper's languages. Those of a CTC model are unknown."""
+        if not self._is_whisper:
+            return set()
+        settings = self._model.generation_config
+        is_multilingual = getattr(settings, "is_multilingual", False)
+        return {token.strip("<|>") for token in settings.lang_to_id} if is_multilingual else {"en"}
+
+    def hear_original(
+        self, samples: np.ndarray, rate: int, language: str | None
+    ) -> tuple[str, str | None]:
+        """Returns the words and their language, which Whisper detects if it is None."""
+        judge = f"{self._identity} {language}"
         text, language = remembered(
-            self._identity, samples, rate, lambda: self._hear(samples, rate)
+            judge, samples, rate, lambda: self._hear(samples, rate, language)
         )
         return text, language
 
-    def hear(self, samples: np.ndarray, rate: int, original: str, language: int | None) -> str:
+    def hear(self, samples: np.ndarray, rate: int, original: str, language: str | None) -> str:
         """Returns the words of up to 30 seconds of audio, given what its original says."""
         # Twice the original's length ends the loops that Whisper falls into on noise.
         most = 16 + 2 * len(self._processor.tokenizer.tokenize(original))
@@ -77,40 +106,43 @@ class Recogniser:
 
     @torch.no_grad()
     def _hear(
-        self, samples: np.ndarray, rate: int, language: int | None = None, most: int = _MOST_TOKENS
-    ) -> tuple[str, int | None]:
+        self, samples: np.ndarray, rate: int, language: str | None, most: int = _MOST_TOKENS
+    ) -> tuple[str, str | None]:
         audio, model = soxr.resample(samples, rate, _RATE), self._model
         audio = np.pad(audio, (0, max(_RATE // 10 - len(audio), 0)))
         inputs = self._processor.feature_extractor(audio, sampling_rate=_RATE, return_tensors="pt")
         inputs = inputs.to(model.device)
         if not self._is_whisper:
-            return self._processor.batch_decode(model(**inputs).logits.argmax(-1))[0], None
+            return self._processor.batch_decode(model(**inputs).logits.argmax(-1))[0], language
         options: dict[str, Any] = {}
-        if getattr(model.generation_config, "is_multilingual", False):
-            language = language or int(model.detect_language(inputs.input_features)[0])
-            token = self._processor.tokenizer.convert_ids_to_tokens(language)
-            options = {"language": token, "task": "transcribe"}
+        if len(self._languages()) > 1:
+            if language is None:
+                token = int(model.detect_language(inputs.input_features)[0])
+                language = self._processor.tokenizer.convert_ids_to_tokens(token).strip("<|>")
+            options = {"language": f"<|{language}|>", "task": "transcribe"}
         tokens = model.generate(inputs.input_features, max_length=4 + most, **options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True)[0], language
 
-    def is_english(self, reference: str, language: int | None) -> bool:
-        """Goes by the language that Whisper has detected, or else by the reference's letters."""
-        if language:
-            return bool(self._processor.tokenizer.convert_ids_to_tokens(language) == "<|en|>")
-        return sum(letter.isascii() for letter in reference) >= 0.95 * len(reference)
+    def is_english(self, reference: str, language: str | None) -> bool:
+        """Tells whether Whisper's English normaliser suits a text. It drops accents and marks."""
+        if language is None and not self._is_whisper:  # go by the letters that the model can write
+            letters = "".join(self._processor.tokenizer.get_vocab()) + reference
+            return all(letter.isascii() for letter in letters if letter.isalpha())
+        return language in (None, "en") and is_latin(reference)
 
-    def normalised(self, text: str, is_english: bool) -> str:
-        """Applies Whisper's English normaliser, or its basic one."""
-        basic, english = self._normalisers
+    def normalised(self, text: str, language: str | None, is_english: bool) -> str:
+        """Returns the text in the form in which its errors are counted."""
+        if not is_english:
+            return plain_text(text, language)
         text = text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-        return " ".join((english if is_english else basic)(text).split())
+        return " ".join(self._english_normaliser(text).split())
 
     @functools.cached_property
-    def _normalisers(self) -> tuple[Any, Any]:
-        from transformers.models.whisper import english_normalizer as module
+    def _english_normaliser(self) -> Any:
+        from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
         spellings = getattr(self._processor.tokenizer, "english_spelling_normalizer", None)
-        return module.BasicTextNormalizer(), module.EnglishTextNormalizer(spellings or {})
+        return EnglishTextNormalizer(spellings or {})
 
 
 def speaker_encoder_name() -> str:

@@ -12,6 +12,7 @@ import torch
 
 from hvdac.data.signals import as_mono
 from hvdac.scores import judges, signals
+from hvdac.scores.delay import overlap
 from hvdac.scores.intervals import Counted
 from hvdac.scores.words import count_errors
 from hvdac.util.errors import UserError
@@ -84,11 +85,19 @@ def counted(row: Row, name: str) -> Counted:
 class Scorer:
     """Scores pieces of a recording, and joins their scores into the recording's row."""
 
-    def __init__(self, metrics: Sequence[str], recogniser: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        metrics: Sequence[str],
+        recogniser: str,
+        device: torch.device,
+        language: str | None = None,
+    ) -> None:
         self.metrics, self.judges, self._recogniser = list(metrics), {}, None
+        self._language = None
         if "wer" in metrics:
             self._recogniser = judges.Recogniser(recogniser, device)
             self.judges["recogniser"] = recogniser
+            self._language = self._recogniser.language_for(language, is_asked=True)
         if "speaker_similarity" in metrics:
             self.judges["speaker_encoder"] = judges.speaker_encoder_name()
         if "dnsmos" in metrics:
@@ -96,9 +105,27 @@ class Scorer:
         # The scores that an original has too, which show what a perfect codec would get.
         self.of_originals = [name for name in metrics if name in ("dnsmos", *_ERROR_RATES)]
 
-    def score_piece(self, fake: np.ndarray, real: np.ndarray, rate: int) -> Row:
-        """Scores a piece whose original is not silent. Mono metrics take the channels' mean."""
-        piece: Row = {}
+    def language(self, stated: str | None = None) -> str | None:
+        """Returns the language to listen for: the one asked for, or else the one that is stated."""
+        if self._language or not self._recogniser:
+            return self._language
+        return self._recogniser.language_for(stated, is_asked=False)
+
+    def score_piece(
+        self, fake: np.ndarray, real: np.ndarray, rate: int, delay: int, language: str | None
+    ) -> Row:
+        """Scores a piece whose original is not silent. Mono metrics take the channels' mean.
+
+        `fake` is `delay` samples late. The piece's "language" is the one to give the next piece.
+        """
+        piece: Row = {"language": language}
+        if not np.isfinite(fake).all():  # or a broken model's worst pieces would go unscored
+            fake = np.zeros_like(fake)
+        if self._recogniser:  # to which a delay is nothing, and the ends may hold a word
+            words, language = self._recogniser.hear_original(as_mono(real), rate, language)
+            heard = self._recogniser.hear(as_mono(fake), rate, words, language)
+            piece |= {"heard": heard, "heard_in_original": words, "language": language}
+        fake, real = overlap(fake, real, delay)
         if STEREO in self.metrics:
             piece[STEREO] = signals.stereo_error(fake, real, rate)
         fake, real = as_mono(fake), as_mono(real)
@@ -112,10 +139,6 @@ class Scorer:
             judge = self.judges["quality_predictor"]
             original = judges.remembered(judge, real, rate, lambda: judges.dnsmos(real, rate))
             piece |= {"dnsmos": judges.dnsmos(fake, rate), "original_dnsmos": original}
-        if self._recogniser:
-            words, language = self._recogniser.hear_original(real, rate)
-            heard = self._recogniser.hear(fake, rate, words, language)
-            piece |= {"heard": heard, "heard_in_original": words, "language": language}
         return piece
 
     def row(self, scored: Sequence[Row], transcript: str) -> Row:
@@ -133,9 +156,11 @@ class Scorer:
             " ".join(p[key] for p in scored) for key in ("heard", "heard_in_original")
         )
         given = transcript or original
-        is_english = self._recogniser.is_english(given, scored[0]["language"] if scored else None)
+        language = scored[0]["language"] if scored else None
+        is_english = self._recogniser.is_english(given, language)
         reference, heard, original = (
-            self._recogniser.normalised(text, is_english) for text in (given, heard, original)
+            self._recogniser.normalised(text, language, is_english)
+            for text in (given, heard, original)
         )
         row: Row = {}
         for name in _ERROR_RATES:
@@ -145,7 +170,8 @@ class Scorer:
                 row |= {name: edits / length, f"{name}_length": length}
             for name, (edits, length) in count_errors(reference, original).items():
                 row[f"original_{name}"] = edits / length if transcript else None
-        return row | {"transcribed": bool(transcript), "reference": reference, "heard": heard}
+        row |= {"transcribed": bool(transcript), "language": language}
+        return row | {"reference": reference, "heard": heard}
 
 
 def _mean(scores: Iterable[float]) -> float | None:

@@ -6,7 +6,7 @@ inherits them, and so is treated like the built-in one.
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,6 +32,8 @@ class BuiltInTask(ABC):
 
     steps = sys.maxsize  # the run's length, which `hvdac train` sets. A benchmark's has no end
     fixed_in_branch: ClassVar[tuple[str, ...]] = ("model.", "optimizer.type")  # prefixes of keys
+    # Where a default has changed: the value that a run has if its checkpoint lacks the key.
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {}
 
     @abstractmethod
     def optimizers(self) -> dict[str, tuple[OptimizerConfig, int]]:
@@ -58,6 +60,11 @@ class FineTunes(ABC):
     @abstractmethod
     def start_from(self, start: Any, steps: int) -> None:
         """Takes what `plan_start` returned, once the task is built for a run of so many steps."""
+
+    @staticmethod
+    @abstractmethod
+    def check_export(start: Any, run: Path) -> None:
+        """Refuses, before any training, a run in which `export` would destroy a file."""
 
     @abstractmethod
     def export(self, checkpoint: Path, run: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic.dataclasses import dataclass
 
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, is_out_of_memory
 from hvdac.util.settings import Count, Repeats
 
 
@@ -33,11 +33,6 @@ class Compute:
     """Whether a GPU must use repeatable kernels, instead of the fastest."""
     fast_step: Literal["auto"] | bool = "auto"
     """Whether a GPU uses fused kernels and CUDA graphs. `auto` does if they pass a check."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Recognises the errors of torch's GPU and CPU allocators."""
-    return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
 
 
 @contextmanager

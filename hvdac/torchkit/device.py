@@ -66,8 +66,6 @@ def set_up_device(cluster: Cluster, compute: Compute, fixed_shapes: bool = True)
     host.undo_later(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(choose_threads(cluster, compute))
     host.undo_later(torch.set_rng_state, torch.get_rng_state())
-    host.undo_later(torch.set_grad_enabled, torch.is_grad_enabled())
-    torch.set_grad_enabled(True)
     device = choose_device(cluster, compute.device)
     if device.type == "cpu":
         _keep_freed_memory()
@@ -76,9 +74,7 @@ def set_up_device(cluster: Cluster, compute: Compute, fixed_shapes: bool = True)
     if cluster.size == 1:  # a rank that went back to GPU 0 would take memory there
         host.undo_later(torch.cuda.set_device, torch.cuda.current_device())
     torch.cuda.set_device(device)
-    # Convolutions use TF32, as in Descript's trainer. The quantizer and the spectra are matrix
-    # products, which stay in full fp32.
-    flags = {"allow_tf32": True, "deterministic": compute.deterministic}
+    flags = {"deterministic": compute.deterministic}
     flags["benchmark"] = fixed_shapes and not compute.deterministic
     for name, value in flags.items():
         host.undo_later(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
@@ -134,21 +130,25 @@ def choose_dtype(
     """`auto` is bf16 only if every rank has it in hardware, since emulation is slow."""
     on_gpu = device.type == "cuda"
     here = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
-    at_risk = not on_gpu and cpu_has_amx() and _has_plain_strided_convolution(models)
+    at_risk = not on_gpu and cpu_has_amx() and not all(map(_is_safe_on_amx, models.modules()))
     if at_risk and compute.precision == "bf16" and cluster.local_rank == 0:
         say(
             "Warning: on this CPU, torch computes some strided convolutions wrongly in bf16, and "
-            "the model has such layers of torch's own. Use --precision fp32."
+            "the model has layers that hvdac cannot guard. Use --precision fp32."
         )
     everywhere = all(cluster.allgather(here and not at_risk))
     use_bf16 = compute.precision == "bf16" or (compute.precision == "auto" and everywhere)
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-def _has_plain_strided_convolution(models: nn.Module) -> bool:
-    """The fast layers avoid the fault that `kernels.convolution` describes. torch's do not."""
-    kinds = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
-    return any(isinstance(layer, kinds) and max(layer.stride) > 1 for layer in models.modules())
+def _is_safe_on_amx(layer: nn.Module) -> bool:
+    """Tells whether a module is known to avoid the fault that `kernels.convolution` describes.
+
+    A class from elsewhere may call a strided convolution as a function, where nothing can see it.
+    """
+    if isinstance(layer, nn.modules.conv._ConvNd) and max(layer.stride) > 1:
+        return False
+    return type(layer).__module__.startswith(("hvdac.", "torch.nn."))
 
 
 def cpu_has_bf16() -> bool:

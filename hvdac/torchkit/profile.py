@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from hvdac import __version__
 from hvdac.engine.task import Metrics, Task
 from hvdac.util.console import say
 from hvdac.util.files import atomic
-from hvdac.util.outputs import begins_with, check_output
+from hvdac.util.outputs import Outputs, begins_with
 
 _TRACED = range(2, 5)  # counted from the launch: the first steps compile, tune and allocate
 
@@ -17,7 +18,7 @@ class Profiled:
     """Stands in for `task`, and writes a Chrome trace to `path`."""
 
     def __init__(self, task: Task[Any], path: Path) -> None:
-        check_output(path, "a trace", begins_with(rb'.*"(schemaVersion|traceEvents)"'))
+        Outputs().check(path, "a trace", begins_with(rb'.*"hvdac": '))
         self._task, self._path = task, path
         self._profiler = torch.profiler.profile(record_shapes=True)
         self._calls, self._written = 0, False
@@ -28,6 +29,7 @@ class Profiled:
     def train_batch(self, step: int, batch: Any) -> Metrics:
         if self._calls == _TRACED.start:
             self._profiler.start()
+            self._profiler.add_metadata("hvdac", __version__)
         with torch.profiler.record_function(f"step {step + 1}"):
             metrics = self._task.train_batch(step, batch)
         self._calls += 1

@@ -10,10 +10,12 @@ import rich.console
 import rich.progress
 from tabulate import tabulate
 
+from hvdac.util.credentials import masked
+
 
 def say(text: str) -> None:
     """Prints a line in one write, since under MPI the parts of a `print` interleave."""
-    sys.stderr.write(text + "\n")
+    sys.stderr.write(masked(text) + "\n")
     sys.stderr.flush()
 
 

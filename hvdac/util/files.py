@@ -1,17 +1,19 @@
 """Atomic writes, checksums and text files."""
 
 import errno
+import fcntl
 import gzip
 import hashlib
 import io
 import json
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -21,7 +23,17 @@ from hvdac.util.errors import PassingFault, UserError
 LFS_POINTER = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _MAX_LINE, _MAX_TEXT = 1 << 24, 1 << 26  # characters
 
-held_locks: dict[Path, int] = {}  # the descriptor of each lock file that `locks.locked` holds
+_PARTIAL = ".hvdac.partial"
+
+
+class HeldFolder(NamedTuple):
+    """The descriptors of a folder that `locks.locked` holds, and of its lock file."""
+
+    folder: int
+    lock: int
+
+
+held_folders: dict[Path, HeldFolder] = {}  # by the absolute path of the lock file
 
 
 def raise_if_passing(path: Path, error: BaseException) -> None:
@@ -32,13 +44,17 @@ def raise_if_passing(path: Path, error: BaseException) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write `path` into a message with the cure."""
+def writing(path: Path) -> Iterator[Path]:
+    """Yields the path to write `path` through, and turns a failure into a message with the cure.
+
+    Within a locked folder, that path leads to the very folder that was locked, wherever it is now.
+    Another job's folder may take its name at any moment, even just after the check here.
+    """
     try:
-        _check_locks(path)
-        yield
+        yield _through_lock(path)
     except OSError as error:
         raise_if_passing(path, error)
+        _through_lock(path)  # which explains a folder that has just gone
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             cause = "the disk is full. Free some space"
         else:
@@ -47,38 +63,79 @@ def writing(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {cause}, then run the command again.") from error
 
 
-def _check_locks(path: Path) -> None:
-    """A folder that was removed may have been made again by another job, with a lock of its own."""
-    for lock, descriptor in list(held_locks.items()):
+def _through_lock(path: Path) -> Path:
+    """Returns `path` by way of its locked folder's descriptor. Raises if that folder has moved."""
+    for lock, held in list(held_folders.items()):
         if path.absolute().is_relative_to(lock.parent):
-            with suppress(FileNotFoundError):
-                if os.path.samestat(lock.stat(), os.fstat(descriptor)):
-                    continue
-            raise UserError(
-                f"{lock.parent} was removed, moved or replaced while this job was writing to it, "
-                "so the job stops. If it was moved, run the command again with the new path."
-            )
+            if not _names_file(lock, held.lock):
+                raise UserError(
+                    f"{lock.parent} was removed, moved or replaced while this job was writing to "
+                    "it, so the job stops. If it was moved, run the command with its new path."
+                )
+            return Path(f"/proc/self/fd/{held.folder}", path.absolute().relative_to(lock.parent))
+    return path
+
+
+def _names_file(path: Path, descriptor: int) -> bool:
+    """Tells whether `path` still names the file that is open."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which is synced and renamed to `path`, or removed on an error."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path) as target, _partial(target, is_folder=False) as temporary:
         try:
+            os.truncate(temporary, 0)
             yield temporary
             _sync(temporary)
-            temporary.replace(path)
-            _sync(path.parent)
-        finally:
+            temporary.replace(target)
+        except BaseException:
             temporary.unlink(missing_ok=True)
+            raise
+        _sync(target.parent)
 
 
-def move_files(source: Path, folder: Path) -> None:
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty, temporary folder beside `path`, for `move_files` to move from."""
+    with writing(path), _partial(path, is_folder=True) as temporary:
+        try:
+            shutil.rmtree(files := temporary / "files", ignore_errors=True)
+            files.mkdir()
+            yield files
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+@contextmanager
+def _partial(path: Path, is_folder: bool) -> Iterator[Path]:
+    """Creates the temporary file or folder of `path`, and keeps other writers of `path` waiting.
+
+    Its name is always the same, so that a rerun takes over what a killed command has left.
+    """
+    temporary = path.with_name(f".{path.name}{_PARTIAL}")
+    flags = os.O_NOFOLLOW | (os.O_DIRECTORY if is_folder else os.O_CREAT | os.O_WRONLY)
+    while True:
+        (temporary if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(temporary, flags, 0o666)
+        try:
+            with suppress(OSError):  # the file system may have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if _names_file(temporary, descriptor):  # or the writer before has just put it in place
+                yield temporary
+                return
+        finally:
+            os.close(descriptor)
+
+
+def move_files(source: Path, folder: Path, first: str = "") -> None:
     """Moves files that belong together into `folder`, once all of them are safely on the disk."""
     with writing(folder):
-        files = sorted(source.iterdir())
+        files = sorted(source.iterdir(), key=lambda file: (file.name != first, file.name))
         for file in files:
             _sync(file)
         folder.mkdir(exist_ok=True)
@@ -90,7 +147,8 @@ def move_files(source: Path, folder: Path) -> None:
 def remove_partials(folder: Path) -> None:
     """Removes what killed writers have left of `atomic`. The caller must hold the folder's lock."""
     for left in folder.glob(".*.partial"):
-        if re.fullmatch(r"\..+\.\d+\.partial", left.name) and left.is_file():
+        # Release 0.2.0 put its process id in the name.
+        if re.fullmatch(r"\..+\.(hvdac|\d+)\.partial", left.name) and left.is_file():
             left.unlink(missing_ok=True)
 
 
@@ -114,7 +172,7 @@ def cut_log(path: Path, length: int, unreadable: bytes) -> None:
         aside = path.with_name(f"{path.name.replace('tfevents.', '')}.damaged")
         with aside.open("ab") as file:
             file.write(unreadable)
-        say(f"The end of {path} is damaged. It is moved to {aside.name}.")
+        say(f"The end of {path.resolve()} is damaged. It is moved to {aside.name}.")
     os.truncate(path, length)
 
 

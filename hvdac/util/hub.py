@@ -1,42 +1,60 @@
 """The Hugging Face hub and transformers, which are extras."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from glob import escape
 from pathlib import Path
 from typing import Any
 
+from hvdac.util import host
 from hvdac.util.errors import UserError, first_line
 
-# The first of these that a repository has are its codec's weights. A diffusers pipeline and VoxCPM
-# also hold far larger models, which are not fetched.
-_WEIGHTS = "vae/*.safetensors", "audiovae.*", "*.safetensors", "pytorch_model.bin"
+
+def fetch(repository: str, names: Sequence[str]) -> Path:
+    """Downloads those of these files that exist and are not cached, and returns their folder."""
+    with _explaining(repository) as hub:
+        patterns = [escape(name) for name in names]
+        return Path(hub.snapshot_download(repository, allow_patterns=patterns))
 
 
-def fetch(name: str) -> Path:
-    """Downloads a codec from the hub, unless it is in the hub's cache, and returns its folder."""
+def list_files(repository: str) -> list[str]:
+    """Returns the names of a repository's files, or with no network of those in the cache."""
+    with _explaining(repository) as hub:
+        try:
+            return list(hub.list_repo_files(repository))
+        except Exception as error:
+            try:
+                folder = Path(hub.snapshot_download(repository, local_files_only=True))
+            except Exception:
+                raise error from None
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
+@contextmanager
+def _explaining(repository: str) -> Iterator[Any]:
     try:
-        from huggingface_hub import snapshot_download
+        import huggingface_hub
     except ImportError as error:
         raise UserError(
-            f"{name} is no path here. If it is a hub name, run `pip install huggingface_hub`."
+            f"{repository} is no path here. If it is a hub name, run `pip install huggingface_hub`."
         ) from error
     try:
-        for weights in _WEIGHTS:
-            folder = Path(snapshot_download(name, allow_patterns=["*.json", weights]))
-            if any(folder.glob(weights)):
-                break
+        yield huggingface_hub
     except Exception as error:  # the hub's and the network's errors have no common type
         cause = first_line(error)
         raise UserError(
-            f"{name} is no path here, and cannot be fetched from the Hugging Face hub ({cause}). "
-            "Check the name, or download the model elsewhere and give its folder."
+            f"{repository} is no path here, and cannot be fetched from the Hugging Face hub "
+            f"({cause}). Check the name, or download the model elsewhere and give its folder."
         ) from error
-    return folder
 
 
 def import_transformers() -> Any:
-    """Returns the module, with its progress bars off."""
+    """Returns the module, with its progress bars off until the workflow ends."""
     try:
         import transformers
     except ImportError as error:
         raise UserError("This needs transformers. Run `pip install 'transformers>=5'`.") from error
-    transformers.utils.logging.disable_progress_bar()
+    if (logging := transformers.utils.logging).is_progress_bar_enabled():
+        logging.disable_progress_bar()
+        host.undo_later(logging.enable_progress_bar)
     return transformers

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hvdac.util.errors import UserError
-from hvdac.util.files import held_locks, writing
+from hvdac.util.files import HeldFolder, held_folders, writing
 
 LOCK = ".lock"
 _RECORD = struct.Struct("hhqqi4x")  # Linux's `struct flock`; a length of 0 is the whole file
@@ -35,11 +35,13 @@ def locked(folder: Path, timeout: float | None = None) -> Iterator[None]:
                     "another folder. If that job's node has died, its lock lapses within minutes."
                 )
             time.sleep(0.1)
-        held_locks[path := (folder / LOCK).absolute()] = handle.fileno()
+        held = HeldFolder(os.open(folder, os.O_DIRECTORY), handle.fileno())
+        held_folders[path := (folder / LOCK).absolute()] = held
         try:
             yield
         finally:
-            del held_locks[path]
+            del held_folders[path]
+            os.close(held.folder)
 
 
 def is_locked(folder: Path) -> bool:

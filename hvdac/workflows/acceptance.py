@@ -29,8 +29,9 @@ from hvdac.engine.trainer import Trainer
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import check_allreduce
 from hvdac.torchkit.compute import Compute
-from hvdac.torchkit.device import cudnn_flag, processor, set_up_device
+from hvdac.torchkit.device import processor, set_up_device
 from hvdac.torchkit.runner import summary
+from hvdac.torchkit.settings import default_settings
 from hvdac.util.errors import UserError
 from hvdac.workflows.benchmark import GPU_BATCH, noise_store
 from hvdac.workflows.common import workflow
@@ -150,7 +151,7 @@ class _Trial:
         pairs = [(task.generator, stock.generator), (task.discriminator, stock.gan.discriminator)]
         for ours, theirs in pairs:
             theirs.load_state_dict(ours.state_dict())
-        with cudnn_flag("allow_tf32", False):
+        with default_settings(tf32=False):
             found = gather(alone, task.train_batch(0, batch))[0]
             wanted = stock(batch["audio"].to(self.device))
         losses = max(abs(found[k] / float(v) - 1) for k, v in wanted.items())

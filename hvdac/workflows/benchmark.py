@@ -34,10 +34,10 @@ from hvdac.tasks.codec.owners import owner_of
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
-from hvdac.torchkit.compute import explaining_out_of_memory, is_out_of_memory
+from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.torchkit.device import choose_device, choose_threads, processor
 from hvdac.util.console import say
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, is_out_of_memory
 from hvdac.workflows.common import workflow
 from hvdac.workflows.train import make_context
 
@@ -105,7 +105,10 @@ def check_comparable(config: Config, with_stock: bool) -> None:
 
 def adversarial_settings(settings: CodecConfig) -> CodecConfig:
     """Returns the step that the stock classes take: adversarial, and with none of our options."""
-    return replace(settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=())
+    try:
+        return replace(settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=())
+    except ValueError as error:
+        raise UserError("The benchmark times an adversarial step. Give a discriminator.") from error
 
 
 def _time_hvdac(

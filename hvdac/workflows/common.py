@@ -1,14 +1,15 @@
 """What every workflow begins with."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Literal, TypeAlias
 
 from hvdac.cluster.launcher import joined
 from hvdac.cluster.protocol import Cluster
 from hvdac.util import host
-from hvdac.util.errors import UserError, explaining_paths
+from hvdac.util.errors import UserError, explaining_memory, explaining_paths
 
 PathLike: TypeAlias = str | os.PathLike[str]  # a `Store` is one too
 Device: TypeAlias = Literal["auto", "cpu", "cuda"]
@@ -23,6 +24,18 @@ def model_name(model: PathLike) -> str:
 
 @contextmanager
 def workflow(*, horovod: bool = False) -> Iterator[Cluster]:
-    """Joins the launcher's job, if there is one, and restores the process's settings afterwards."""
-    with joined(horovod=horovod) as cluster, explaining_paths(), host.restored():
+    """Joins the launcher's job, if there is one, and works as `sheltered` does."""
+    with joined(horovod=horovod) as cluster, sheltered():
         yield cluster
+
+
+@contextmanager
+def sheltered() -> Iterator[None]:
+    """Sets the host program's settings aside, and turns faults of the machine into messages."""
+    with ExitStack() as stack, explaining_paths(), explaining_memory("this work"):
+        if "torch" in sys.modules:  # or else nothing can have changed its settings
+            from hvdac.torchkit.settings import default_settings
+
+            stack.enter_context(default_settings())
+        with host.restored():
+            yield

@@ -1,20 +1,27 @@
 """Writes WAV files with a trained codec: from a token store, or from audio files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from hvdac.cluster.protocol import on_rank_zero
 from hvdac.data.corpus import list_corpus
+from hvdac.data.names import file_names
 from hvdac.data.recipe import Group, Recipe
+from hvdac.data.signals import first_samples
 from hvdac.data.store import Store
 from hvdac.data.wav import check_wav, write_wav
-from hvdac.tasks.codec.inference import check_codebooks
+from hvdac.tasks.codec.inference import audio_in_chunks, check_codebooks
 from hvdac.tasks.codec.reconstruction import reconstruct_file
-from hvdac.tasks.codec.systems import file_names
-from hvdac.tasks.codec.trained import Tokens
+from hvdac.tasks.codec.trained import TrainedCodec, full_precision
 from hvdac.util.console import Progress, say
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, explaining_memory
+from hvdac.util.outputs import Names, Outputs
 from hvdac.workflows.common import Device, workflow
 from hvdac.workflows.load import on_device, share_weights
+
+_READ = 4096  # frames of codes that are read at once
 
 
 def decode(
@@ -23,6 +30,7 @@ def decode(
     out: Path,
     checkpoint: str,
     codebooks: int | None,
+    overwrite: bool,
     device: Device,
     trust: str | None,
 ) -> None:
@@ -38,24 +46,44 @@ def decode(
                 "that was tuned from that one with its encoder and quantizer frozen."
             )
         codec = on_device(weights, cluster, device)
-        gains, names = store.column("gain"), file_names(store.column("id").tolist())
+        if codebooks is not None:
+            check_codebooks(codec.module, codebooks)
+        names = on_rank_zero(cluster, lambda: _name_recordings(store, out, overwrite))
         own = range(cluster.rank, len(store), cluster.size)
-        for number in own:  # before any work
-            if (out / names[number]).resolve() == Path(store.recording(number).path).resolve():
-                raise UserError(
-                    f"{out / names[number]} is the original recording. Choose another --out."
-                )
-            check_wav(out / names[number])
         with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
             for done, number in enumerate(own, 1):
-                shape = codec.channels, int(store.lengths[number])
-                tokens = Tokens(store.codes(number), store.sample_rate, shape, float(gains[number]))
-                audio = codec.decode(tokens, codebooks=codebooks).T
-                write_wav(out / names[number], [audio], codec.output_rate, audio.shape)
+                with explaining_memory(out / names[number]), full_precision(codec.module):
+                    _write_decoded(codec, store, number, codebooks, out / names[number])
                 bar.update(done)
         cluster.allgather(None)
         if cluster.rank == 0:
             say(f"Wrote {len(store):,} WAV files to {out}.")
+
+
+def _name_recordings(store: Store, out: Path, overwrite: bool) -> list[str]:
+    """Returns each recording's name within `out`, once all of them are known to be free."""
+    ids, paths = store.column("id").tolist(), store.column("path").tolist()
+    (names, renamed), outputs = file_names(ids, paths), Outputs(paths, overwrite)
+    for name in names:
+        check_wav(out / name, outputs)
+    for number in renamed:
+        say(f"Recording {number}, {ids[number][:200]!r}, is renamed to {out / names[number]}.")
+    return names
+
+
+def _write_decoded(
+    codec: TrainedCodec, store: Store, number: int, codebooks: int | None, path: Path
+) -> None:
+    row = slice(number, number + 1)
+    frames, gain = (store.column(name, row)[0] for name in ("codes_length", "gain"))
+    length = int(store.lengths[number]) * codec.output_rate // codec.sample_rate
+
+    def blocks() -> Iterator[np.ndarray]:
+        codes = (store.codes(number, at, at + _READ) for at in range(0, frames, _READ))
+        for chunk in audio_in_chunks(codec.module, (one[:, :codebooks] for one in codes)):
+            yield np.atleast_2d(chunk).T / np.float32(gain)
+
+    write_wav(path, first_samples(blocks(), length), codec.output_rate, (length, codec.channels))
 
 
 def reconstruct(
@@ -64,6 +92,7 @@ def reconstruct(
     out: Path,
     checkpoint: str,
     codebooks: int | None,
+    overwrite: bool,
     device: Device,
     trust: str | None,
 ) -> None:
@@ -72,14 +101,16 @@ def reconstruct(
         codec = on_device(share_weights(cluster, model, checkpoint, trust), cluster, device)
         if codebooks is not None:
             check_codebooks(codec.module, codebooks)
-        jobs = list(_targets(sources, out, codec.sample_rate, cluster.rank == 0).items())
-        cluster.allgather(None)  # every rank lists the folders before any writes
-        for target, source in jobs[cluster.rank :: cluster.size]:
-            reconstruct_file(codec, source, target, codebooks)
+        targets = on_rank_zero(
+            cluster, lambda: _targets(sources, out, codec.sample_rate, overwrite)
+        )
+        for target, source in list(targets.items())[cluster.rank :: cluster.size]:
+            with explaining_memory(source):
+                reconstruct_file(codec, source, target, codebooks)
             say(f"Wrote {target}.")
 
 
-def _targets(sources: Sequence[Path], out: Path, rate: int, warns: bool) -> Mapping[Path, Path]:
+def _targets(sources: Sequence[Path], out: Path, rate: int, overwrite: bool) -> Mapping[Path, Path]:
     """Returns the input of each output. A folder's files keep their paths within it."""
     pairs = []
     for source in sources:
@@ -90,7 +121,7 @@ def _targets(sources: Sequence[Path], out: Path, rate: int, warns: bool) -> Mapp
             raise UserError(f"{out} is within {source}, among the inputs. Choose another --out.")
         entries = list_corpus(Recipe(rate, {"audio": Group(["."])}), source)
         for entry in entries:
-            if entry.problem and warns:
+            if entry.problem:
                 say(f"Warning: {entry.path} is skipped: {entry.problem}.")
         audio = (one for one in entries if one.claimed and not (one.is_archive or one.problem))
         files = dict.fromkeys(Path(entry.path) for entry in audio)
@@ -100,14 +131,12 @@ def _targets(sources: Sequence[Path], out: Path, rate: int, warns: bool) -> Mapp
             is_inside = file.is_relative_to(source.absolute())
             name = file.relative_to(source.absolute()) if is_inside else Path(file.name)
             pairs.append((out / name.with_suffix(".wav"), file))
-    targets: dict[Path, Path] = {}
-    inputs = {source.resolve() for _, source in pairs}
+    outputs, names = Outputs([source for _, source in pairs], overwrite), Names()
     for target, source in pairs:
-        if target in targets or target.resolve() in inputs:
+        if not names.take(str(target)):
             raise UserError(
-                f"{target} would be written twice or over an input. Choose another --out, or give "
-                "files of the same name in separate commands."
+                f"{source} would share the name {target} with another input's. Give files of the "
+                "same name in separate commands, each with its own --out."
             )
-        check_wav(target)
-        targets[target] = source
-    return targets
+        check_wav(target, outputs)
+    return dict(pairs)

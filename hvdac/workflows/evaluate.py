@@ -5,6 +5,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,11 +28,12 @@ from hvdac.tasks.ctc.model import Recogniser
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, write_json, writing
-from hvdac.util.outputs import begins_with, check_output
+from hvdac.util.outputs import Outputs, begins_with
 from hvdac.workflows.common import Device, PathLike, model_name, workflow
 from hvdac.workflows.load import rank_device, share_weights
 
-_CSV_HEADER = rb"(\xef\xbb\xbf)?(model,)?recording,id,group,"
+_CSV_HEADER = rb"(\xef\xbb\xbf)?(model,)?recording,id,group,(seconds,codebooks|text,heard),"
+_SAVED = rb'\{\s*"store": .*?"protocol": '
 
 
 def evaluate(
@@ -42,11 +44,13 @@ def evaluate(
     metrics: Sequence[str] = (),
     codebooks: Sequence[int] = (),
     recogniser: str = DEFAULT_RECOGNISER,
+    language: str | None = None,
     protocol: Literal["whole", "paper"] = "whole",
     limit: int | None = None,
     csv: PathLike | None = None,
     plot: PathLike | None = None,
     save: bool = False,
+    overwrite: bool = False,
     device: Device = "auto",
     trust: PathLike | None = None,
 ) -> dict[str, Any]:
@@ -62,11 +66,14 @@ def evaluate(
         metrics: The scores to compute. By default, the installed ones that download no model.
         codebooks: The numbers of codebooks to decode from. By default 1, 2, 4, ... and all.
         recogniser: The Whisper or CTC model that listens for "wer" and "cer".
+        language: The language spoken, as a code such as "hi". By default it is the store's column
+            `language`, or else what Whisper detects in each original.
         protocol: "paper" scores an excerpt of 10 s with matched loudness, as Descript did.
         limit: Scores only so many recordings, evenly spread over the store.
         csv: A file to which each recording's scores are written.
         plot: A PNG, SVG or PDF file to which the scores are plotted against the bitrate.
         save: Keeps the result in the folder of each run among the models, for its report.
+        overwrite: Lets those three replace a file that hvdac did not write.
         device: "cpu", "cuda", or "auto" for one GPU for each rank if there are GPUs.
     """
     if isinstance(model, Sequence) and not isinstance(model, str):
@@ -79,7 +86,7 @@ def evaluate(
         recordings = _evenly_spread(len(opened), limit)
         if protocol not in ("whole", "paper"):
             raise UserError(f"There is no protocol {protocol!r}. Give whole or paper.")
-        runs = on_rank_zero(cluster, lambda: _check_request(names, csv, plot, save))
+        runs = on_rank_zero(cluster, lambda: _check_request(names, csv, plot, save, overwrite))
         chosen_device = rank_device(cluster, device)
 
         if ctc_model := on_rank_zero(cluster, lambda: _find_recogniser(names, str(checkpoint))):
@@ -108,7 +115,8 @@ def evaluate(
                 _neural, cluster, name, own_checkpoint, trust, codebooks, is_several
             )
             makers[name] = _baseline(name, opened, recordings) or neural(chosen_device, opened)
-        scorer, summaries, by_model = Scorer(wanted, recogniser, chosen_device), {}, {}
+        scorer = Scorer(wanted, recogniser, chosen_device, language)
+        summaries, by_model = {}, {}
         for name, make in makers.items():
             system, facts = make()
             summary, by_model[name] = evaluate_system(
@@ -170,14 +178,14 @@ def _neural(
 
 
 def _evenly_spread(available: int, limit: int | None) -> list[int]:
-    if limit is not None and limit < 1:
-        raise UserError(f"The limit is {limit}. Give at least 1 recording, or no limit.")
+    if limit is not None and not (isinstance(limit, Integral) and limit >= 1):
+        raise UserError(f"The limit is {limit!r}. Give at least 1 recording, or no limit.")
     count = min(limit or available, available)
     return [i * available // count for i in range(count)]
 
 
 def _check_request(
-    names: Sequence[str], csv: PathLike | None, plot: PathLike | None, save: bool
+    names: Sequence[str], csv: PathLike | None, plot: PathLike | None, save: bool, overwrite: bool
 ) -> list[str]:
     """Fails now, and not after hours of scoring. Returns the names that are runs' folders."""
     if not names or len(set(names)) < len(names):
@@ -187,12 +195,16 @@ def _check_request(
         raise UserError("--save keeps the result in a run's folder, but no model is one.")
     if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"{plot} is no picture. Give --plot a .png, .svg or .pdf file.")
+    if csv and plot and Path(csv).resolve() == Path(plot).resolve():
+        raise UserError(f"{csv} is given for both --csv and --plot. Give two names.")
+    outputs, saved = Outputs(names, overwrite), [Path(run, EVALUATION) for run in runs if save]
     if csv:
-        check_output(Path(csv), "a table of scores", begins_with(_CSV_HEADER))
+        outputs.check(Path(csv), "a table of scores", begins_with(_CSV_HEADER))
     if plot:
-        check_output(Path(plot), "a plot", lambda path: PLOT_MARK.encode() in path.read_bytes())
-    outputs = [Path(one) for one in (csv, plot) if one]
-    for path in outputs + [Path(run, EVALUATION) for run in runs if save]:
+        outputs.check(Path(plot), "a plot", lambda path: PLOT_MARK.encode() in path.read_bytes())
+    for path in saved:
+        outputs.check_in_run(path, "an evaluation", begins_with(_SAVED))
+    for path in [Path(one) for one in (csv, plot) if one] + saved:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Literal
 
 from hvdac.models.formats import export as formats
-from hvdac.tasks.codec.weights import load_weights
+from hvdac.tasks.codec.weights import check_replaceable, load_weights
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
+from hvdac.util.outputs import Outputs
 from hvdac.workflows.common import PathLike, model_name, workflow
 from hvdac.workflows.load import import_trusted
 
@@ -18,6 +19,7 @@ def export(
     checkpoint: str | int = "latest",
     format: Literal["dac", "transformers", "snac", "diffusers", "voxcpm", "hvdac"] | None = None,
     sample_rate: int | None = None,
+    overwrite: bool = False,
     trust: PathLike | None = None,
 ) -> Path:
     """Writes a codec for another library or for `load`, and returns `out`.
@@ -30,6 +32,8 @@ def export(
         format: The library that is to read it. By default, that is hvdac for a .safetensors file,
             and otherwise the library of the model's family.
         sample_rate: The rate of weights whose file does not state one.
+        overwrite: Replaces `out` even if hvdac did not write it, or if it is the model itself or
+            the weights that the run started from.
     """
     with workflow() as cluster:
         if format not in (None, *formats.FORMATS):
@@ -42,6 +46,8 @@ def export(
                 raise UserError(f"{model} is a model for {stated} Hz. Leave --sample-rate out.")
             codec = weights.build()
             chosen = format or formats.choose_format(codec, Path(out))
+            inputs = [Path(model), *Path(model).glob("*")]
+            check_replaceable(Path(out), chosen, Outputs(inputs, overwrite), weights.origin)
             found = formats.export(codec, weights.as_model(), Path(out), chosen)
             say(f"Wrote {out}. Loaded again with {chosen}, it gives {found}.")
             if chosen != formats.OWN and not isinstance(weights.loudness, tuple):

@@ -11,10 +11,10 @@ from hvdac.tasks.codec.trained import TrainedCodec
 from hvdac.tasks.codec.weights import Weights, load_weights
 from hvdac.torchkit.compute import Compute
 from hvdac.torchkit.device import set_up_device
-from hvdac.util import host, imports
-from hvdac.util.errors import UserError, explaining_paths
+from hvdac.util import imports
+from hvdac.util.errors import UserError
 from hvdac.util.settings import parse
-from hvdac.workflows.common import Device, PathLike, model_name
+from hvdac.workflows.common import Device, PathLike, model_name, sheltered
 
 
 def load(
@@ -35,7 +35,7 @@ def load(
         trust: For a codec of your own class, unless its module is already imported: the run's
             config, or the module's file or name. Importing it runs its code.
     """
-    with explaining_paths(), host.restored():
+    with sheltered():
         import_trusted(trust)
         weights = load_weights(model_name(model), str(checkpoint))
         if device == "auto":

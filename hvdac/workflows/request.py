@@ -11,10 +11,12 @@ from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.config.loading import Config
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
-from hvdac.engine.run import refuse_added_settings
+from hvdac.engine.run import TEST_SCORES, refuse_added_settings
 from hvdac.tasks.context import Init
 from hvdac.tasks.hooks import BuiltInTask, ChecksStores, FineTunes
+from hvdac.util.credentials import holds_secret
 from hvdac.util.errors import UserError
+from hvdac.util.outputs import Outputs, begins_with
 from hvdac.util.settings import dotted, plain
 from hvdac.workflows.branch import Branch, find_branch
 from hvdac.workflows.common import PathLike, model_name
@@ -56,11 +58,6 @@ class Request(NamedTuple):
                 "--checkpoint chooses among the checkpoints of --branch. Give --branch too, or "
                 "give --init the checkpoint's own file."
             )
-        if test and init and Path(init).resolve() == Path(out, "weights.pth").resolve():
-            raise UserError(
-                f"--test would export the result over {init}, which is the --init. Choose "
-                "another --out."
-            )
         return cls(
             [Path(store) for store in stores],
             Path(out),
@@ -87,14 +84,18 @@ def check_request(
     check_batch(config, ranks)
     if config.schedule.patience and not request.valid:
         raise UserError("Early stopping counts validations. Give a store to --valid.")
-    if request.test and issubclass(config.task_class, FineTunes):
-        on_rank_zero(cluster, lambda: _check_export_is_new(request.out))
+    on_rank_zero(cluster, lambda: _check_no_secret(config, request.out))
+    if request.test:
+        scores, is_own = request.out / TEST_SCORES, begins_with(rb'\{\n "step": ')
+        on_rank_zero(cluster, lambda: Outputs().check_in_run(scores, "a test's scores", is_own))
     task_class, asked, start = config.task_class, config, None
     branch = find_branch(request.branch, request.checkpoint, request.out, config.task, cluster)
     if issubclass(task_class, FineTunes):
         init = Init(request.init, request.partial_init, dict(config.overridden))
         start = task_class.plan_start(config.settings, init, request.out, branch.parent, cluster)
         config = replace(config, settings=start.config)
+        if request.test:
+            on_rank_zero(cluster, lambda: task_class.check_export(start, request.out))
     elif request.init is not None:
         raise UserError(f"--init takes a codec, but the task is {config.task}. Leave it out.")
     if branch.parent:
@@ -109,12 +110,14 @@ def check_request(
     return config, start, branch
 
 
-def _check_export_is_new(out: Path) -> None:
-    if (out / "weights.pth").exists() and not checkpoints.Checkpoints(out).list():
-        raise UserError(
-            f"{out} holds no run, but has a weights.pth, over which --test would export. Choose a "
-            "new --out, or move that file."
-        )
+def _check_no_secret(config: Config, run: Path) -> None:
+    """Refuses a new run whose settings hold a secret, which its checkpoints would keep."""
+    for key, value in dotted(config.definition()).items():
+        if holds_secret(key, value) and not checkpoints.peek(run):
+            raise UserError(
+                f"{key} holds a password, key or token, and a run keeps its settings in every "
+                "checkpoint. Have your class read it from an environment variable instead."
+            )
 
 
 def _check_branch(config: Config, asked: Config, start: Any, branch: Branch) -> None:
@@ -142,8 +145,9 @@ def _check_optimizer_of_resume(config: Config, run: Path) -> None:
 
 def default_settings(config: Config) -> dict[str, Any]:
     """Returns the values of the settings that a run of an earlier release may lack."""
-    is_built_in = issubclass(config.task_class, BuiltInTask)
-    return dotted(plain(config.task_class.Config())) if is_built_in else {}
+    if not issubclass(task_class := config.task_class, BuiltInTask):
+        return {}
+    return dotted(plain(config.task_class.Config())) | dict(task_class.earlier_defaults)
 
 
 def check_batch(config: Config, ranks: int) -> None:

@@ -1,6 +1,6 @@
 """Looks at a run from outside: its status, its log, its report, and other runs beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from hvdac.cluster import slurm
 from hvdac.engine.run import LOG, read_status
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic
-from hvdac.util.outputs import begins_with, check_output
+from hvdac.util.outputs import Outputs, begins_with
 
 _PAGE = rb"<!doctype html>.*?<title>([^<]*: hvdac report|hvdac: runs side by side)</title>"
 
@@ -35,26 +35,27 @@ def log_file(run: Path, may_appear: bool) -> Path:
     return log
 
 
-def report(run: Path, out: Path | None) -> Path:
+def report(run: Path, out: Path | None, overwrite: bool) -> Path:
     """Writes the run's report, and returns its path."""
     from hvdac.report.page import render  # matplotlib is slow to import, and `status` needs none
 
     out = out or run / "report.html"
-    _write_page(out, render(run))
+    _write_page(out, lambda: render(run), overwrite)
     return out
 
 
-def compare(runs: Sequence[Path], out: Path | None) -> dict[str, Any]:
+def compare(runs: Sequence[Path], out: Path | None, overwrite: bool) -> dict[str, Any]:
     """Returns the runs' scores, curves and differing settings, and writes any page of them."""
     from hvdac.report import comparison
 
     read = comparison.read_runs(runs)
     if out:
-        _write_page(out, comparison.render(read))
+        _write_page(out, lambda: comparison.render(read), overwrite)
     return comparison.summarise(read)
 
 
-def _write_page(path: Path, page: str) -> None:
-    check_output(path, "a page", begins_with(_PAGE))
+def _write_page(path: Path, render: Callable[[], str], overwrite: bool) -> None:
+    Outputs(overwrite=overwrite).check(path, "a page", begins_with(_PAGE))
+    page = render()
     with atomic(path) as temporary:
         temporary.write_text(page, "utf-8", "replace")

@@ -15,7 +15,7 @@ from hvdac.data.jobs import Job
 from hvdac.data.store import Store
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
-from hvdac.util.files import writing
+from hvdac.util.files import remove_partials, writing
 from hvdac.workflows.workers import in_workers
 
 Work = Callable[[Any], None]  # does one job
@@ -40,9 +40,7 @@ def write_shards(
     if cluster.size > 1:
         _on_ranks(cluster, jobs, work)
     elif len(jobs) > 1 and workers > 1:
-        with closing(in_workers(work, jobs, workers)) as ends, Progress("shards", len(jobs)) as bar:
-            for done, _ in enumerate(ends, 1):
-                bar.update(done)
+        _on_workers(jobs, work, workers)
     else:
         with Progress("shards", len(jobs)) as bar:
             for done, job in enumerate(jobs, 1):
@@ -58,6 +56,16 @@ def open_on_every_rank(cluster: Cluster, folder: Path) -> Store:
         with suppress(OSError):  # a finished store may be read-only
             _refresh(folder)
     return Store(folder)
+
+
+def _on_workers(jobs: Sequence[Job], work: Work, workers: int) -> None:
+    try:
+        with closing(in_workers(work, jobs, workers)) as ends, Progress("shards", len(jobs)) as bar:
+            for done, _ in enumerate(ends, 1):
+                bar.update(done)
+    finally:  # one worker's error ends the others in the middle of their files
+        for folder in {one for job in jobs for one in (job.store, job.receipt.parent)}:
+            remove_partials(folder)
 
 
 def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:

@@ -1,6 +1,7 @@
 """The workflows that copy and verify a finished store."""
 
 from pathlib import Path
+from urllib.parse import unquote
 
 from hvdac.data.folder import damaged, file_problem, parse_header, read_header
 from hvdac.data.remote import Remote, is_url
@@ -15,6 +16,7 @@ def stage(store: PathLike, destination: PathLike) -> None:
 
     Under a launcher, one rank on each node copies to a folder, and rank 0 alone uploads.
     """
+    store, destination = _as_place(store), _as_place(destination)
     with workflow() as cluster:
         if is_url(store) and is_url(destination):
             raise UserError("Both places are URLs. Copy the store to a folder first.")
@@ -34,6 +36,13 @@ def stage(store: PathLike, destination: PathLike) -> None:
                 copied += was_copied
                 bar.update(done)
         say(f"{destination}: copied {copied} files; {total - copied} were already there.")
+
+
+def _as_place(place: PathLike) -> PathLike:
+    """Returns a file:// URL as the folder that it names, which gets a folder's locks and checks."""
+    if isinstance(place, str) and place.startswith("file://"):
+        return Path(unquote(place.removeprefix("file://").removeprefix("localhost")))
+    return place
 
 
 def verify(store: PathLike) -> None:

@@ -24,7 +24,7 @@ def job_script(
     arguments: Sequence[str],
     stage: str | None,
     dry_run: bool,
-) -> str:
+) -> slurm.Script:
     """Returns the batch script that runs `hvdac train` with these `arguments`.
 
     The request is checked first, so that a mistake shows now and not after a day in the queue.

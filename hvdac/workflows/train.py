@@ -1,9 +1,5 @@
 """Trains a task: joins a config, stores and a cluster into a run."""
 
-import os
-import shlex
-import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -19,7 +15,7 @@ from hvdac.data.stage import check_quickly
 from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
-from hvdac.engine.run import read_status
+from hvdac.engine.run import TEST_SCORES, read_status
 from hvdac.engine.services import named_tracker
 from hvdac.engine.trackers import Tracker
 from hvdac.engine.trainer import Outcome
@@ -28,10 +24,11 @@ from hvdac.tasks.hooks import BuiltInTask, FineTunes
 from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.files import atomic, write_json
-from hvdac.util.settings import dotted, to_yaml
+from hvdac.util.files import write_json
+from hvdac.util.settings import dotted
 from hvdac.workflows.common import PathLike, workflow
 from hvdac.workflows.rates import keeping_cooldown, warn_of_jumps
+from hvdac.workflows.record import Record
 from hvdac.workflows.request import Request, check_batch, check_request, default_settings
 
 
@@ -48,6 +45,7 @@ def train(
     checkpoint: str | int = "latest",
     profile: bool = False,
     trackers: Sequence[str | Tracker] = (),
+    tracker_audio: bool = False,
     overrides: Sequence[str] = (),
     **settings: Any,
 ) -> Outcome:
@@ -65,6 +63,7 @@ def train(
         checkpoint: Which of that run's checkpoints: "latest", "best", a step or a milestone.
         profile: Writes a torch trace of a few steps into `out`.
         trackers: Where metrics go besides TensorBoard: "wandb", "mlflow", or any `Tracker`.
+        tracker_audio: Also sends "wandb" the validation clips and transcripts.
         overrides: Settings as "KEY=VALUE", as for --set.
         **settings: Any top-level key of the config, such as `steps=100` or `loss={"stft": 1}`.
 
@@ -77,7 +76,9 @@ def train(
             settings["freeze"] = [settings["freeze"]]
         loaded = load_config(config, overrides, **settings)
         trackers = [trackers] if isinstance(trackers, str) else trackers
-        own = [named_tracker(one) if isinstance(one, str) else one for one in trackers]
+        if tracker_audio and "wandb" not in trackers:
+            raise UserError("--tracker-audio is for Weights & Biases. Give --tracker wandb too.")
+        own = [named_tracker(x, tracker_audio) if isinstance(x, str) else x for x in trackers]
         share = -(-loaded.stream.batch_size // cluster.size)
         with explaining_out_of_memory(min(loaded.compute.micro_batch or share, share)):
             return _run(cluster, loaded, request, profile, own, stores)
@@ -154,7 +155,7 @@ def _run(
         schedule,
         cluster=cluster,
         definition=definition,
-        trackers=[_Record(config), *trackers],
+        trackers=[Record(config), *trackers],
     )
     del make_trainer
     outcome = trainer.run()
@@ -164,31 +165,6 @@ def _run(
         del task, trainer  # frees their device memory
         _test_and_export(config, replace(context, valid=test), request.out)
     return outcome
-
-
-class _Record:
-    """A tracker that writes the config and each launch's command line into the run's folder."""
-
-    _HEADING = "# The settings of this run's latest launch, as hvdac wrote them.\n"
-
-    def __init__(self, config: Config) -> None:
-        self._text = self._HEADING + to_yaml(config.values())
-
-    def begin(self, folder: Path, step: int, definition: Mapping[str, Any]) -> None:
-        path = folder / "config.yaml"
-        if path.exists() and not path.read_bytes().startswith(self._HEADING.encode()):
-            path = folder / "config.hvdac.yaml"  # that one is the user's own
-        with atomic(path) as temporary:
-            temporary.write_text(self._text, "utf-8")
-        command = f"cd {shlex.quote(os.getcwd())} && {shlex.join(sys.orig_argv)}"
-        with (folder / "commands.txt").open("ab") as file:
-            file.write(os.fsencode(f"# {time.strftime('%Y-%m-%d %H:%M:%S')}\n{command}\n"))
-
-    def log(self, step: int, numbers: object, samples: object) -> None:
-        pass
-
-    def close(self, state: str) -> None:
-        pass
 
 
 def _digests_of_run(run: Path) -> list[str]:
@@ -239,7 +215,7 @@ def _test_and_export(config: Config, context: Context, run: Path) -> None:
     task.restore(cluster.broadcast(state))
     scores, _ = gather(cluster, task.evaluate())
     if saved:
-        write_json(run / "test.json", {"step": saved.step} | scores)
+        write_json(run / TEST_SCORES, {"step": saved.step} | scores)
         say(f"Step {saved.step} on the test store: {task.score} {scores[task.score]:.4f}.")
         if isinstance(task, FineTunes):
             task.export(saved.path, run)

@@ -22,7 +22,7 @@ from hvdac.models.formats.common import Reloaded
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
-OWNER, BOTTLENECK, IS_FOLDER = "the `dac` package", RvqConfig, False
+OWNER, BOTTLENECK, FILES = "the `dac` package", RvqConfig, ()
 _PACKAGED = "/DAC/DAC.pth"
 
 
@@ -52,15 +52,16 @@ def read(path: Path) -> Saved:
 
 
 def locate(path: Path) -> Path | None:
-    """A file with anything beside the DAC, such as a training script's optimizer, is not one."""
+    return path if path.is_file() else None
+
+
+def is_export(path: Path) -> bool:
+    """Tells a file that hvdac wrote from one of the package, or of a training script."""
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        is_ours = saved.keys() == {"state_dict", "metadata"} and prefixes(saved["state_dict"]) == [
-            ""
-        ]
+        return bool(saved.keys() == {"state_dict", "metadata"} and "hvdac" in saved["metadata"])
     except Exception:  # what a damaged pickle raises has no common type
-        return None
-    return path if is_ours else None
+        return False
 
 
 def to_arguments(config: RvqConfig) -> DacConfig:

@@ -10,7 +10,7 @@ import safetensors.torch
 from hvdac.models.dac import package_file, transformers_folder
 from hvdac.models.dac.model import DacConfig
 from hvdac.models.dac.tensors import Saved, architecture, prefixes, renamed
-from hvdac.util import hub
+from hvdac.models.formats import repository
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import is_lfs_pointer
@@ -44,9 +44,10 @@ def locate(source: str) -> Path:
                 f"Descript's {source} cannot be downloaded ({str(error)[:200]}). Run `python -m "
                 "dac download` on a machine with the internet, and give the file that it saves."
             ) from error
-    is_local = path.parent.is_dir() or path.suffix in (".pth", ".pt", ".safetensors")
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not is_local:
-        return hub.fetch(source)
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", source) and not Path(path.parts[0]).is_dir():
+        name, _, file = source.partition(":")
+        if file or path.suffix not in repository.SUFFIXES:
+            return repository.fetch(name, file)
     raise UserError(f"{source} does not exist. {CHOICES}")
 
 
@@ -65,6 +66,8 @@ def read(path: Path, checkpoint: str, sample_rate: int | None) -> Saved:
         raise UserError(f"{path} is not a run's folder. Leave --checkpoint out.")
     if path.name == "model.safetensors" and path.with_name("config.json").exists():
         path = path.parent
+    if path.is_dir() and (lone := repository.lone_file(path)):
+        path = lone
     saved = transformers_folder.read(path) if path.is_dir() else _read_file(path)
     return _described(saved, path, sample_rate)
 

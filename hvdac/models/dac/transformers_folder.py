@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.data.loudness import LevelRule
+from hvdac.data.loudness import UNLEVELLED, LevelRule
 from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac import package_file
 from hvdac.models.dac.model import DacConfig
@@ -18,7 +18,9 @@ from hvdac.models.formats.common import Reloaded, read_json, read_tensors
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
 
-OWNER, BOTTLENECK, IS_FOLDER = "transformers", RvqConfig, True
+OWNER, BOTTLENECK = "transformers", RvqConfig
+FILES = "model.safetensors", "config.json", "preprocessor_config.json"
+MODEL_TYPES = "dac", "dac_on_the_hub"
 _KEYS = {
     "sample_rate": "sampling_rate",
     "encoder_dim": "encoder_hidden_size",
@@ -31,6 +33,7 @@ _KEYS = {
     "codebook_dim": "codebook_dim",
 }
 _LOUDNESS = "hvdac_loudness"
+_PARLERS_RATE = 44100  # the default of its `DACConfig`, which its published config.json leaves out
 
 
 def locate(folder: Path) -> Path | None:
@@ -38,21 +41,19 @@ def locate(folder: Path) -> Path | None:
 
 
 def read(folder: Path) -> Saved:
-    """Reads a `DacModel`, or Parler-TTS's layout, which has the package's own tensors."""
+    """Reads a `DacModel`, or Parler-TTS's layout, which has the package's own tensors.
+
+    Neither library levels audio, so only a folder that hvdac has exported has a loudness.
+    """
     try:
         config = dict(json.loads((folder / "config.json").read_bytes()))
-        # transformers names a model's kind by the first key, and diffusers by the second.
-        model_type = config.get("model_type") or config.get("_class_name") or "not stated"
-        if model_type not in ("dac", "dac_on_the_hub"):
-            raise UserError(
-                f"{folder} holds a model that hvdac lacks (its type is {model_type}). Give a DAC, "
-                "SNAC, Oobleck, Mimi or EnCodec, or score its output as decoded:FOLDER."
-            )
         saved = _read_tensors(folder)
         arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
         if prefixes(saved):  # the config of that layout leaves most of the architecture out
-            return Saved({k: v for k, v in arguments.items() if k == "sample_rate"}, saved)
+            rate = config.get("sampling_rate", config.get("sample_rate", _PARLERS_RATE))
+            return Saved({"sample_rate": rate}, saved, UNLEVELLED)
         arguments.setdefault("decoder_rates", arguments["encoder_rates"][::-1])
+        arguments.setdefault("sample_rate", 16000)  # as transformers would
     except (OSError, ValueError, LookupError, TypeError) as error:
         cause = first_line(error)
         raise UserError(
@@ -68,7 +69,7 @@ def read(folder: Path) -> Saved:
             tensors |= {f"{name}_g": length, f"{name}_v": tensor.where(length > 0, 1)}
         else:
             tensors[name] = tensor
-    return Saved(arguments, tensors, config.get(_LOUDNESS))
+    return Saved(arguments, tensors, config.get(_LOUDNESS, UNLEVELLED))
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """Exports a codec. The result is put in place only once its own library has loaded and run it."""
 
+import json
 import math
-import tempfile
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +12,18 @@ import torch
 from torch import Tensor
 
 from hvdac.models.conv.codecs import ConvCodec
+from hvdac.models.dac import package_file
 from hvdac.models.formats import families, own, voxcpm
-from hvdac.models.formats.common import Model, Reloaded
+from hvdac.models.formats.common import NOTES, Model, Reloaded, read_json
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
-from hvdac.util.files import move_files, writing
-from hvdac.util.outputs import check_apart, check_output
+from hvdac.util.files import checksum, move_files, staging_folder
+from hvdac.util.outputs import Outputs, check_apart
 
 OWN = "hvdac"
 FORMATS = *families.FAMILIES, OWN
 _ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads"
+_IS_EXPORT = {"dac": package_file.is_export, "voxcpm": voxcpm.is_export, OWN: own.locate}  # files
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
 _TOLERANCE = 1e-3
@@ -37,10 +40,51 @@ def choose_format(codec: Codec, out: Path) -> str:
     raise UserError(f"No other library's format fits this model:\n{reasons}{_ANY_MODEL}.")
 
 
+def check_destination(out: Path, format_name: str, outputs: Outputs) -> bool:
+    """Refuses a place that a format may not be written to. Returns whether anything is there."""
+    if format_name not in _IS_EXPORT:
+        return _check_folder(out, families.FAMILIES[format_name], outputs)
+    if out.is_dir():
+        name = "weights.pth" if format_name == "dac" else f"{voxcpm.STEM}.pth"
+        example = out / ("model.safetensors" if format_name == OWN else name)
+        raise UserError(f"{out} is a folder. Give a file's name, such as {example}.")
+    if format_name == "dac" and out.suffix == ".safetensors":
+        raise UserError(
+            f"{out} would not be a safetensors file. Name it .pth, or use --format transformers."
+        )
+    if out.name == f"{voxcpm.STEM}.pth" and (first := out.with_suffix(".safetensors")).exists():
+        raise UserError(f"VoxCPM would read {first}, and not {out}. Export to that name.")
+    outputs.check(out, f"an export of the format {format_name}", _IS_EXPORT[format_name])
+    return out.exists()
+
+
+def _check_folder(folder: Path, family: families.Family, outputs: Outputs) -> bool:
+    """A folder is hvdac's if its notes say so, and each file is if they have its checksum.
+
+    The mark alone would not do: another program may since have saved its own weights there.
+    """
+    check_apart(folder)
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file, and this format is a folder. Choose another name.")
+    if not any(folder.glob("[!.]*")):
+        return False
+    if not (folder / NOTES).exists():
+        outputs.refuse(folder, "holds something other than an export from hvdac")
+    written = read_json(folder / NOTES).get("checksums", [])
+    for name in family.FILES:
+        outputs.check(folder / name, "an export", lambda path: checksum(path) in written)
+    if (folder / "config.json").exists() and family.locate(folder) != folder:
+        outputs.refuse(folder, "holds an export of another format")
+    return True
+
+
 def export(codec: Codec, model: Model, out: Path, format_name: str) -> str:
-    """Writes a codec, whose tensors and settings `model` has, and returns what the check found."""
+    """Writes a codec, whose tensors and settings `model` has, and returns what the check found.
+
+    `check_destination` comes first.
+    """
     if format_name == OWN:
-        with _new_file(out, format_name) as temporary:
+        with _new_file(out) as temporary:
             own.write(model, temporary)
             own.read(temporary)  # which compares it with the checksum of the model in memory
         return "the same settings and weights"
@@ -52,7 +96,7 @@ def export(codec: Codec, model: Model, out: Path, format_name: str) -> str:
     assert isinstance(codec, ConvCodec)
     arguments = family.to_arguments(codec.architecture)
     tensors = {name: tensor.contiguous() for name, tensor in codec.state_dict().items()}
-    new = _new_folder(out, family) if family.IS_FOLDER else _new_file(out, format_name)
+    new = _new_folder(out) if family.FILES else _new_file(out)
     with new as temporary, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch
         family.write(arguments, tensors, model.loudness, temporary)
@@ -60,42 +104,28 @@ def export(codec: Codec, model: Model, out: Path, format_name: str) -> str:
 
 
 @contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as folder:
-            yield Path(folder)
-
-
-@contextmanager
-def _new_file(path: Path, format_name: str) -> Iterator[Path]:
+def _new_file(path: Path) -> Iterator[Path]:
     """Yields a temporary path with the file's own name, by whose suffix a loader may go."""
-    if path.is_dir():
-        name = "weights.pth" if format_name == "dac" else f"{voxcpm.STEM}.pth"
-        example = path / ("model.safetensors" if format_name == OWN else name)
-        raise UserError(f"{path} is a folder. Give a file's name, such as {example}.")
-    if format_name == "dac" and path.suffix == ".safetensors":
-        raise UserError(
-            f"{path} would not be a safetensors file. Name it .pth, or use --format transformers."
-        )
-    tests = {"dac": families.FAMILIES["dac"].locate, "voxcpm": voxcpm.is_export, OWN: own.locate}
-    check_output(path, f"an export of the format {format_name}", tests[format_name])
-    with _staging(path) as folder:
+    with staging_folder(path) as folder:
         yield folder / path.name
         move_files(folder, path.parent)
 
 
 @contextmanager
-def _new_folder(folder: Path, family: families.Family) -> Iterator[Path]:
-    check_apart(folder)
-    is_empty = folder.is_dir() and not any(folder.iterdir())
-    if folder.exists() and not is_empty and family.locate(folder) != folder:
-        raise UserError(
-            f"{folder} holds something other than a codec for {family.OWNER}. Choose a new folder."
-        )
-    with _staging(folder) as temporary:
+def _new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, whose files are then noted as hvdac's and moved into `folder`."""
+    place = folder.resolve()
+    if place.exists() and (place.is_mount() or not os.access(place.parent, os.W_OK)):
+        place /= "export"  # since nothing can be moved in from beside it
+    with staging_folder(place) as temporary:
         yield temporary
-        move_files(temporary, folder)
+        new = [file for file in temporary.iterdir() if file.name != NOTES]
+        # The notes go first, and still cover the old files, in case the moving is cut short.
+        old = filter(Path.is_file, (folder / file.name for file in new))
+        checksums = sorted(set(map(checksum, (*new, *old))))
+        notes = read_json(temporary / NOTES) | {"checksums": checksums}
+        (temporary / NOTES).write_text(json.dumps(notes))
+        move_files(temporary, folder, first=NOTES)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from hvdac.data.loudness import LevelRule
 from hvdac.models.conv.codecs import ConvCodec, RvqCodec, Vae
 from hvdac.models.conv.config import ConvConfig, RvqConfig, VaeConfig
 from hvdac.models.dac import package_file, transformers_folder
-from hvdac.models.formats import oobleck, own, snac, voxcpm
+from hvdac.models.formats import oobleck, own, snac, stable_audio, voxcpm
 from hvdac.models.formats.common import Model, Reloaded
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
@@ -22,7 +22,10 @@ class Family(Protocol):
     """A module that writes one format. Its `arguments` describe a model in the owner's terms."""
 
     OWNER: str
-    IS_FOLDER: bool
+
+    @property
+    def FILES(self) -> tuple[str, ...]:
+        """The names that it writes into a folder. A format that is one file has none."""
 
     @property
     def BOTTLENECK(self) -> type[ConvConfig]: ...
@@ -56,7 +59,7 @@ _CODECS: dict[type, Any] = {RvqConfig: RvqCodec, VaeConfig: Vae}
 
 def read(path: Path, checkpoint: str, sample_rate: int | None) -> Model | None:
     """Reads a model in any format but DAC's. `sample_rate` is for a file that states none."""
-    for reader in (own, snac, oobleck, voxcpm):
+    for reader in (own, snac, oobleck, voxcpm, stable_audio):
         if found := reader.locate(path):
             if checkpoint != "latest":
                 raise UserError(f"{path} is not a run's folder. Leave --checkpoint out.")

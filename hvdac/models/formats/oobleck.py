@@ -17,9 +17,10 @@ from hvdac.models.dac.transformers_folder import layer_names
 from hvdac.models.formats import common
 from hvdac.util.settings import parse, plain
 
-OWNER, BOTTLENECK, IS_FOLDER = "diffusers", VaeConfig, True
+OWNER, BOTTLENECK = "diffusers", VaeConfig
 _CLASS = "AutoencoderOobleck"
 _WEIGHTS = "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
+FILES = _WEIGHTS[0], "config.json"
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from hvdac.models.dac.tensors import parametrized, save_torch
 from hvdac.models.formats import common
 from hvdac.util.settings import parse, plain
 
-OWNER, BOTTLENECK, IS_FOLDER = "the `snac` package", RvqConfig, True
+OWNER, BOTTLENECK = "the `snac` package", RvqConfig
 _WEIGHTS = "pytorch_model.bin"
+FILES = _WEIGHTS, "config.json"
 _FREQUENCIES = "rel_pos.inv_freq"  # a constant that the package saves with each attention layer
 
 

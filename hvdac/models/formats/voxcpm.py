@@ -21,7 +21,7 @@ from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
-OWNER, BOTTLENECK, IS_FOLDER = "VoxCPM", VaeConfig, False
+OWNER, BOTTLENECK, FILES = "VoxCPM", VaeConfig, ()
 STEM = "audiovae"
 _HEADS = "encoder.fc_mu", "encoder.fc_logvar"  # which are the two halves of our last layer
 _KINDS = "weight_v", "weight_g", "bias"

@@ -30,7 +30,11 @@ def branch_state(config: CodecConfig, fresh: State, parent: Checkpoint) -> State
 def _without_replaced_parts(config: CodecConfig, parent: Checkpoint) -> State:
     before, dropped = parent.definition, []
     optimizer = before.get("optimizer.discriminator", {}).get("type", config.optimizer.type)
-    if parent.state["discriminator"] != config.discriminator:
+    if not config.is_adversarial():
+        dropped += ["discriminator/", "discriminator_adamw/"]
+    elif "discriminator_adamw/updates" not in parent.state:
+        say("The parent has no discriminator, so the branch's starts from random weights.")
+    elif parent.state["discriminator"] != config.discriminator:
         say("The discriminators are not the parent's, so they start from random weights.")
         dropped += ["discriminator/", "discriminator_adamw/"]
     elif optimizer != config.optimizer.of("discriminator").type:

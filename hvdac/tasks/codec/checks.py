@@ -51,7 +51,7 @@ def check_output(codec: Codec, audio: Tensor, output: Any) -> None:
 def check_codes(codec: Codec, method: str, audio: Tensor, codes: Any) -> None:
     """Checks the codes that a method gave for `audio`."""
     what = f"The codes of {type(codec).__name__}.{method}"
-    frames = audio.shape[2] // codec.hop_length
+    frames = -(-audio.shape[2] // codec.hop_length)
     _check_shape(what, codes, (len(audio), codec.code_width(), frames))
     if codes.is_floating_point() == bool(codec.codebook_sizes):
         wanted = "integers" if codec.codebook_sizes else "floats, since it has no codebook"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +29,9 @@ from hvdac.util.settings import (
 from hvdac.util.settings import validate as validate_section
 
 DAC_DISCRIMINATOR = "dac"
-NEVER = sys.maxsize  # as a step
+# The defaults of release 0.2.0 that have changed since. Its runs, and their branches, keep them.
+EARLIER_DEFAULTS = {"data.by": "recording", "data.valid_by": "recording"}
+
 _LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
 _FROM_DISCRIMINATORS = "features", "adversarial"
 _DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"
@@ -117,8 +118,11 @@ class CodecConfig:
     def __post_init__(self) -> None:
         discriminators, losses = self.discriminator_parts(), self.loss_parts()
         dac_settings = plain(discriminators.pop(DAC_DISCRIMINATOR).config)
-        if not discriminators and not any(dac_settings.values()):
-            raise ValueError("discriminator: give at least one period, FFT size or named section")
+        if self.is_adversarial() and not discriminators and not any(dac_settings.values()):
+            raise ValueError(
+                "discriminator: give at least one period, FFT size or named section, or to train "
+                "with none set phases.reconstruction to null"
+            )
         weights = self.loss_weights()
         sections = {
             name: {"weight": weights[name]} | part.section()
@@ -154,6 +158,10 @@ class CodecConfig:
     def data_rate(self) -> int:
         """Returns the rate of the stores, which is that of the decoder's output."""
         return data_rate(self.model)
+
+    def is_adversarial(self) -> bool:
+        """Tells whether the run has a discriminator."""
+        return self.phases.reconstruction is not None
 
     def is_stereo(self) -> bool:
         return self.model.get("audio_channels") == 2
@@ -198,9 +206,9 @@ class CodecConfig:
         return weights
 
     def first_steps(self, origin: Origin | None) -> dict[str, int]:
-        """Returns the first step at which each model is updated."""
+        """Returns the first step at which each of the run's models is updated."""
         if self.phases.reconstruction is None:
-            return {"generator": 0, "discriminator": NEVER}
+            return {"generator": 0}
         if origin is None:
             return {"generator": 0, "discriminator": self.phases.reconstruction}
         still_alone = max(self.phases.discriminator - origin.discriminator_updates, 0)

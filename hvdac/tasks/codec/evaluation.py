@@ -1,6 +1,7 @@
 """Scores a system on a store's recordings."""
 
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import loudness
 from hvdac.data.mix import keyed
-from hvdac.data.sampler import Sampling
+from hvdac.data.sampler import SCORING_LOUDNESS, Sampling
 from hvdac.data.signals import as_mono
 from hvdac.data.store import Store
+from hvdac.scores.delay import find_delay
 from hvdac.scores.intervals import estimate, paired_difference
+from hvdac.scores.languages import stated_language
 from hvdac.scores.scorer import STEREO, Row, Scorer, counted, is_silent, pieces
+from hvdac.tasks.codec.arrays import check_scale
 from hvdac.tasks.codec.codebooks import bits_per_frame, count_codes, entropy
 from hvdac.tasks.codec.levels import gain_to, stored_audio, stored_gain
 from hvdac.tasks.codec.systems import Piece, System
@@ -62,7 +66,7 @@ def evaluate_system(
     return summaries[system.settings[-1]] | {
         "codebooks": by_codebooks,
         "judges": scorer.judges,
-        "loudness": _scoring_loudness(system),
+        "loudness": SCORING_LOUDNESS,
     }, rows
 
 
@@ -93,39 +97,38 @@ def _score_recording(
         samples = stored_audio(store, number, channels, *spans[0])
         return gain_to(target, loudness(samples, rate), float(np.abs(samples).max()))
 
-    # The distances depend on the level, so a system that levels nothing, or both channels
-    # together, is scored at the level of the others.
-    gain = scoring_gain = gain_for(system.channels, system.loudness)
-    if system.channels == 2 or system.loudness is None:
-        scoring_gain = gain_for(1, _scoring_loudness(system))
+    # The distances depend on the level, so every system is scored at one, whichever it codes at.
+    gain, scoring_gain = gain_for(system.channels, system.loudness), gain_for(1, SCORING_LOUDNESS)
+    language, delays = scorer.language(stated_language(store.metadata(number))), []
     scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
     bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
     for start, stop in spans:
         stored = stored_audio(store, number, system.channels, start, stop)
+        check_scale(stored * gain, f"{known.id} in {store.path}")
         coded = system.code(Piece(stored * gain, gain, number, start), rate)
         if STEREO in scorer.metrics:  # a mono system is compared with both channels too
             stored = stored_audio(store, number, 2, start, stop)
         real = stored * scoring_gain
         if coded.codes is not None:
             counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
+        if is_heard := not is_silent(stored, rate):  # the highest bitrate shows a delay best
+            delays.append(find_delay(coded.audio[system.settings[-1]], real, rate))
         for kept, fake in coded.audio.items():
             bits[kept].append(coded.bits[kept])
             fake = fake * np.float32(scoring_gain / gain)
             if as_the_paper:
                 wanted, found = (loudness(as_mono(one), rate) for one in (real, fake))
                 fake = fake * np.float32(10 ** ((wanted - found) / 20))
-            if not is_silent(stored, rate):
-                scored[kept].append(scorer.score_piece(fake, real, rate))
+            if is_heard:
+                scored[kept].append(scorer.score_piece(fake, real, rate, delays[-1], language))
+                language = scored[kept][-1]["language"]
     length = spans[-1][1] - spans[0][0]
     facts = {"recording": number, "id": known.id, "group": known.group, "seconds": length / rate}
     transcript = known.text if length == known.length else ""  # an excerpt lacks some of the words
     for kept in system.settings:
         spent = None if None in bits[kept] else sum(filter(None, bits[kept]))
-        yield facts | {"codebooks": kept} | scorer.row(scored[kept], transcript) | {"bits": spent}
-
-
-def _scoring_loudness(system: System) -> float:
-    return Sampling.loudness if system.loudness is None else system.loudness
+        row = facts | {"codebooks": kept} | scorer.row(scored[kept], transcript)
+        yield row | {"bits": spent, "delay_seconds": statistics.median_low(delays or [0]) / rate}
 
 
 def _papers_excerpt(store: Store, number: int) -> tuple[int, int]:
@@ -144,6 +147,7 @@ def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:
     bitrate = None
     if rows[0]["bits"] is not None:
         bitrate = round(sum(row["bits"] for row in rows) / sum(row["seconds"] for row in rows), 6)
+    delays = [row["delay_seconds"] for row in rows if row["delay_seconds"]]
     found = {
         **{name: one.mean for name, one in estimates.items()},
         "intervals": {name: one.interval for name, one in estimates.items()},
@@ -153,6 +157,8 @@ def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:
         },
         "bitrate": bitrate,
         "recordings": len(rows),
+        "delayed": len(delays),
+        "delay_seconds": statistics.median_low(delays or [0.0]),
         "unscored": {name: sum(row[name] is None for row in rows) for name in scorer.metrics},
     }
     if "wer" in scorer.metrics:

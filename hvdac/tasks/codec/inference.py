@@ -4,21 +4,22 @@ Audio is [samples] for a mono codec, and [2, samples] for a stereo one. Unless a
 rate, it is at the codec's own rates. Everything here is called within `evaluating`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hvdac.data.signals import resample, with_length
+from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
 from hvdac.tasks.codec import checks
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.weights import constant_weights
 from hvdac.util.errors import UserError
-
-Read = Callable[[int, int], np.ndarray]  # returns the samples [start:stop] of a recording
 
 _CHUNK_SECONDS = 4
 
@@ -55,8 +56,8 @@ def check_codebooks(codec: Codec, count: int) -> None:
     """Refuses a number of codebooks that the codec cannot decode from."""
     if not (most := len(codec.codebook_sizes)):
         raise UserError("The model is a VAE, which has no codebooks. Leave their number out.")
-    if codec.scalable and not 1 <= count <= most:
-        raise UserError(f"The model has {most} codebooks, not {count}. Give 1 to {most} of them.")
+    if codec.scalable and not (isinstance(count, Integral) and 1 <= count <= most):
+        raise UserError(f"The model has {most} codebooks, not {count!r}. Give 1 to {most} of them.")
     if not codec.scalable and count != most:
         raise UserError(
             f"This codec decodes only from all of its codebooks: give {most}, not {count}."
@@ -76,39 +77,67 @@ def at_bitrates(
     return fakes, codes
 
 
-def codes_in_chunks(codec: Codec, read: Read, length: int) -> Iterator[np.ndarray]:
-    """Yields the codes [frames, codebooks] of `length` samples, padded to whole frames."""
-    hop = codec.hop_length
-    for span, kept in _chunks(codec, _frames_for(codec, length)):
-        samples = read(span.start * hop, span.stop * hop)
-        codes = _encode(codec, samples, (span.stop - span.start) * hop)[0, :, kept].T
+def codes_in_chunks(codec: Codec, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields the codes [frames, codebooks] of audio that comes in blocks of any sizes."""
+    for window in _windows(codec, blocks, codec.hop_length):
+        length = window.values.shape[-1]
+        if not isinstance(codec, HubCodec):  # which pads the last frame in its own way
+            length = _frames_for(codec, length) * codec.hop_length
+        with window.context:
+            codes = _encode(codec, window.values, length)[0, :, window.kept].T
         yield (codes.long() if codec.codebook_sizes else codes.float()).cpu().numpy()
 
 
-def audio_in_chunks(codec: Codec, codes: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields the audio of int64 codes [frames, codebooks], or of a VAE's float32 ones."""
+def audio_in_chunks(codec: Codec, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields the audio of blocks of int64 codes [frames, codebooks], or of a VAE's float32 ones."""
     hop = codec.hop_length * codec.output_rate // codec.sample_rate
-    for span, kept in _chunks(codec, len(codes)):
-        chunk = torch.tensor(codes[span].T, device=device_of(codec))
-        yield _decode(codec, chunk[None], span.start)[..., kept.start * hop : kept.stop * hop]
+    for window in _windows(codec, (block.T for block in blocks), 1):
+        codes = torch.tensor(window.values, device=device_of(codec))[None]
+        with window.context:
+            audio = _decode(codec, codes, window.first_frame)
+        stop = window.kept.stop and window.kept.stop * hop
+        yield audio[..., window.kept.start * hop : stop]
+
+
+class _Window(NamedTuple):
+    """A chunk of a recording, with the margins that the codec sees to each side of it."""
+
+    values: np.ndarray  # [..., time]
+    first_frame: int
+    kept: slice  # the frames within it that equal those of one whole pass
+    context: AbstractContextManager[None]  # to run the codec in
+
+
+def _windows(codec: Codec, blocks: Iterable[np.ndarray], hop: int) -> Iterator[_Window]:
+    """Regroups blocks [..., time], which have `hop` values for each frame, into windows."""
+    reach = codec.receptive_field()
+    if reach is None:
+        yield _Window(np.concatenate([*blocks], -1), 0, slice(0, None), nullcontext())
+        return
+    margin = _frames_for(codec, reach)
+    size = _frames_for(codec, int(_CHUNK_SECONDS * codec.sample_rate))
+    memory = codec.new_memory() if isinstance(codec, HubCodec) else None
+    held, first, start = None, 0, 0  # `held` begins at the frame `first`, and its chunk at `start`
+
+    def window(values: np.ndarray, stop: int | None) -> _Window:
+        frames = stop and stop + margin // 2  # that do not depend on where the window ends
+        context = memory.carried(first, frames) if memory else nullcontext()
+        return _Window(values, first, slice(start - first, stop), context)
+
+    for block in blocks:
+        held = block if held is None else np.concatenate([held, block], -1)
+        while held.shape[-1] > (end := (start - first + size + margin) * hop):
+            yield window(held[..., :end], start - first + size)
+            start += size
+            dropped = max(start - margin, 0) - first
+            held, first = held[..., dropped * hop :], first + dropped
+    assert held is not None
+    yield window(held, None)
 
 
 def _frames_for(codec: Codec, samples: int) -> int:
     """Returns the frames that hold so many samples, in whole groups."""
     return -(-samples // (codec.hop_length * codec.frame_multiple)) * codec.frame_multiple
-
-
-def _chunks(codec: Codec, frames: int) -> Iterator[tuple[slice, slice]]:
-    """Yields the frames to compute, and which of those equal the frames of one whole pass."""
-    reach = codec.receptive_field()
-    if reach is None:
-        yield slice(0, frames), slice(0, frames)
-        return
-    margin = _frames_for(codec, reach)
-    size = _frames_for(codec, int(_CHUNK_SECONDS * codec.sample_rate))
-    for start in range(0, frames, size):
-        first, stop = max(start - margin, 0), min(start + size + margin, frames)
-        yield slice(first, stop), slice(start - first, start - first + size)
 
 
 def _encode(codec: Codec, samples: np.ndarray, length: int) -> Tensor:

@@ -1,12 +1,14 @@
 """Sets recordings to the loudness that a codec takes. A target of None leaves them as they are."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from hvdac.data.extract import stereo_loudness
 from hvdac.data.signals import as_stereo
 from hvdac.data.store import Store
 
-_READ = 1 << 22  # samples that are read at once, in search of a recording's peak
+_READ = 1 << 18  # samples that are read at once
 
 
 def gain_to(target: float | None, measured: float, peak: float) -> float:
@@ -25,13 +27,17 @@ def stored_audio(
     return as_stereo(store.audio(number, start, stop, mono=False), f"A recording of {store.path}")
 
 
+def stored_blocks(store: Store, number: int, channels: int) -> Iterator[np.ndarray]:
+    """Yields `stored_audio` of a whole recording, a block at a time."""
+    for start in range(0, store.lengths[number], _READ):
+        yield stored_audio(store, number, channels, start, start + _READ)
+
+
 def stored_gain(store: Store, number: int, channels: int, target: float | None) -> float:
     """Returns the gain that sets `stored_audio` of a whole recording to the loudness `target`."""
     if target is None:
         return 1.0
-    starts = range(0, store.lengths[number], _READ)
-    pieces = (stored_audio(store, number, channels, at, at + _READ) for at in starts)
-    peak = max(float(np.abs(piece).max()) for piece in pieces)
+    peak = max(float(np.abs(block).max()) for block in stored_blocks(store, number, channels))
     measured = store.recording(number).loudness  # of the mean of its channels
     if channels == 2:
         measured = stereo_loudness(store.power(number, mono=False), store.sample_rate)

@@ -16,7 +16,14 @@ from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.run import LINEAGE, refuse_added_settings
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
-from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, Origin, data_rate, state_name
+from hvdac.tasks.codec.config import (
+    DAC_DISCRIMINATOR,
+    EARLIER_DEFAULTS,
+    CodecConfig,
+    Origin,
+    data_rate,
+    state_name,
+)
 from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
 from hvdac.tasks.context import Init
 from hvdac.util.console import say
@@ -58,16 +65,20 @@ def plan_start(
 ) -> Start:
     """Only rank 0 reads the run and the weights, since the other nodes may not see them."""
     start = _plan(config, init, run, parent) if cluster.rank == 0 else Start(config)
-    own = start.origin, start.config.model, start.config.data.level_rule()
-    origin, model, loudness = cluster.broadcast(own)
-    if origin and cluster.rank > 0:
-        return Start(_with_model(_with_loudness(config, loudness), model, origin.source), origin)
-    return start
+    origin, model, data = cluster.broadcast((start.origin, start.config.model, start.config.data))
+    if cluster.rank == 0:
+        return start
+    # Only what rank 0 may have changed is taken over, so that any other difference is noticed.
+    keys = ["by", "valid_by", *(("loudness", "loudness_range") if origin else ())]
+    own = dataclasses.replace(config.data, **{key: getattr(data, key) for key in keys})
+    config = dataclasses.replace(config, data=own)
+    return Start(_with_model(config, model, origin.source) if origin else config, origin)
 
 
 def _plan(config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None) -> Start:
     begun = peek(run)
-    earlier = begun or parent
+    if earlier := begun or parent:
+        config = _with_earlier_defaults(config, earlier, init)
     is_branch = parent is not None or (begun is not None and LINEAGE in begun.definition)
     source = init.source
     if source is None and is_branch and earlier and earlier.state.get("origin"):
@@ -85,12 +96,24 @@ def _plan(config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None)
     return _find_origin(config, source, init, earlier, run) if source else Start(config)
 
 
+def _with_earlier_defaults(config: CodecConfig, earlier: Checkpoint, init: Init) -> CodecConfig:
+    """Returns the config with a run's own rules, where it has only today's defaults for them."""
+    kept = {}
+    for key, old in EARLIER_DEFAULTS.items():
+        name = key.removeprefix("data.")
+        is_default = getattr(config.data, name) == getattr(Sampling, name)
+        is_asked = name in init.overridden.get("data", {})
+        if is_default and not is_asked and earlier.definition.get(key, old) == old:
+            kept[name] = old
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **kept))  # type: ignore[arg-type]
+
+
 def _refuse_added_settings(
     config: CodecConfig, begun: Checkpoint, run: Path, has_init: bool
 ) -> None:
     if not is_codec(begun.state):  # the engine refuses the run of another task
         return
-    defaults = dotted(plain(CodecConfig()))
+    defaults = dotted(plain(CodecConfig())) | EARLIER_DEFAULTS
     for field in dataclasses.fields(config.codec_part().config):  # a user's class may have grown
         if field.default is not dataclasses.MISSING:
             defaults[f"model.{field.name}"] = to_jsonable_python(field.default)
@@ -144,7 +167,9 @@ def _find_origin(
     else:
         _check_architecture(weights.model, config, set(init.overridden.get("model", {})), source)
         config = _with_model(config, weights.model, source)
-    if weights.discriminator:
+    if not config.is_adversarial():
+        weights = weights._replace(discriminator=None, discriminator_updates=0)
+    elif weights.discriminator:
         weights = _with_matching_discriminators(weights, config, source)
     updates = weights.discriminator_updates
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained

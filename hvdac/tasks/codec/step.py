@@ -45,7 +45,7 @@ class AdversarialStep:
     losses: Mapping[str, Loss]
     loss_weights: Mapping[str, float]
     generator_optimizer: Optimizer
-    discriminator_optimizer: Optimizer
+    discriminator_optimizer: Optimizer | None  # a run may have no discriminator
     codebooks: CodebookTracker
     buffers: SharedBuffers
     allreduces: Allreduces
@@ -77,6 +77,7 @@ class AdversarialStep:
         self, micro_batches: Sequence[Batch], phase: Phase, log: Log
     ) -> CodecOutput:
         """Returns the codec's output for the last micro-batch, whose graph is kept for reuse."""
+        assert self.discriminator_optimizer
         self.discriminator_optimizer.zero_grad()
         for batch in micro_batches:
             is_last = batch is micro_batches[-1]

@@ -11,6 +11,7 @@ from hvdac.models.conv.streaming import streamed
 from hvdac.models.interfaces import Codec
 from hvdac.tasks.codec import arrays, inference
 from hvdac.torchkit.layers import NormedConv
+from hvdac.torchkit.settings import default_settings
 from hvdac.util.errors import UserError
 
 
@@ -52,11 +53,12 @@ class CodecStream:
         """
         module = self._module
         audio = arrays.as_audio(chunk, module.audio_channels, is_chunk=True)
+        arrays.check_scale(audio, "The audio")
         held = np.concatenate([self._samples, np.atleast_2d(audio).T])
         ready, self._samples = np.split(held, [len(held) - len(held) % self.latency])
         if not len(ready):
             return np.zeros((0, module.code_width()), arrays.code_dtype(module))
-        with torch.inference_mode():
+        with default_settings(tf32=False), torch.inference_mode():
             encoded = self._encoder(torch.from_numpy(ready).to(self._device))
             return module.to_codes(encoded.T[None])[0].T.cpu().numpy()
 
@@ -72,13 +74,14 @@ class CodecStream:
             held = np.concatenate([self._codes, held])
         ready, rest = np.split(held, [len(held) - len(held) % module.frame_multiple])
         arrays.check_strides(ready, module)
-        self._codes, audio = rest, torch.zeros(0, module.audio_channels)
-        if len(ready):
+        self._codes = rest
+        if not len(ready):
+            return np.zeros((2, 0) if module.audio_channels == 2 else 0, np.float32)
+        with default_settings(tf32=False), torch.inference_mode():
             if module.architecture.noise:
                 noise = module.decoding_noise(self._decoded_frames, len(ready))
                 self._noise.extend(module.decoder.split_noise(noise.to(self._device)))
-            with torch.inference_mode():
-                latents = module.to_latents(torch.from_numpy(ready).to(self._device).T[None])
-                audio = self._decoder(latents[0].T)
-            self._decoded_frames += len(ready)
+            latents = module.to_latents(torch.from_numpy(ready).to(self._device).T[None])
+            audio = self._decoder(latents[0].T)
+        self._decoded_frames += len(ready)
         return audio.T.squeeze(0).cpu().numpy()

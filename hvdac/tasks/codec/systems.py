@@ -1,8 +1,8 @@
 """What `evaluate` can score: a neural codec, Opus, or the files that any other system has made."""
 
-import functools
 import io
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -11,17 +11,20 @@ import av
 import numpy as np
 import soundfile
 
-from hvdac.data.decode import read_whole
-from hvdac.data.sampler import Sampling
+from hvdac.data.decode import checked_blocks, opened, resampled
+from hvdac.data.names import file_names
+from hvdac.data.sampler import SCORING_LOUDNESS
 from hvdac.data.signals import as_mono, resample, with_length
+from hvdac.data.spool import Spool
 from hvdac.data.store import Store
+from hvdac.scores.delay import LONGEST_DELAY
 from hvdac.tasks.codec.codebooks import bits_per_frame
 from hvdac.tasks.codec.inference import at_bitrates
 from hvdac.tasks.codec.trained import TrainedCodec, full_precision
+from hvdac.util import host
 from hvdac.util.errors import UserError
 
 _OPUS_RATES = 8000, 12000, 16000, 24000, 48000
-_LONGEST_NAME = 200  # bytes; file systems take 255, and a temporary name needs some of those
 _LENGTH_TOLERANCE = 0.25  # seconds by which a decoded file may differ, for a codec's last frame
 
 
@@ -76,7 +79,7 @@ class Neural:
 class _Baseline:
     """What the systems with no codebooks share."""
 
-    loudness: float | None = Sampling.loudness
+    loudness: float | None = SCORING_LOUDNESS
     channels = 1
     settings: Sequence[int | None] = (None,)
     codebook_sizes: Sequence[int] = ()
@@ -114,20 +117,22 @@ class Opus(_Baseline):
 
 
 class Decoded(_Baseline):
-    """A folder with a file for each recording, at the original's level and with no delay."""
+    """A folder with a file for each recording, at the original's level."""
 
     def __init__(self, folder: Path, store: Store, recordings: Sequence[int]) -> None:
         if not folder.is_dir():
             raise UserError(f"decoded:{folder} is no folder. Give the folder of the decoded files.")
         self._store, self._files = store, {}
-        self._read = functools.lru_cache(1)(self._whole)
+        self._temporary = tempfile.TemporaryFile()  # noqa: SIM115
+        host.undo_later(self._temporary.close)
+        self._current: tuple[int, Spool] | None = None
         by_stem: dict[Path, list[Path]] = {}
         for file in sorted(path for path in folder.rglob("*.*") if path.is_file()):
             if file.suffix.lower() not in (".txt", ".json", ".lab"):
                 by_stem.setdefault(file.relative_to(folder).with_suffix(""), []).append(file)
-        names = file_names(store.column("id").tolist())
+        names, _ = file_names(store.column("id").tolist(), store.column("path").tolist())
         for number in recordings:
-            found = by_stem.get(stem := names[number].with_suffix(""), [])
+            found = by_stem.get(stem := Path(names[number]).with_suffix(""), [])
             if len(found) != 1:
                 raise UserError(
                     f"{folder} has {len(found)} files for {store.recording(number).id}. "
@@ -136,34 +141,23 @@ class Decoded(_Baseline):
             self._files[number] = found[0]
 
     def code(self, piece: Piece, rate: int) -> Coded:
-        samples = self._read(piece.recording)[..., piece.start : piece.start + len(piece.samples)]
-        return Coded({None: samples * np.float32(piece.gain)}, {None: None})
+        if not self._current or self._current[0] != piece.recording:
+            self._current = piece.recording, self._read(piece.recording)
+        samples = self._current[1].read(piece.start, piece.start + len(piece.samples)).T
+        audio = samples if len(samples) == 2 else as_mono(samples)
+        return Coded({None: audio * np.float32(piece.gain)}, {None: None})
 
-    def _whole(self, number: int) -> np.ndarray:
-        file, rate, length = (
-            self._files[number],
-            self._store.sample_rate,
-            int(self._store.lengths[number]),
-        )
-        channels, own_rate = read_whole(file)
-        if abs(len(channels) / own_rate - length / rate) > _LENGTH_TOLERANCE:
+    def _read(self, number: int) -> Spool:
+        """Decodes a recording's file, at the store's rate, in place of the one before."""
+        file, rate = self._files[number], self._store.sample_rate
+        self._temporary.truncate(self._temporary.seek(0))
+        with opened(file) as audio:
+            blocks = resampled(checked_blocks(audio), audio.rate, rate)
+            spool = Spool(self._temporary, rate, audio.channels, filter(len, blocks))
+        found, wanted = spool.length / rate, self._store.lengths[number] / rate
+        if not -_LENGTH_TOLERANCE <= found - wanted <= _LENGTH_TOLERANCE + LONGEST_DELAY:
             raise UserError(
-                f"{file} lasts {len(channels) / own_rate:.2f} s, but its original lasts "
-                f"{length / rate:.2f} s. Decode the whole recording, and only that."
+                f"{file} lasts {found:.2f} s, but its original lasts {wanted:.2f} s. Decode the "
+                "whole recording, and only that."
             )
-        audio = channels.T if channels.shape[1] == 2 else as_mono(channels.T)
-        return with_length(resample(audio, own_rate, rate), length)
-
-
-def file_names(ids: Sequence[str]) -> list[Path]:
-    """Turns ids into distinct WAV files within a folder, whatever text the ids hold."""
-    names: dict[Path, None] = {}
-    for number, text in enumerate(ids):
-        without_extension = re.sub(r"\.[A-Za-z][A-Za-z\d]{1,3}$", "", text)
-        parts = [part.lstrip(".") for part in without_extension.split("/")]
-        parts = [part.encode()[:_LONGEST_NAME].decode(errors="ignore") for part in parts if part]
-        name = Path("/".join(parts or ["unnamed"]) + ".wav")
-        while name in names:
-            name = name.with_stem(f"{name.stem}-{number}")
-        names[name] = None
-    return list(names)
+        return spool

@@ -1,9 +1,11 @@
 """The task that trains a codec: it builds the models, and feeds, logs and saves the step."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +27,7 @@ from hvdac.tasks.codec.branching import branch_state
 from hvdac.tasks.codec.codebooks import CodebookTracker, strides_of
 from hvdac.tasks.codec.config import (
     DAC_DISCRIMINATOR,
-    NEVER,
+    EARLIER_DEFAULTS,
     CodecConfig,
     Origin,
     check_store,
@@ -35,7 +37,7 @@ from hvdac.tasks.codec.freezing import check_freezing, freeze
 from hvdac.tasks.codec.starting import Start, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
 from hvdac.tasks.codec.validation import PREVIEWS, validate
-from hvdac.tasks.codec.weights import load_weights
+from hvdac.tasks.codec.weights import check_replaceable, load_weights
 from hvdac.tasks.context import Context, Init
 from hvdac.tasks.hooks import BuiltInTask, ChecksStores, FineTunes
 from hvdac.torchkit.allreduce import Allreduces
@@ -48,7 +50,10 @@ from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.torchkit.runner import StepRunner
 from hvdac.util.console import say
+from hvdac.util.outputs import Outputs
 from hvdac.util.settings import plain
+
+_EXPORT = "weights.pth"
 
 
 class CodecTask(ChecksStores, FineTunes, BuiltInTask):
@@ -57,6 +62,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     Config = CodecConfig
     score = "mel_distance"
     fixed_in_branch = (*BuiltInTask.fixed_in_branch, "--init")
+    earlier_defaults = EARLIER_DEFAULTS
 
     def __init__(self, config: CodecConfig, context: Context) -> None:
         self.config, self.context = config, context
@@ -97,9 +103,10 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         seed_torch(keyed(self.context.seed, "weights"), self.device)
         self.generator: Codec = config.codec_part().build()
         checks.check_codec(self.generator)
-        named = {name: part.build(rate) for name, part in config.discriminator_parts().items()}
+        named = self._build_discriminators()
         self._discriminators = [one for one in named.values() if one.scales()]
-        named[DAC_DISCRIMINATOR] = named[DAC_DISCRIMINATOR].discriminators
+        if named:
+            named[DAC_DISCRIMINATOR] = named[DAC_DISCRIMINATOR].discriminators
         self.discriminator = nn.ModuleDict({state_name(name): one for name, one in named.items()})
         self._losses = {name: part.build(rate) for name, part in config.loss_parts().items()}
         self.losses = nn.ModuleDict({state_name(name): one for name, one in self._losses.items()})
@@ -110,6 +117,19 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         check_freezing(self.generator, config)
         freeze(self.generator, config.freeze)
         self._not_yet_frozen = config.phases.adversarial_freeze
+
+    def _build_discriminators(self) -> dict[str, Any]:
+        """Returns them by name, if the run has any."""
+        config = self.config
+        # A user's loss is built next, and may freeze random weights that no checkpoint holds. So
+        # that it gets the same ones in every branch, their random numbers are drawn in any case.
+        if not (
+            config.is_adversarial() or any(":" in x.name for x in config.loss_parts().values())
+        ):
+            return {}
+        parts = config.discriminator_parts().items()
+        built = {name: part.build(config.data_rate()) for name, part in parts}
+        return built if config.is_adversarial() else {}
 
     def _build_step(self) -> AdversarialStep:
         config, allreduces = self.config, self.allreduces
@@ -138,6 +158,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
                     None,
                 ),
             )
+            if name == "generator" or config.is_adversarial()
         }
         codebooks = CodebookTracker(
             self.generator,
@@ -153,7 +174,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
             losses=self._losses,
             loss_weights=config.loss_weights(),
             generator_optimizer=self._optimizers["generator"],
-            discriminator_optimizer=self._optimizers["discriminator"],
+            discriminator_optimizer=self._optimizers.get("discriminator"),
             codebooks=codebooks,
             buffers=SharedBuffers([self.generator, self.discriminator, self.losses], allreduces),
             allreduces=allreduces,
@@ -200,6 +221,9 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
             f"A codec of {size:.3g}M parameters, in {precision} on {self.device.type} (threads for "
             f"each rank: {torch.get_num_threads()}). Groups and weights: {mix}."
         )
+        by_duration = itertools.compress(self._excerpts.mix.weights, self._excerpts.mix.by_duration)
+        if names := ", ".join(by_duration):
+            text += f" Drawn by duration: {names}."
         has_channels = any(store.header["channels"] == "keep" for store in self.context.train)
         if has_channels and not self.config.is_stereo():
             text += f" It is mono, and takes kept channels by data.mono={self.config.data.mono}."
@@ -207,7 +231,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
             channels = np.concatenate([store.column("channels") for store in self.context.train])
             text += f" It is stereo, as are {(channels == 2).mean():.0%} of the recordings."
         for name, step in self._first_steps.items():
-            if 0 < step < NEVER:
+            if step:
                 text += f" The {name} starts to learn after step {step:,}."
         if parts := self.config.phases.adversarial_freeze:
             text += f" The adversarial phase does not train: {', '.join(parts)}."
@@ -249,11 +273,17 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     def branch_state(self, parent: Checkpoint) -> State:
         return branch_state(self.config, self.state(), parent)
 
+    @staticmethod
+    def check_export(start: Start, run: Path) -> None:
+        if start.config.model["type"] == "dac":
+            check_replaceable(run / _EXPORT, "dac", Outputs(), start.origin)
+
     def export(self, checkpoint: Path, run: Path) -> None:
         if type(self.generator) is DAC:
             weights = load_weights(checkpoint)
-            export(weights.build(), weights.as_model(), run / "weights.pth", "dac")
-            say(f"Exported it to {run / 'weights.pth'}.")
+            check_replaceable(run / _EXPORT, "dac", Outputs(), weights.origin)
+            export(weights.build(), weights.as_model(), run / _EXPORT, "dac")
+            say(f"Exported it to {run / _EXPORT}.")
 
     # What the engine asks of every task. See `hvdac.Task`.
 
@@ -295,7 +325,8 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         return metrics
 
     def _phase_at(self, step: int) -> Phase:
-        generator, adversarial = (step >= self._first_steps[name] for name in self._optimizers)
+        generator = step >= self._first_steps["generator"]
+        adversarial = step >= self._first_steps.get("discriminator", math.inf)
         is_its_turn = not generator or (step + 1) % self.config.phases.discriminator_every == 0
         return Phase(generator, adversarial and is_its_turn, adversarial)
 

@@ -1,7 +1,9 @@
 """Writes a store's recordings as a codec's codes."""
 
-import functools
 import itertools
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,17 @@ import numpy as np
 import xxhash
 
 from hvdac.data.build import StoreBuild
-from hvdac.data.extract import as_stored
+from hvdac.data.extract import AsStored
 from hvdac.data.index import COLUMNS
 from hvdac.data.jobs import Job
 from hvdac.data.store import Store
 from hvdac.data.writer import Column, new_hdf5
-from hvdac.tasks.codec.inference import Read, codes_in_chunks
-from hvdac.tasks.codec.levels import gain_to, stored_audio, stored_gain
+from hvdac.tasks.codec.arrays import check_scale
+from hvdac.tasks.codec.inference import codes_in_chunks
+from hvdac.tasks.codec.levels import gain_to, stored_blocks, stored_gain
 from hvdac.tasks.codec.trained import TrainedCodec, full_precision
 from hvdac.tasks.codec.weights import Weights
+from hvdac.util.errors import explaining_memory
 from hvdac.util.files import fingerprint
 
 _SHARDS = 64  # the least number, so that a small corpus spreads over ranks too
@@ -81,11 +85,13 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
         codes = Column(file, "codes", dtype, 512, codec.module.code_width())
         for i, number in enumerate(job.recordings):
             row: dict[str, Any] = {name: values[i] for name, values in index.items()}
-            read, row["length"], gain = _prepared(codec, source, number, levelled)
-            first, digest = codes.length, xxhash.xxh3_64()
-            for chunk in codes_in_chunks(codec.module, read, row["length"]):
-                codes.append(chunk)
-                digest.update(chunk.tobytes())
+            first, digest, name = codes.length, xxhash.xxh3_64(), f"{row['id']} in {source.path}"
+            prepared = _prepared(codec, source, number, levelled, job.receipt.parent)
+            with explaining_memory(name), prepared as (blocks, row["length"], gain):
+                given = (check_scale(block * np.float32(gain), name) for block in blocks)
+                for chunk in codes_in_chunks(codec.module, given):
+                    codes.append(chunk)
+                    digest.update(chunk.tobytes())
             row |= {"start": 0, "channels": codec.channels}
             row |= {"codes_start": first, "codes_length": codes.length - first}
             group = list(source.groups)[row["group"]]
@@ -94,15 +100,17 @@ def write_tokens(codec: TrainedCodec, source: Store, levelled: bool, job: TokenJ
     job.write_receipt(rows)
 
 
+@contextmanager
 def _prepared(
-    codec: TrainedCodec, source: Store, number: int, levelled: bool
-) -> tuple[Read, int, float]:
-    """Returns a reader of the audio that the codec is given, its length, and its gain."""
+    codec: TrainedCodec, source: Store, number: int, levelled: bool, scratch: Path
+) -> Iterator[tuple[Iterator[np.ndarray], int, float]]:
+    """Yields a recording's blocks at the codec's rate, their length, and the gain to give them."""
     target = codec.loudness if levelled else None
-    stored = functools.partial(stored_audio, source, number, codec.channels)
+    blocks = stored_blocks(source, number, codec.channels)
     if source.sample_rate == codec.sample_rate:
         gain = stored_gain(source, number, codec.channels, target)
-        return lambda a, b: stored(a, b) * np.float32(gain), int(source.lengths[number]), gain
-    samples, loudness = as_stored(stored(), source.sample_rate, codec.sample_rate)
-    gain = gain_to(target, loudness, float(np.abs(samples).max(initial=0)))
-    return lambda a, b: samples[..., a:b] * np.float32(gain), max(samples.shape[-1], 1), gain
+        yield blocks, int(source.lengths[number]), gain
+        return
+    form = source.sample_rate, codec.sample_rate, codec.channels
+    with tempfile.TemporaryFile(dir=scratch) as file, closing(AsStored(blocks, *form, file)) as new:
+        yield new.blocks(), new.length, gain_to(target, new.loudness, new.peak)

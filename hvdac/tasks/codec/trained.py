@@ -1,15 +1,16 @@
 """A trained codec for Python programs: audio in, tokens out, and back."""
 
+import io
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
 
-from hvdac.data.extract import as_stored
+from hvdac.data.extract import AsStored
 from hvdac.data.loudness import LevelRule
 from hvdac.data.signals import resample, with_length
 from hvdac.models.interfaces import Codec
@@ -17,8 +18,8 @@ from hvdac.tasks.codec import arrays, inference
 from hvdac.tasks.codec.codebooks import bits_per_frame, strides_of
 from hvdac.tasks.codec.levels import gain_to
 from hvdac.tasks.codec.stream import CodecStream
-from hvdac.torchkit.device import cudnn_flag
-from hvdac.util.errors import UserError
+from hvdac.torchkit.settings import default_settings
+from hvdac.util.errors import explaining_memory
 
 Array: TypeAlias = np.ndarray | torch.Tensor
 
@@ -90,38 +91,45 @@ class TrainedCodec:
         The audio is resampled and levelled exactly as for a token store, so the codes are that
         store's. With `keep_level` it is not levelled. A mono codec averages several channels, with
         a warning, and a stereo codec takes mono audio as a source in the centre.
+
         A batch, which is a list of recordings or [batch, channels, samples], gives a list.
         """
-        if not isinstance(sample_rate, int | np.integer) or not 1000 <= sample_rate <= 768_000:
-            raise UserError(f"The sample rate is {sample_rate!r}. Give it in Hz, as an integer.")
-        with full_precision(self.module):
-            if isinstance(audio, Sequence) or np.ndim(audio) == 3:
-                return [self._encode(one, int(sample_rate), keep_level) for one in audio]
-            return self._encode(audio, int(sample_rate), keep_level)
+        rate = arrays.as_rate(sample_rate)
+        with full_precision(self.module), explaining_memory("this audio"):
+            if arrays.is_batch(audio, 1):
+                return [self._encode(one, rate, keep_level) for one in audio]
+            return self._encode(audio, rate, keep_level)
 
     def decode(
-        self, tokens: Tokens | Array | Sequence[Tokens | Array], *, codebooks: int | None = None
+        self,
+        tokens: Tokens | Array | Sequence[Tokens | Array],
+        *,
+        codebooks: int | None = None,
+        layout: arrays.Layout | None = None,
     ) -> Any:
         """Turns `Tokens` into float32 NumPy audio of the original's rate, length and level.
 
         A decoder with a higher rate than its encoder's always gives its `output_rate`.
-        Bare codes [frames, codebooks] give audio at the `output_rate` and the codec's loudness.
+
+        Bare codes [frames, codebooks], or SNAC's list of levels, give audio at the `output_rate`
+        and the codec's loudness. For other libraries' [codebooks, frames], give the `layout`
+        "codebooks_first". A shape that looks like that is refused unless the layout is given.
+
         `codebooks` keeps only the first so many, for a lower bitrate. A batch, which is a list or
-        [batch, frames, codebooks], gives a list.
+        has one more axis, gives a list.
         """
-        batch: Any = tokens
-        if isinstance(tokens, Sequence):  # nested lists of numbers are one recording's codes
-            is_batch = all(isinstance(one, Tokens) or np.ndim(one) > 1 for one in tokens)
-        else:
-            is_batch = not isinstance(tokens, Tokens) and tokens.ndim == 3
-        with full_precision(self.module):
-            if is_batch:
-                return [self._decode(one, codebooks) for one in batch]
-            return self._decode(tokens, codebooks)
+        given: Any = tokens
+        if (stacked := arrays.from_levels(tokens, self.module)) is not None:
+            given, layout = stacked, "frames_first"
+        with full_precision(self.module), explaining_memory("these codes"):
+            if arrays.is_batch(given, 2):
+                return [self._decode(one, codebooks, layout) for one in given]
+            return self._decode(given, codebooks, layout)
 
     def stream(self) -> CodecStream:
         """Returns a new stream of a causal codec, which codes one recording as it arrives."""
-        stream = CodecStream(self.module)
+        with default_settings(tf32=False):
+            stream = CodecStream(self.module)
         if self.loudness is not None:
             warnings.warn(
                 f"This codec was trained at {self.loudness:g} LUFS alone, and a stream does not "
@@ -132,20 +140,24 @@ class TrainedCodec:
 
     def _encode(self, audio: Any, rate: int, keep_level: bool) -> Tokens:
         given = arrays.as_audio(audio, self.channels)
-        samples, measured = as_stored(given, rate, self.sample_rate)
-        peak = float(np.abs(samples).max(initial=0))
-        gain = gain_to(None if keep_level else self.loudness, measured, peak)
-        levelled = samples * np.float32(gain)
-        length = max(levelled.shape[-1], 1)  # resampling may leave nothing of a sample or two
-        chunks = inference.codes_in_chunks(self.module, lambda a, b: levelled[..., a:b], length)
-        shape = given.shape if np.ndim(audio) == 1 else np.atleast_2d(given).shape
-        return Tokens(np.concatenate([*chunks]), rate, shape, gain)
+        target = None if keep_level else self.loudness
+        arrays.check_scale(given, "The audio", is_levelled=target is not None)
+        shape = given.shape if np.ndim(audio[0]) == 0 else np.atleast_2d(given).shape
+        if self.loudness is None and rate == self.sample_rate:  # as its own library is given it
+            codes = [*inference.codes_in_chunks(self.module, [given])]
+            return Tokens(np.concatenate(codes), rate, shape, 1.0)
+        with closing(AsStored([given], rate, self.sample_rate, self.channels, io.BytesIO())) as new:
+            gain = gain_to(target, new.loudness, new.peak)
+            levelled = (block * np.float32(gain) for block in new.blocks())
+            codes = [*inference.codes_in_chunks(self.module, levelled)]
+        return Tokens(np.concatenate(codes), rate, shape, gain)
 
-    def _decode(self, tokens: Any, codebooks: int | None) -> np.ndarray:
-        given = tokens.codes if isinstance(tokens, Tokens) else tokens
+    def _decode(self, tokens: Any, codebooks: int | None, layout: arrays.Layout | None) -> Any:
+        is_bare = not isinstance(tokens, Tokens)
+        given = arrays.frames_first(tokens, self.module, layout) if is_bare else tokens.codes
         codes = arrays.as_codes(given, self.module, codebooks)
-        audio = np.concatenate([*inference.audio_in_chunks(self.module, codes)], -1)
-        if not isinstance(tokens, Tokens):
+        audio = np.concatenate([*inference.audio_in_chunks(self.module, [codes])], -1)
+        if is_bare:
             return audio
         rate = decoded_rate(self, tokens.sample_rate)
         length = max(round(tokens.shape[-1] * rate / tokens.sample_rate), 1)
@@ -160,6 +172,6 @@ def decoded_rate(codec: TrainedCodec, original_rate: int) -> int:
 
 @contextmanager
 def full_precision(codec: Codec) -> Iterator[None]:
-    """Evaluates the codec without TF32, so that a GPU gives the codes of a CPU."""
-    with inference.evaluating(codec), cudnn_flag("allow_tf32", False):
+    """Evaluates the codec in fp32 with no TF32, whatever the host program has set."""
+    with default_settings(tf32=False), inference.evaluating(codec):
         yield

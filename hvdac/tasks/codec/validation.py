@@ -36,8 +36,11 @@ def validate(codec: Codec, clips: Clips, dtype: torch.dtype, cluster: Cluster) -
             )
             if sizes:
                 counts += count_codes(codes.cpu(), counts.shape[1])
+            gain = np.float32(clips.scoring_gain(clip))
             for kept, fake in fakes.items():
-                real, own = (torch.from_numpy(one).to(codes.device)[None] for one in (clip, fake))
+                real, own = (
+                    torch.from_numpy(gain * one).to(codes.device)[None] for one in (clip, fake)
+                )
                 with torch.autocast(codes.device.type, enabled=False):
                     distance = mel_distance(own, real, rate)[0]
                 if kept == settings[-1]:

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hvdac.data.loudness import LevelRule, as_rule
+from hvdac.data.loudness import UNLEVELLED, LevelRule, as_rule
 from hvdac.data.sampler import Sampling
 from hvdac.engine import checkpoints
 from hvdac.models import hub_codec, parts
 from hvdac.models.dac import sources
-from hvdac.models.formats import families
+from hvdac.models.formats import export, families
 from hvdac.models.formats.common import Model, noted_loudness
 from hvdac.models.interfaces import Codec
 from hvdac.tasks.codec import checks
+from hvdac.tasks.codec.config import Origin
 from hvdac.torchkit.arrays import to_numpy, to_torch
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
+from hvdac.util.outputs import Outputs
 from hvdac.util.settings import plain
 
 # Settings that change a built-in codec's codes, but none of its tensors.
@@ -36,6 +38,7 @@ class Weights(NamedTuple):
     discriminator_settings: dict[str, Any] | None = None  # None if its file does not say
     discriminator_updates: int | None = 0  # likewise
     losses: dict[str, Tensor] | None = None  # what a run's losses have learned
+    origin: Origin | None = None  # what its run started from
 
     def build(self) -> Codec:
         """Returns the module, on the CPU and in eval mode."""
@@ -78,7 +81,7 @@ def load_weights(
     file = path = sources.locate(str(source))
     is_run = bool(checkpoints.peek(path))
     if not is_run and hub_codec.recognises(path) and checkpoint == "latest":
-        return Weights(*hub_codec.read(path))
+        return Weights(*hub_codec.read(path), UNLEVELLED)
     if not is_run and (model := families.read(path, checkpoint, sample_rate)):
         weights = Weights(_completed(model.section, path), model.tensors, model.loudness)
     elif is_run or not sources.recognises(path):
@@ -104,6 +107,17 @@ def load_weights(
             "again, or choose another. If its class has changed since, restore the class."
         )
     return weights
+
+
+def check_replaceable(out: Path, format_name: str, outputs: Outputs, origin: Origin | None) -> None:
+    """Refuses an export that would destroy anything, such as the `origin` of its own run."""
+    if export.check_destination(out, format_name, outputs) and origin:
+        try:
+            present = load_weights(out)
+        except UserError:  # a damaged export is nobody's start
+            return
+        if present.digest() == origin.digest:
+            outputs.refuse(out, "holds the weights that the run started from, its --init")
 
 
 def build_codec(section: Mapping[str, Any], origin: object) -> Codec:
@@ -156,8 +170,11 @@ def _from_checkpoint(path: Path) -> Weights:
     # Release 0.1.0 kept the loudness only among the run's settings.
     loudness = state.get("loudness", saved.definition.get("data.loudness", Sampling.loudness))
     weights = Weights(_completed(state["model"], path), generator, as_rule(loudness), saved.step)
-    weights = weights._replace(losses=under("losses/"))
-    earlier = state["origin"]["discriminator_updates"] if state["origin"] else 0
+    origin = Origin(**state["origin"]) if state["origin"] else None
+    weights = weights._replace(losses=under("losses/"), origin=origin)
+    if "discriminator_adamw/updates" not in state:
+        return weights
+    earlier = origin.discriminator_updates if origin else 0
     if not (updates := earlier + int(state["discriminator_adamw/updates"])):
         return weights
     return weights._replace(

@@ -1,0 +1,51 @@
+"""The settings that each model's config.json has on the model hub, key for key.
+
+A test may make a model narrower, so that it is quick. It never adds a key.
+"""
+
+DESCRIPT_44KHZ = {
+    "architectures": ["DacModel"],
+    "codebook_dim": 8,
+    "codebook_loss_weight": 1.0,
+    "codebook_size": 1024,
+    "commitment_loss_weight": 0.25,
+    "decoder_hidden_size": 1536,
+    "downsampling_ratios": [2, 4, 8, 8],
+    "encoder_hidden_size": 64,
+    "hidden_size": 1024,
+    "hop_length": 512,
+    "model_type": "dac",
+    "n_codebooks": 9,
+    "quantizer_dropout": 0.0,
+    "sampling_rate": 44100,
+    "upsampling_ratios": [8, 8, 4, 2],
+}
+PARLER = {
+    "architectures": ["DACModel"],
+    "codebook_size": 1024,
+    "latent_dim": 1024,
+    "model_bitrate": 8,
+    "model_type": "dac",
+    "num_codebooks": 9,
+}
+STABLE_AUDIO_OPEN_VAE = {
+    "_class_name": "AutoencoderOobleck",
+    "audio_channels": 2,
+    "channel_multiples": [1, 2, 4, 8, 16],
+    "decoder_channels": 128,
+    "decoder_input_channels": 64,
+    "downsampling_ratios": [2, 4, 4, 8, 8],
+    "encoder_hidden_size": 128,
+    "sampling_rate": 44100,
+}
+ACE_STEP_VAE = STABLE_AUDIO_OPEN_VAE | {
+    "_diffusers_version": "0.34.0",
+    "downsampling_ratios": [2, 4, 4, 6, 10],
+    "sampling_rate": 48000,
+}
+# The keys that hvdac reads of stable-audio-tools' model_config.json, for its VAE 2.0.
+STABLE_AUDIO_TOOLS_VAE = {
+    "model_type": "autoencoder",
+    "sample_rate": 44100,
+    "model": {"decoder": {"type": "oobleck", "config": {"use_snake": True, "final_tanh": False}}},
+}
