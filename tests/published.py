@@ -1,7 +1,10 @@
-"""The settings that each model's config.json has on the model hub, key for key.
+"""The settings that each model's config.json has on the model hub.
 
-A test may make a model narrower, so that it is quick. It never adds a key.
+Keys such as `transformers_version` are left out. A test may make a model narrower, so that it is
+quick, and never adds a key.
 """
+
+import torch
 
 DESCRIPT_44KHZ = {
     "architectures": ["DacModel"],
@@ -49,3 +52,34 @@ STABLE_AUDIO_TOOLS_VAE = {
     "sample_rate": 44100,
     "model": {"decoder": {"type": "oobleck", "config": {"use_snake": True, "final_tanh": False}}},
 }
+
+
+def small_hub_codec(kind):
+    """Returns a narrow Mimi or EnCodec, whose other settings are those of the published
+    model, since transformers has them as its defaults.
+    """
+    import transformers
+
+    torch.manual_seed(0)
+    if kind == "mimi":
+        sizes = {
+            "hidden_size": 16,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 8,
+        }
+        sizes |= {"intermediate_size": 16, "num_hidden_layers": 2, "upsample_groups": 16}
+        sizes |= {"vector_quantization_hidden_dimension": 8, "codebook_dim": 8, "num_quantizers": 3}
+        sizes |= {"num_filters": 2, "sliding_window": 20, "layer_scale_initial_scale": 1.0}
+        model = transformers.MimiModel(transformers.MimiConfig(**sizes))
+    else:
+        sizes = {"num_filters": 2, "hidden_size": 8, "target_bandwidths": [1.5, 3.0]}
+        config = transformers.EncodecConfig(**sizes, use_causal_conv=kind == "encodec")
+        model = transformers.EncodecModel(config)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("embed", "embed_sum")):
+            tensor.normal_(0, 0.1)
+        elif "weight" in name and ("lstm" in name or "proj" in name):
+            tensor.normal_(0, 0.4)  # so that what it remembers matters
+    model.save_pretrained(kind)
+    return model.eval()

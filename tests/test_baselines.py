@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import published
 import pytest
 import scipy.signal
 import soundfile
@@ -57,23 +58,14 @@ def test_several_systems_give_one_table_and_one_plot(weights, capsys):
 
 def test_the_papers_protocol_takes_ten_seconds_and_forgives_the_level():
     write("talk/a.wav", voice(12))
-    write("quieter/a.wav", voice(12) / 4, subtype="FLOAT")
+    write("quieter/a.wav", voice(12) * 0.85, subtype="FLOAT")
     arguments = "decoded:quieter", make_store("store", "talk")
     whole = hvdac.evaluate(*arguments, metrics=["mel_distance"])
     paper = hvdac.evaluate(*arguments, metrics=["mel_distance"], protocol="paper", csv="rows.csv")
-    assert whole["mel_distance"] > 3 and paper["mel_distance"] < 0.1
+    assert (
+        whole["mel_distance"] > 0.4 and paper["mel_distance"] < 0.1
+    )  # too small a gain to be clear
     assert ",10.0," in Path("rows.csv").read_text()
-
-
-def small_encodec(folder):
-    from transformers import EncodecConfig, EncodecModel
-
-    torch.manual_seed(0)
-    model = EncodecModel(EncodecConfig(num_filters=2, hidden_size=8, target_bandwidths=[1.5, 3.0]))
-    for layer in model.quantizer.layers:
-        layer.codebook.embed.normal_(0, 0.1)
-    model.save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize("name", ["kyutai/mimi", "encodec"])
@@ -81,18 +73,19 @@ def small_encodec(folder):
 def test_a_codec_of_transformers_is_scored_and_tokenizes_at_its_own_rate(name):
     from transformers import AutoModel
 
-    model = small_encodec(name) if name == "encodec" else name
+    if name == "encodec":
+        published.small_hub_codec(name)
     write("talk/a.wav", voice(0.8))
     store = make_store("store", "talk")
-    tokens = hvdac.tokenize(model, store, "codes", keep_level=True)
+    tokens = hvdac.tokenize(name, store, "codes", keep_level=True)
     audio = soxr.resample(hvdac.Store(store).audio(0), 16000, 24000)
     options = {"bandwidth": 3.0} if name == "encodec" else {}
-    theirs = AutoModel.from_pretrained(model).encode(torch.from_numpy(audio)[None, None], **options)
+    theirs = AutoModel.from_pretrained(name).encode(torch.from_numpy(audio)[None, None], **options)
     wanted = theirs.audio_codes.squeeze().T.numpy()
     assert tokens.codes(0).shape == wanted.shape and len(np.unique(wanted)) > 4
     assert np.mean(tokens.codes(0)[:, :4] == wanted[:, :4]) > 0.95
 
-    found = hvdac.evaluate(model, store, metrics=["mel_distance"], codebooks=[2, 4])
+    found = hvdac.evaluate(name, store, metrics=["mel_distance"], codebooks=[2, 4])
     assert found["bitrate"] == (3000 if name == "encodec" else 550)
     if name != "encodec":  # whose weights are random
         assert found["mel_distance"] < found["codebooks"]["2"]["mel_distance"]

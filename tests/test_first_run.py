@@ -111,6 +111,11 @@ def test_the_gpus_variables_reach_other_nodes_and_a_typed_flag_is_not_repeated(m
     assert {*names, "--bind-to", "--oversubscribe"} < set(mpirun_flags())
     typed = mpirun_flags(typed=["--bind-to", "socket", "--nooversubscribe", "-x", "FI_PROVIDER=a"])
     assert not {"--bind-to", "--oversubscribe", "FI_PROVIDER"} & set(typed)
+    Path("tuned").write_text("-x FI_PROVIDER=a\n")
+    assert "FI_PROVIDER" not in mpirun_flags(typed=["--tune", "tuned"])
+    assert "-x" not in mpirun_flags(typed=["--mca", "mca_base_env_list", "A=1"])
+    monkeypatch.setenv("SLURM_JOB_ID", "1")  # which has given each node its own GPUs
+    assert set(names) - set(mpirun_flags()) == {"CUDA_VISIBLE_DEVICES"}
 
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(1 << 60, dtype=torch.uint8), None])

@@ -108,6 +108,7 @@ def test_snacs_own_levels_are_decoded_and_audio_on_the_scale_of_integers_is_refu
     for given in ([one[0].tolist() for one in levels], tuple(one[0] for one in levels)):
         np.testing.assert_array_equal(codec.decode(given), wanted)
     np.testing.assert_array_equal(codec.decode(levels), [wanted])
+    np.testing.assert_array_equal(codec.decode([given, given]), [wanted, wanted])
     with pytest.raises(UserError, match="cover the same frames"):
         codec.decode([levels[0][0], levels[1][0], levels[2][0, 1:]])
 
@@ -128,7 +129,11 @@ def test_what_neighbours_hand_over_is_taken_or_refused_with_what_to_pass(weights
     codec, audio = hvdac.load(weights), voice(0.1)
     tokens = codec.encode(audio, 16000)
     tensor = torch.from_numpy(audio).requires_grad_()
-    for given, rate in ((audio.tolist(), 16000.0), (tensor, np.int32(16000)), (audio[::1], 16000)):
+    for given, rate in (
+        (audio.tolist(), 16000.0),
+        (tensor, np.int32(16000)),
+        (audio, torch.tensor(16000)),
+    ):
         np.testing.assert_array_equal(codec.encode(given, rate).codes, tokens.codes)
     assert codec.encode(audio * 32768, 16000).gain == pytest.approx(tokens.gain / 32768, rel=1e-3)
     for call, message in [

@@ -9,7 +9,7 @@ from support import mpirun
 from hvdac.cluster.hostfile import Hostfile
 
 
-@pytest.mark.parametrize("flag", ["--wdir ./hvdac", "-x PYTHONPATH=/src/hvdac"])
+@pytest.mark.parametrize("flag", ["--wdir ./hvdac", "-x PYTHONPATH=/src/hvdac", "-x python"])
 @pytest.mark.slow
 def test_the_value_of_a_flag_is_not_taken_for_the_program(flag, tmp_path):
     Path("hvdac").mkdir()

@@ -101,7 +101,7 @@ def test_a_reconstruction_that_is_silent_gets_the_lowest_scores():
 
 
 def test_a_pair_that_cannot_be_scored_is_refused():
-    with pytest.raises(hvdac.UserError, match="Align them"):
+    with pytest.raises(hvdac.UserError, match="Cut or pad"):
         hvdac.score(voice(1), voice(2), 16000)
     with pytest.raises(hvdac.UserError, match="no metric 'snr'"):
         hvdac.score(voice(1), voice(1), 16000, metrics=["snr"])

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from families import SMALL, saved_by_owner
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -199,6 +200,14 @@ def test_an_export_never_replaces_its_source_or_its_runs_start(format_name, name
     assert contents(name) != kept
 
 
+@pytest.mark.parametrize("name", ["run/weights.pth", "x" * 245 + ".pth"], ids=["in", "long"])
+def test_an_export_is_repeated_within_its_run_or_under_a_long_name(name, work, capsys):
+    for _ in range(2):
+        cli(capsys, "export", "run", "--out", name)
+    assert load_weights(name).digest() == load_weights("run").digest()
+    assert "too long" in cli(capsys, "export", "run", "--out", "x" * 300 + ".pth", status=2).err
+
+
 def test_an_export_never_replaces_what_another_program_saved(weights, capsys):
     _, theirs = saved_by_owner("snac", SMALL["snac"])
     Path("project").mkdir()
@@ -206,8 +215,11 @@ def test_an_export_never_replaces_what_another_program_saved(weights, capsys):
     cli(capsys, "export", theirs, "--out", "retrained")
     Path("retrained/pytorch_model.bin").write_text("saved since, by my own training script")
     shutil.copy(weights, "released.pth")
+    tuned = torch.load(hvdac.export(weights, "tuned.pth"))  # and saved again, with our metadata
+    next(iter(tuned["state_dict"].values())).add_(1)
+    torch.save(tuned, "tuned.pth")
     targets = {"project": theirs, "retrained": theirs, shutil.copytree(theirs, "copy"): theirs}
-    for target, model in (targets | {"released.pth": weights}).items():
+    for target, model in (targets | {"released.pth": weights, "tuned.pth": weights}).items():
         kept = contents(target)
         assert "--overwrite" in cli(capsys, "export", model, "--out", target, status=2).err
         assert contents(target) == kept

@@ -116,6 +116,13 @@ def test_a_vae_of_stable_audio_tools_loads_alone_from_training_and_from_a_whole_
     training |= as_stable_audio_tools(model, "autoencoder_ema.ema_model.")
     torch.save({"state_dict": training, "epoch": 3}, "training.ckpt")
     assert load_weights("training.ckpt").digest() == wanted
+    own = described | {"sample_rate": 48000}  # which beats a neighbour's config
+    torch.save({"state_dict": training, "model_config": own}, "training.ckpt")
+    assert hvdac.load("training.ckpt").sample_rate == 48000
+    own["model"] = own["model"] | {"bottleneck": {"type": "tanh"}}
+    torch.save({"state_dict": training, "model_config": own}, "training.ckpt")
+    with pytest.raises(UserError, match=r"training\.ckpt"):
+        hvdac.load("training.ckpt")
 
     whole = as_stable_audio_tools(model, "pretransform.model.") | {"model.dit": torch.ones(1)}
     Path("open").mkdir()
@@ -126,35 +133,6 @@ def test_a_vae_of_stable_audio_tools_loads_alone_from_training_and_from_a_whole_
     latents = 3 * torch.randn(3, 2)
     found = hvdac.load("open").decode(latents)
     np.testing.assert_allclose(found, model.decode(latents.T[None]).sample[0].tanh(), atol=1e-4)
-
-
-def small_hub_codec(kind):
-    """Returns a narrow Mimi or EnCodec, whose other settings are the published ones."""
-    import transformers
-
-    torch.manual_seed(0)
-    if kind == "mimi":
-        sizes = {
-            "hidden_size": 16,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 2,
-            "head_dim": 8,
-        }
-        sizes |= {"intermediate_size": 16, "num_hidden_layers": 2, "upsample_groups": 16}
-        sizes |= {"vector_quantization_hidden_dimension": 8, "codebook_dim": 8, "num_quantizers": 3}
-        sizes |= {"num_filters": 2, "sliding_window": 20, "layer_scale_initial_scale": 1.0}
-        model = transformers.MimiModel(transformers.MimiConfig(**sizes))
-    else:
-        sizes = {"num_filters": 2, "hidden_size": 8, "target_bandwidths": [1.5, 3.0]}
-        config = transformers.EncodecConfig(**sizes, use_causal_conv=kind == "encodec")
-        model = transformers.EncodecModel(config)
-    for name, tensor in model.state_dict().items():
-        if name.endswith(("embed", "embed_sum")):
-            tensor.normal_(0, 0.1)
-        elif "weight" in name and ("lstm" in name or "proj" in name):
-            tensor.normal_(0, 0.4)  # so that what it remembers matters
-    model.save_pretrained(kind)
-    return model.eval()
 
 
 def in_one_pass(model, audio):
@@ -169,7 +147,7 @@ def in_one_pass(model, audio):
 @pytest.mark.parametrize("kind", ["mimi", "encodec", "encodec that looks ahead"])
 @torch.no_grad()
 def test_a_codec_of_transformers_gives_one_pass_from_bounded_chunks(kind, monkeypatch):
-    model, lengths, encode = small_hub_codec(kind), [], HubCodec.encode
+    model, lengths, encode = published.small_hub_codec(kind), [], HubCodec.encode
     monkeypatch.setattr(inference, "_CHUNK_SECONDS", 0.5)
     monkeypatch.setattr(HubCodec, "encode", lambda s, x: lengths.append(x.shape[2]) or encode(s, x))
     codec = hvdac.load(kind)
@@ -178,12 +156,14 @@ def test_a_codec_of_transformers_gives_one_pass_from_bounded_chunks(kind, monkey
         tokens = codec.encode(audio, 24000)
         assert np.array_equal(tokens.codes, codes.T)
         np.testing.assert_allclose(codec.decode(tokens), decoded[: len(audio)], atol=2e-4)
+    (again,) = codec.decode(codes[None, None], layout="codebooks_first")  # as EnCodec gives them
+    np.testing.assert_allclose(again, decoded, atol=2e-4)
     assert len(codes.unique()) > 9 and max(lengths) < 40000 < len(audio) / 2
 
 
 @torch.no_grad()
 def test_a_token_store_has_transformers_codes_and_a_levelled_one_still_decodes(capsys, monkeypatch):
-    model = small_hub_codec("encodec")
+    model = published.small_hub_codec("encodec")
     write("in/a.wav", QUIET, 24000)
     store = make_store("store", "in", sample_rate=24000)
     assert np.array_equal(
@@ -200,13 +180,16 @@ def test_a_token_store_has_transformers_codes_and_a_levelled_one_still_decodes(c
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_the_real_mimi_gives_transformers_codes_past_its_window_of_attention():
+def test_the_real_mimi_gives_transformers_codes_past_its_window_of_attention(monkeypatch):
     from transformers import AutoModel
 
     audio, codec = np.tile(speech(3.5), 5), hvdac.load("kyutai/mimi")  # 11.7 s at 24 kHz
     codes, decoded = in_one_pass(AutoModel.from_pretrained("kyutai/mimi"), audio)
     assert (codec.encode(audio, 24000).codes == codes.T.numpy()).all(1).mean() > 0.98
     np.testing.assert_allclose(codec.decode(codes.T), decoded, atol=1e-4)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # as on a compute node
+    assert hvdac.load("kyutai/mimi:model.safetensors").frame_rate == 12.5
+    assert hvdac.load("kyutai/mimi").frame_rate == 12.5
 
 
 @pytest.mark.parametrize(
@@ -291,7 +274,12 @@ def test_the_listing_finds_weights_of_any_name_and_never_guesses_between_two(hub
 
 
 @pytest.mark.parametrize(
-    "described", [{"config.json": '{"model_type": "llama"}'}, {"tokenizer.model": ""}]
+    "described",
+    [
+        {"config.json": '{"model_type": "llama"}'},
+        {"config.json": '{"vocab_size": 9}'},
+        {"tokenizer.model": ""},
+    ],
 )
 def test_a_language_model_is_refused_before_its_weights_are_fetched(described, hub):
     Path("served/lab/lm").mkdir(parents=True)

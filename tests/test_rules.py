@@ -53,6 +53,24 @@ def test_only_a_lopsided_group_is_drawn_by_duration(lopsided):
     assert "Drawn by duration: uneven." in str(make_task(lopsided, *LIGHT))
 
 
+def test_one_long_recording_among_many_short_ones_is_lopsided():
+    """The short ones are then drawn about rightly, and the long one far too rarely."""
+    for number in range(60):
+        write(f"in/{number}.wav", speech(0.5))
+    write("in/long.wav", np.tile(speech(2), 6))
+    mix = Mix([Store(make_store("store", "in"))], {}, 0, Sampling().by)
+    drawn = Counter(mix[position][1] for position in range(1000))
+    assert drawn[60] / 1000 == pytest.approx(12 / 42, abs=0.04)
+
+
+def test_the_earlier_rule_gives_the_clips_of_release_0_2_0(lopsided):
+    sizes = {"valid_clips": 8, "valid_seconds": 0.6, "loudness_range": (-30, -12)}
+    clips = Clips(Store(lopsided), Sampling(**sizes, valid_by="recording"), 2048)
+    assert list(clips.recordings) == [3, 8, 2, 7, 1, 5, 0, 6]
+    wanted = [0.0023, 0.00087, -0.00464, 0.03725, -0.04487, -0.02742, -0.05736, 0.09606]
+    assert [clips[number][1000] for number in range(8)] == pytest.approx(wanted, abs=1e-5)
+
+
 @given(st.integers(1, 40), st.sampled_from([0.9, 1.0]))
 def test_validation_fills_its_clips_from_a_long_recording_without_overlap_or_pauses(
     lopsided, count, seconds
@@ -80,7 +98,7 @@ def test_validation_scores_at_one_level(store, monkeypatch):
 
 
 @pytest.mark.parametrize("lacking", [["data.valid_by"], ["data.valid_by", "data.by"]])
-def test_a_run_of_an_earlier_release_and_its_branches_keep_their_rules(lacking, lopsided):
+def test_a_run_of_an_earlier_release_and_its_branches_keep_their_rules(lacking, lopsided, capsys):
     def train(out, *changes, **more):
         overrides = [*LIGHT, "data.valid_clips=12", *changes]
         hvdac.train(MICRO, train=lopsided, valid=lopsided, out=out, overrides=overrides, **more)
@@ -96,6 +114,8 @@ def test_a_run_of_an_earlier_release_and_its_branches_keep_their_rules(lacking, 
         checkpoints.write(one.path, checkpoint)
     assert train("branch", branch="run", steps=3) == wanted
     assert checkpoints.peek(Path("branch")).definition["--branch"][0]["changed"] == ["steps"]
+    assert "data.valid_by=recording, which is kept" in capsys.readouterr().err
+    assert "data." not in cli(capsys, "compare", "run", "whole").out
     train("run", steps=2)
     assert train("run", steps=3) == wanted != train("new", steps=3)
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["by"] == "recording"

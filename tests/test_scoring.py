@@ -14,10 +14,10 @@ from support import cli, make_store, speech, write
 
 import hvdac
 from hvdac.scores import judges
-from hvdac.scores.delay import find_delay
+from hvdac.scores.alignment import find_delay
 from hvdac.scores.languages import language_code
 from hvdac.scores.scorer import Scorer
-from hvdac.scores.words import count_errors, plain_text
+from hvdac.scores.words import count_errors, evenly_vowelled, may_be_english, plain_text
 from hvdac.tasks.codec import systems
 from hvdac.torchkit.spectra import InvertibleStft
 
@@ -76,6 +76,51 @@ def test_a_delay_is_found_under_noise_and_none_is_invented(seed, delay, gain):
         assert find_delay(unshifted, real, 16000) == 0
 
 
+def test_a_small_delay_is_found_under_loud_noise_and_one_out_of_reach_is_not_guessed():
+    real = speech(4)
+    noise = np.random.default_rng(0).normal(0, real.std(), len(real)).astype(np.float32)
+    assert find_delay(np.roll(real, 40) + noise, real, 16000) == 40
+    assert find_delay(np.roll(real, 15000), real, 16000) == 15000
+    assert find_delay(shifted(real, 16400)[: len(real)], real, 16000) == 0
+
+
+@pytest.mark.parametrize("decibels", [-12, 6])
+def test_a_copy_at_another_level_is_scored_at_the_common_one_and_the_gain_is_reported(
+    decibels, capsys
+):
+    write("in/a.wav", 0.3 * speech(2), subtype="FLOAT")
+    write("theirs/a.wav", shifted(0.3 * speech(2), 800) * 10 ** (decibels / 20), subtype="FLOAT")
+    command = "evaluate", "decoded:theirs", make_store("store", "in"), "--metric", "mel_distance"
+    found = json.loads(cli(capsys, *command, "--json").out)
+    assert found["mel_distance"] < 0.05 and found["relevelled"] == 1
+    assert f"{decibels:+.1f} dB" in cli(capsys, *command).out
+
+
+def test_a_pairs_score_does_not_depend_on_its_level():
+    def distance(gain, **options):
+        pair = gain * speech(1) * (1 + 0.3 * speech(1, seed=1)), gain * speech(1)
+        return hvdac.score(*pair, 16000, metrics=["stft_distance"], **options)["stft_distance"]
+
+    assert distance(0.01) == pytest.approx(distance(1), rel=1e-3)
+    assert distance(0.01, keep_level=True) < 0.9 * distance(1)
+
+
+def test_the_recogniser_hears_the_end_of_a_late_copy(monkeypatch):
+    class Listener:
+        def __init__(self, *_):
+            self.language_for = self.is_english = lambda *_, **__: None
+            self.hear_original = lambda *_: ("a", None)
+            self.hear = lambda samples, *_: heard.append(samples) or "a"
+            self.normalised = lambda text, *_: text
+
+    heard = []
+    monkeypatch.setattr(judges, "Recogniser", Listener)
+    write("in/a.wav", speech(2))
+    write("theirs/a.wav", shifted(speech(2), 8000))
+    hvdac.evaluate("decoded:theirs", make_store("store", "in"), metrics=["wer"])
+    assert np.corrcoef(heard[0], speech(2))[0, 1] > 0.999
+
+
 @pytest.mark.parametrize("delay", [0, 640, -1600])
 def test_the_delay_of_a_codec_that_keeps_no_phase_is_found_by_its_envelope(delay):
     real, stft = speech(3), InvertibleStft(160, 4)
@@ -104,10 +149,22 @@ def test_a_reconstruction_that_is_not_finite_gets_the_lowest_score():
         ("Schön, die Maße! [Lachen]", "schon die Masse", (2, 3), (3, 14)),
         ("Vie\u0302\u0323t Nam ma\u0301", "việt nam mà", (1, 3), (1, 11)),
         ("İyi GÜNLER", "iyi günler", (0, 2), (0, 10)),
+        ("كَتَبَ الوَلَدُ", "كتب الولد", (0, 2), (0, 9)),
+        ("שָׁלוֹם", "שלום", (0, 1), (0, 4)),
+        ("يك كتاب", "یک کتاب", (0, 2), (0, 7)),
+        ("şi ţara", "și țara", (0, 2), (0, 7)),
+        ("п\u02bcять днів", "п\u2019ять дня", (1, 2), (2, 10)),
+        ("er kam (endlich) an", "er kam an", (1, 4), (8, 17)),
     ],
 )
 def test_errors_are_counted_in_every_script(written, heard, words, characters):
-    assert count_errors(plain_text(written), plain_text(heard)) == {"wer": words, "cer": characters}
+    texts = evenly_vowelled(plain_text(written), plain_text(heard))
+    assert count_errors(*texts) == {"wer": words, "cer": characters}
+
+
+def test_only_text_with_few_accents_may_go_through_the_english_normaliser():
+    assert may_be_english("We met at the little café on the corner.")
+    assert not any(map(may_be_english, ["Tôi là người Việt Nam", "Привет", "他说 OK"]))
 
 
 def test_a_language_is_known_by_any_of_its_names():

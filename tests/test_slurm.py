@@ -86,6 +86,8 @@ def test_a_signalled_job_is_requeued_and_finishes_and_one_that_always_crashes_gi
     monkeypatch.setenv("HOLD", "3")
     for name in ("SBATCH_EXPORT", "SLURM_EXPORT_ENV"):  # which would keep that from the ranks
         monkeypatch.setenv(name, "NONE")
+    for name in ("SLURM_JOB_ID", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK"):
+        monkeypatch.setenv(name, "64")  # as in an allocation, from which the job is submitted
     for launcher, folder in folders.items():
         flags = ["--name", AWKWARD, "--ranks", 2, "--time", "1h", "--stage", tmp_path / "node disk"]
         flags += ["--launcher", launcher, "--comment", AWKWARD]
@@ -126,8 +128,9 @@ def test_what_is_typed_beats_sbatchs_variables_which_beat_our_defaults(
 
     variables = {"ACCOUNT": "old", "PARTITION": "other", "TIMELIMIT": "7", "JOB_NAME": "old"}
     variables |= {"OUTPUT": "elsewhere", "ERROR": "elsewhere", "NO_REQUEUE": "1", "WAIT": "1"}
-    for name, value in (variables | {"ARRAY_INX": "1-3"}).items():
+    for name, value in (variables | {"ARRAY_INX": "1-3", "GPUS": "4", "GRES": "gpu:4"}).items():
         monkeypatch.setenv(f"SBATCH_{name}", value)
+    monkeypatch.setenv("SBATCH_CPUS_PER_GPU", "2")
     monkeypatch.setenv("SQUEUE_PARTITION", "other")
     typed = queued("a", "--account", "lab", "--partition", "main", "--time", "2h", "--name", "new")
     keys = "Account", "Partition", "TimeLimit", "JobName"
@@ -198,6 +201,7 @@ def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
         (["--time", "90"], "no duration"),
         (["--output", "log"], "depends on its own --output"),
         (["--gres", "gpu:8"], "Give --gpus too"),
+        (["--gpus", 8, "--gres", "gpu:a100:4"], "Give one count"),
         (["--stepz", "1"], "No such option"),
     ]:
         assert message in cli(capsys, "submit", "--dry-run", *train, *mistake, status=2).err

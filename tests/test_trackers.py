@@ -55,11 +55,10 @@ def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monke
     monkeypatch.setenv("WANDB_MODE", "offline")  # and MLflow is given no server
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    command = *HVDAC, "train", TOY, "--train", store, "--out", "run"
-    for steps in (3, 6):
-        assert "Warning" not in run(
-            *command, "--steps", steps, "--tracker=wandb", "--tracker=mlflow"
-        )
+    command = *HVDAC, "train", TOY, "--train", store, "--out", tmp_path / "run"
+    command += "--tracker=wandb", "--tracker=mlflow"
+    assert "Warning" not in run(*command, "--steps", 3)
+    assert "Warning" not in run(*command, "--steps", 6, cwd="run")  # from another folder
 
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # as the manual says, to read the folder
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -81,7 +80,7 @@ def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monke
 def test_a_damaged_id_of_a_tracked_run_is_named_with_the_cure(damaged):
     Path("wandb.json").write_bytes(damaged)
     with pytest.raises(hvdac.UserError, match=r"wandb\.json is damaged\. Remove it"):
-        services._remembered_id(Path("wandb.json"), str)
+        services._remembered(Path("wandb.json"))
 
 
 def test_tensorboard_starts_and_serves_a_runs_scalars(store):

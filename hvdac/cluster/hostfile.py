@@ -47,7 +47,10 @@ class Hostfile:
     @classmethod
     def of(cls, command: Sequence[str]) -> "Hostfile | None":
         """Returns None unless the command has a hostfile, and runs hvdac or Python."""
-        program_at = next((i for i, word in enumerate(command) if _is_program(word)), 0)
+        places = (
+            i for i, word in enumerate(command) if _is_program(word) and command[i - 1] != "-x"
+        )
+        program_at = next(places, 0)
         launcher = []
         for word in command[:program_at]:
             flag, _, value = word.partition("=")

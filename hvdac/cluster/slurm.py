@@ -1,5 +1,6 @@
 """Writes and submits a batch script that requeues itself until its run is finished."""
 
+import functools
 import json
 import math
 import os
@@ -7,7 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,11 +33,14 @@ _NO_SQUEUE = "unknown: there is no squeue here"
 _JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", re.MULTILINE)
 # sbatch's options that the script depends on, and those that replace one of its own.
 _RESERVED = "array no-requeue ntasks ntasks-per-node open-mode output signal wrap".split()
-_RESERVED += ["parsable", "test-only", "wait"]
+_RESERVED += ["parsable", "quiet", "test-only", "wait"]
 _REPLACING = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "gpus-per-node": "gres"}
 _REPLACING |= {"cpus-per-gpu": "cpus-per-task"}
-# sbatch's variables that would undo the script, and that no flag of sbatch's turns off.
-_IGNORED_VARIABLES = "SBATCH_ARRAY_INX SBATCH_NO_REQUEUE SBATCH_WAIT SBATCH_ERROR".split()
+# Variables that sbatch is not given, since no flag overrides them: those that would undo the
+# script, or ask for GPUs that get no rank.
+_HIDDEN = re.compile(r"SBATCH_(ARRAY_INX|NO_REQUEUE|WAIT|ERROR|INPUT|GPUS\w*)")
+# Within an allocation, its own description too, which the new job's srun would take for options.
+_OF_ALLOCATION = re.compile(r"SLURMD?_(?!(CONF|CONF_SERVER|JWT|CLUSTERS|MPI_TYPE)$)\w*|SRUN_\w*")
 # The directives that the script depends on, which are given whether or not the user typed them.
 _NEEDED = "nodes ntasks-per-node output open-mode signal requeue export".split()
 _GRACE = 0.8  # of the lead, after which the job is requeued whether or not the ranks have stopped
@@ -48,6 +52,7 @@ deadline=
 signalled=$run/.signalled-$SLURM_JOB_ID
 export HVDAC_STATUS_FILE=$run/.status
 export SLURM_EXPORT_ENV=ALL  # or a site's default may keep this environment from the ranks
+unset SRUN_EXPORT_ENV SLURM_CLUSTERS
 rm -f "$signalled" "$HVDAC_STATUS_FILE"
 trap 'deadline=${{deadline:-$((SECONDS + grace))}}; touch "$signalled"' USR1
 
@@ -150,6 +155,11 @@ def script(
         "signal": f"B:USR1@{math.ceil(lead)}",
         "export": "ALL",
     }
+    # These variables set other options than our defaults do, and so would not replace them.
+    if not job.memory and {"SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU"} & os.environ.keys():
+        del directives["mem"]
+    if not job.cpus and "SBATCH_CPUS_PER_GPU" in os.environ:
+        del directives["cpus-per-task"]
     given = _with_options({name: str(value) for name, value in directives.items() if value}, job)
     given["requeue"] = None
     typed = {"job-name": job.name, "gres": job.gpus, "cpus-per-task": job.cpus, "time": job.seconds}
@@ -189,6 +199,15 @@ def _with_options(own: dict[str, str | None], job: Job) -> dict[str, str | None]
         asks_for_gpus = name.startswith("gpus-") or (name == "gres" and "gpu" in (value or ""))
         if asks_for_gpus and not job.gpus:
             raise UserError(f"--{name} asks for GPUs. Give --gpus too, so that each gets a rank.")
+        count = (
+            re.search(r"(?:^|,)gpu:(?:[^,:]+:)?(\d+)(?:,|$)", value or "")
+            if name == "gres"
+            else None
+        )
+        if count and int(count[1]) != job.gpus:
+            raise UserError(
+                f"--gres asks for {count[1]} GPUs, and --gpus for {job.gpus}. Give one count."
+            )
         if name == "gres" and job.gpus and not asks_for_gpus:
             value = f"{own['gres']},{value}"
         merged.pop(_REPLACING.get(name, name), None)
@@ -217,14 +236,23 @@ def _needs_pmix() -> bool:
     return bool(has_no_default) and "pmix" in plugins.stdout + plugins.stderr
 
 
-def _ask(*command: str | Path) -> "subprocess.CompletedProcess[str]":
-    env = {name: value for name, value in os.environ.items() if not _is_ignored(name)}
+def _ask(
+    *command: str | Path, without: Callable[[str], object] = lambda _: False
+) -> "subprocess.CompletedProcess[str]":
+    """Runs one of Slurm's commands, `without` some of the environment's variables."""
+    env = {name: value for name, value in os.environ.items() if not without(name)}
     return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
 
 
-def _is_ignored(variable: str) -> bool:
-    """squeue's variables, such as SQUEUE_PARTITION, would hide a job that is there."""
-    return variable in _IGNORED_VARIABLES or variable.startswith("SQUEUE_")
+def _is_hidden_from_sbatch(flags: Sequence[str], name: str) -> bool:
+    """Tells whether a variable would contradict the flags, in a way that sbatch does not settle."""
+    given = {flag.partition("=")[0] for flag in flags}
+    if name == "SBATCH_GRES":
+        return "gpu" in os.environ[name]
+    if name == "SBATCH_CPUS_PER_GPU":
+        return "--cpus-per-task" in given or given.isdisjoint({"--gres", "--gpus-per-node"})
+    is_inherited = "SLURM_JOB_ID" in os.environ and _OF_ALLOCATION.fullmatch(name)
+    return bool(_HIDDEN.fullmatch(name) or is_inherited)
 
 
 def _quoted(text: str) -> str:
@@ -256,7 +284,8 @@ def submit(script: Script, run: Path) -> str:
         temporary.write_bytes(os.fsencode(script.text))
     for left in (_CRASHES, "stop"):
         (run / left).unlink(missing_ok=True)
-    done = _ask("sbatch", "--parsable", *script.flags, run / SCRIPT)
+    is_hidden = functools.partial(_is_hidden_from_sbatch, script.flags)
+    done = _ask("sbatch", "--parsable", *script.flags, run / SCRIPT, without=is_hidden)
     if done.returncode:
         raise UserError(f"Slurm refused {run / SCRIPT}: {done.stderr.strip()}\nChange the request.")
     if not (numbers := _JOB_ID.findall(done.stdout)):  # a site's banner may come before or after
@@ -277,7 +306,8 @@ def job_status(run: Path) -> dict[str, Any] | None:
     (number, _, cluster), state = found.partition(";"), _NO_SQUEUE
     if shutil.which("squeue"):
         job = [f"--jobs={number}", *([f"--clusters={cluster}"] if cluster else [])]
-        done = _ask("squeue", "--noheader", "--states=all", "--format=%T", *job)
+        filters = re.compile(r"SQUEUE_\w*|SLURM_CLUSTERS").fullmatch  # which could hide the job
+        done = _ask("squeue", "--noheader", "--states=all", "--format=%T", *job, without=filters)
         forgotten = not done.returncode or "Invalid job id" in done.stderr
         states = re.findall(r"^[A-Z_]+$", done.stdout, re.MULTILINE)
         state = states[-1] if states else _ENDED if forgotten else "unknown: Slurm does not answer"

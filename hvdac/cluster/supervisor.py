@@ -22,6 +22,7 @@ from hvdac.cluster.build import APT_LINE, mpi_version
 from hvdac.cluster.hostfile import Hostfile
 from hvdac.util.console import say
 from hvdac.util.errors import CRASHED, INTERRUPTED, MISTAKE, UserError
+from hvdac.util.files import read_text
 
 # Open MPI gives ranks on other nodes a bare environment, where other launchers pass on all of it.
 # So every variable is named to it, but those of one machine, one login or the launcher itself.
@@ -29,6 +30,7 @@ _NOT_EXPORTED = re.compile(
     r"_|HOST(NAME)?|(OLD)?PWD|SHLVL|TMP(DIR)?|TEMP|DISPLAY|XAUTHORITY|KRB5CCNAME|XDG_RUNTIME_DIR"
     r"|(SSH|DBUS|XDG_SESSION|SLURM|SLURMD|PBS|LSB|LSF|OMPI|PMIX?|PRTE|OPAL)_\w*"
 )
+_ENV_LIST = "mca_base_env_list"
 _RULE = re.compile(rb"-{70,}\n")
 _NOTICE = re.compile(
     rb"Primary job +terminated normally|one or more processes exited with non-zero"
@@ -52,17 +54,28 @@ def mpirun_flags(export: bool = True, typed: Sequence[str] = ()) -> list[str]:
         return []  # MPICH and Intel MPI pass the environment on, and do not count slots
     # Open MPI would pin each rank to one core, and refuse more ranks than cores.
     given = {word.lstrip("-").partition("=")[0] for word in typed if word.startswith("-")}
-    is_limited = any("oversubscribe" in x.lower() for x in typed)
-    flags = [] if is_limited else ["--oversubscribe"]
-    if not given & {"bind-to", "rankfile", "rf"} and not any(":pe=" in x.lower() for x in typed):
+    words = " ".join(typed).lower()
+    flags = [] if "oversubscribe" in words else ["--oversubscribe"]
+    if not (given & {"bind-to", "rankfile", "rf"} or re.search(":pe=|binding_policy", words)):
         flags += ["--bind-to", "none"]
     if os.geteuid() == 0 and "allow-run-as-root" not in given:
         flags.append("--allow-run-as-root")
-    named = {value.partition("=")[0] for flag, value in itertools.pairwise(typed) if flag == "-x"}
-    for name in sorted(os.environ.keys() - named) if export else ():
-        if name.isidentifier() and not _NOT_EXPORTED.fullmatch(name):
-            flags += ["-x", name]
-    return flags
+    if not export or _ENV_LIST in typed or f"OMPI_MCA_{_ENV_LIST}" in os.environ:
+        return flags  # Open MPI refuses -x beside such a list, which then says what is passed on
+    return flags + [word for name in _exported(typed) for word in ("-x", name)]
+
+
+def _exported(typed: Sequence[str]) -> list[str]:
+    """Returns the variables to pass on, but for those that the user's own flags already set."""
+    words = list(typed)
+    for flag, files in itertools.pairwise(typed):
+        if flag in ("--tune", "-tune"):
+            words += " ".join(read_text(Path(file)) for file in files.split(",")).split()
+    named = {value.partition("=")[0] for flag, value in itertools.pairwise(words) if flag == "-x"}
+    if {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"} & os.environ.keys():  # it chose this node's GPUs
+        named |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
+    names = sorted(os.environ.keys() - named)
+    return [name for name in names if name.isidentifier() and not _NOT_EXPORTED.fullmatch(name)]
 
 
 def launcher_command(horovodrun: bool, arguments: Sequence[str]) -> list[str]:

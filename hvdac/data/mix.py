@@ -24,7 +24,7 @@ _RUN = PLACES_PER_CHUNK  # recordings whose total length is kept, for sampling b
 # These three decide which examples a run with `by: auto` draws, so they can never change.
 _LOPSIDED = 2  # see `Group.is_lopsided`
 _LEAST_SECONDS = 0.4  # about an excerpt: a shorter recording is drawn as if it were this long
-_SURVEYED_RUNS = 64
+_SURVEYED_RUNS = 4096
 
 
 def keyed(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -90,20 +90,22 @@ class Group:
         return store, first + int(ends.searchsorted(sample - starts[run], "right"))
 
     def is_lopsided(self) -> bool:
-        """Tells whether equal draws of each recording would repeat the short ones far too often.
+        """Tells whether equal draws of each recording would misrepresent the group's audio.
 
-        A recording of a tenth of the mean length is then heard ten times as often as its share of
-        the audio. The group is lopsided if the mean of that factor is over 2: a long file among
-        short ones makes it so, and utterances of 2 to 20 seconds do not.
+        Short recordings are repeated too often if the mean length is over twice the harmonic mean.
+        Long ones are starved if the recording around a random sample is on average over twice the
+        mean length. Utterances of 2 to 20 seconds are neither. Past a million, a survey decides.
         """
-        inverses = []
+        surveyed = []
         for member in range(0, len(self), max(_RUN, len(self) // _SURVEYED_RUNS)):
             for span, first in zip(self._spans, self._firsts, strict=False):
                 start, stop = max(member - first, 0), min(member + _RUN - first, span.recordings)
                 if start < stop:
-                    lengths = read_lengths(span.store, span.first + start, span.first + stop)
-                    inverses.append(1 / lengths.clip(_LEAST_SECONDS * span.store.sample_rate))
-        return bool(np.concatenate(inverses).mean() * self.samples / len(self) > _LOPSIDED)
+                    own = read_lengths(span.store, span.first + start, span.first + stop)
+                    surveyed.append(own.clip(_LEAST_SECONDS * span.store.sample_rate))
+        lengths = np.concatenate(surveyed)
+        repeated = (1 / lengths).mean() * self.samples / len(self)
+        return bool(max(repeated, (lengths**2).mean() / lengths.mean() ** 2) > _LOPSIDED)
 
     @functools.cached_property
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:

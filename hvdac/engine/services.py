@@ -10,7 +10,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,14 @@ class WeightsAndBiases:
 
         variables = {key: f"WANDB_{key.removeprefix('x').upper()}" for key in _QUIET_WANDB}
         quiet: Any = {k: v for k, v in _QUIET_WANDB.items() if variables[k] not in os.environ}
+        if not (record := folder / "wandb.json").exists():
+            write_json(record, {"id": secrets.token_hex(8)})
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "hvdac"),
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
-            id=_remembered_id(folder / "wandb.json", lambda: secrets.token_hex(8)),
+            id=_remembered(record)["id"],
             resume="allow",
+            reinit="create_new",  # the host program may have a run of its own
             dir=folder,
             config=_shareable("", dict(definition)),
             settings=wandb.Settings(**quiet),
@@ -85,9 +88,10 @@ class MLflow:
         import mlflow
 
         # MLflow's own default is an SQLite file, which needs packages that its client lacks.
-        is_chosen = mlflow.is_tracking_uri_set()
-        address = None if is_chosen else Path("mlruns").absolute().as_uri()
-        self._client = client = mlflow.MlflowClient(address)
+        record, local = folder / "mlflow.json", None
+        if not mlflow.is_tracking_uri_set():  # a resume may have another working directory
+            local = _remembered(record).get("folder", Path("mlruns").absolute().as_uri())
+        self._client = client = mlflow.MlflowClient(local)
 
         def create() -> str:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "hvdac")
@@ -99,8 +103,16 @@ class MLflow:
             client.log_batch(run_id, params=params)
             return run_id
 
-        self._id = _remembered_id(folder / "mlflow.json", create)
-        client.update_run(self._id, "RUNNING")
+        if earlier := _remembered(record).get("id"):
+            try:
+                client.update_run(earlier, "RUNNING")
+                self._id = earlier
+                return
+            except mlflow.MlflowException as error:  # it may have been tracked elsewhere until now
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        self._id = create()
+        write_json(record, {"id": self._id} | ({"folder": local} if local else {}))
 
     def log(
         self, step: int, numbers: Mapping[str, float], samples: Mapping[str, Audio | str]
@@ -151,10 +163,12 @@ def _param(key: str) -> str:
     return re.sub(r"[^\w. :-]", "_", key)[:250]
 
 
-def _remembered_id(path: Path, create: Callable[[], str]) -> str:
+def _remembered(path: Path) -> dict[str, str]:
+    """Returns the record of a tracked run, which has its "id", or {} if there is none."""
     if not path.exists():
-        write_json(path, {"id": create()})
+        return {}
     try:
-        return str(json.loads(path.read_bytes())["id"])
+        record = dict(json.loads(path.read_bytes()))
+        return record | {"id": str(record["id"])}
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged. Remove it, to be tracked as a new run.") from error

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdac.data.sampler import EARLIER_DEFAULTS
 from hvdac.report import plots, tables
 from hvdac.report.history import Curve, Run, read_run
 from hvdac.report.page import Chart, Clip, clip_name, fill_template
@@ -28,8 +29,11 @@ def read_runs(folders: Sequence[Path]) -> dict[str, Run]:
 def summarise(runs: dict[str, Run]) -> dict[str, Any]:
     """Returns each run's progress, best score and curves, and the settings that differ."""
     settings = {
-        name: run.saved.definition | {"steps": run.status["steps"]} for name, run in runs.items()
+        name: (EARLIER_DEFAULTS if run.codec else {}) | run.saved.definition
+        for name, run in runs.items()
     }
+    for name, run in runs.items():
+        settings[name]["steps"] = run.status["steps"]
     differing = {}
     for key in dict.fromkeys(key for own in settings.values() for key in own):
         values = {name: own.get(key) for name, own in settings.items()}

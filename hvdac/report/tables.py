@@ -77,5 +77,10 @@ def notes(result: Result) -> Iterator[str]:
                 f"{model}: a delay, whose median is {1000 * summary['delay_seconds']:.1f} ms, is "
                 f"taken off {count:,} of the recordings."
             )
+        if count := summary.get("relevelled"):
+            yield (
+                f"{model}: a gain, whose median is {summary['gain_db']:+.1f} dB, is taken off "
+                f"{count:,} of the recordings."
+            )
         if missed := [f"{name} {count}" for name, count in summary["unscored"].items() if count]:
             yield f"{model}: too short or silent, so not in the means: {', '.join(missed)}."

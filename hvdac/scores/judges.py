@@ -14,7 +14,8 @@ import torch
 import xxhash
 
 from hvdac.scores.languages import language_code
-from hvdac.scores.words import is_latin, plain_text
+from hvdac.scores.words import may_be_english, plain_text
+from hvdac.util.console import say
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.files import cache_folder, fingerprint, write_json
 from hvdac.util.hub import import_transformers
@@ -57,6 +58,7 @@ class Recogniser:
                 f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser a Whisper or "
                 "a CTC model, by its hub name or its folder."
             ) from error
+        self._unknown: set[str] = set()  # the languages that have been warned of
         self._name, self._model = name, model.eval().to(device)
         # A folder may be trained further, so the cache goes by the weights and not by the name.
         weights = xxhash.xxh3_128()
@@ -71,7 +73,13 @@ class Recogniser:
         code, languages = language_code(name), self._languages()
         if code is None and not self._is_whisper:  # a CTC model may know any language
             return name
-        if code is None and not is_asked:  # such as "unknown"; Whisper then listens for it
+        if code is None and not is_asked:
+            if name not in self._unknown:
+                self._unknown.add(name)
+                say(
+                    f"Warning: the store states the language {name!r}, which Whisper does not "
+                    "know, so it guesses one. Give --language, or a --recogniser that knows it."
+                )
             return None
         if code is None or (languages and code not in languages):
             raise UserError(
@@ -128,7 +136,7 @@ class Recogniser:
         if language is None and not self._is_whisper:  # go by the letters that the model can write
             letters = "".join(self._processor.tokenizer.get_vocab()) + reference
             return all(letter.isascii() for letter in letters if letter.isalpha())
-        return language in (None, "en") and is_latin(reference)
+        return language in (None, "en") and may_be_english(reference)
 
     def normalised(self, text: str, language: str | None, is_english: bool) -> str:
         """Returns the text in the form in which its errors are counted."""

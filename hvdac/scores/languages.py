@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _COLUMNS = "language", "lang", "locale", "language_code", "lang_code", "source_lang"
-# ISO 639-3's codes for Whisper's languages, and the codes of 639-1 that Whisper spells otherwise.
+# Other names of Whisper's languages, mostly those of ISO 639-2 and -3, each with Whisper's code.
 _PAIRS = """
     afr af amh am ara ar arb ar asm as aze az azj az bak ba bel be ben bn bod bo bos bs bre br
     bul bg cat ca ces cs cmn zh cym cy dan da deu de ell el eng en est et eus eu fao fo fas fa
@@ -16,6 +16,9 @@ _PAIRS = """
     rus ru san sa sin si slk sk slv sl sna sn snd sd som so spa es sqi sq srp sr sun su swa sw
     swe sv swh sw tam ta tat tt tel te tgk tg tgl tl tha th tuk tk tur tr ukr uk urd ur uzb uz
     vie vi yid yi yor yo zho zh
+    als sq ekk et khk mn lvs lv pbt ps plt mg uzn uz ydd yi zsm ms iw he in id ji yi
+    alb sq arm hy baq eu bur my chi zh cze cs dut nl fre fr geo ka ger de gre el ice is mac mk
+    mao mi may ms per fa rum ro slo sk tib bo wel cy bangla bn farsi fa filipino tl
 """.split()
 _OTHER_CODES = dict(zip(_PAIRS[::2], _PAIRS[1::2], strict=True))
 

@@ -12,9 +12,9 @@ import torch
 
 from hvdac.data.signals import as_mono
 from hvdac.scores import judges, signals
-from hvdac.scores.delay import overlap
+from hvdac.scores.alignment import overlap
 from hvdac.scores.intervals import Counted
-from hvdac.scores.words import count_errors
+from hvdac.scores.words import count_errors, evenly_vowelled
 from hvdac.util.errors import UserError
 
 Row = dict[str, Any]
@@ -112,18 +112,26 @@ class Scorer:
         return self._recogniser.language_for(stated, is_asked=False)
 
     def score_piece(
-        self, fake: np.ndarray, real: np.ndarray, rate: int, delay: int, language: str | None
+        self,
+        fake: np.ndarray,
+        real: np.ndarray,
+        rate: int,
+        delay: int,
+        language: str | None,
+        in_line: np.ndarray | None = None,
     ) -> Row:
         """Scores a piece whose original is not silent. Mono metrics take the channels' mean.
 
-        `fake` is `delay` samples late. The piece's "language" is the one to give the next piece.
+        `fake` is `delay` samples late. `in_line` is the same audio with the delay taken off and its
+        end restored, if there is more of it. The piece's "language" is for the next piece.
         """
         piece: Row = {"language": language}
         if not np.isfinite(fake).all():  # or a broken model's worst pieces would go unscored
             fake = np.zeros_like(fake)
         if self._recogniser:  # to which a delay is nothing, and the ends may hold a word
             words, language = self._recogniser.hear_original(as_mono(real), rate, language)
-            heard = self._recogniser.hear(as_mono(fake), rate, words, language)
+            spoken = as_mono(fake if in_line is None else in_line)
+            heard = self._recogniser.hear(spoken, rate, words, language)
             piece |= {"heard": heard, "heard_in_original": words, "language": language}
         fake, real = overlap(fake, real, delay)
         if STEREO in self.metrics:
@@ -166,9 +174,11 @@ class Scorer:
         for name in _ERROR_RATES:
             row |= {name: None, f"original_{name}": None, f"{name}_length": 0}
         if reference and scored:
-            for name, (edits, length) in count_errors(reference, heard).items():
+            for name, (edits, length) in count_errors(*evenly_vowelled(reference, heard)).items():
                 row |= {name: edits / length, f"{name}_length": length}
-            for name, (edits, length) in count_errors(reference, original).items():
+            for name, (edits, length) in count_errors(
+                *evenly_vowelled(reference, original)
+            ).items():
                 row[f"original_{name}"] = edits / length if transcript else None
         row |= {"transcribed": bool(transcript), "language": language}
         return row | {"reference": reference, "heard": heard}

@@ -1,5 +1,6 @@
 """Exit statuses, and the errors that are shown as a message without a traceback."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,7 +36,10 @@ def explaining_paths() -> Iterator[None]:
     """Turns a wrong path or a missing permission into a `UserError`."""
     try:
         yield
-    except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+    except OSError as error:
+        kinds = PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError
+        if not isinstance(error, kinds) and error.errno not in (errno.ENAMETOOLONG, errno.ELOOP):
+            raise
         raise UserError(
             f"{error.filename}: {error.strerror}. Check the path and its permissions."
         ) from error

@@ -117,7 +117,8 @@ def _partial(path: Path, is_folder: bool) -> Iterator[Path]:
 
     Its name is always the same, so that a rerun takes over what a killed command has left.
     """
-    temporary = path.with_name(f".{path.name}{_PARTIAL}")
+    is_long = len(os.fsencode(path.name)) > 200  # file systems take 255 bytes
+    temporary = path.with_name(f".{fingerprint(path.name) if is_long else path.name}{_PARTIAL}")
     flags = os.O_NOFOLLOW | (os.O_DIRECTORY if is_folder else os.O_CREAT | os.O_WRONLY)
     while True:
         (temporary if is_folder else path.parent).mkdir(parents=True, exist_ok=True)

@@ -24,22 +24,26 @@ def list_files(repository: str) -> list[str]:
             return list(hub.list_repo_files(repository))
         except Exception as error:
             try:
-                folder = Path(hub.snapshot_download(repository, local_files_only=True))
+                cached = hub.snapshot_download(repository, local_files_only=True, allow_patterns=[])
             except Exception:
                 raise error from None
-    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+    return [str(path.relative_to(cached)) for path in Path(cached).rglob("*") if path.is_file()]
 
 
 @contextmanager
 def _explaining(repository: str) -> Iterator[Any]:
     try:
-        import huggingface_hub
+        import huggingface_hub.errors
     except ImportError as error:
         raise UserError(
             f"{repository} is no path here. If it is a hub name, run `pip install huggingface_hub`."
         ) from error
     try:
         yield huggingface_hub
+    except huggingface_hub.errors.GatedRepoError as error:
+        raise UserError(
+            f"{repository} is gated. Accept its licence on the hub, and run `hf auth login`."
+        ) from error
     except Exception as error:  # the hub's and the network's errors have no common type
         cause = first_line(error)
         raise UserError(

@@ -46,7 +46,8 @@ def export(
                 raise UserError(f"{model} is a model for {stated} Hz. Leave --sample-rate out.")
             codec = weights.build()
             chosen = format or formats.choose_format(codec, Path(out))
-            inputs = [Path(model), *Path(model).glob("*")]
+            is_run = weights.step is not None  # whose own files `check_apart` guards
+            inputs = [] if is_run else [Path(model), *Path(model).glob("*")]
             check_replaceable(Path(out), chosen, Outputs(inputs, overwrite), weights.origin)
             found = formats.export(codec, weights.as_model(), Path(out), chosen)
             say(f"Wrote {out}. Loaded again with {chosen}, it gives {found}.")

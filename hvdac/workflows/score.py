@@ -5,12 +5,17 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from hvdac.scores.delay import find_delay
+from hvdac.data.loudness import loudness
+from hvdac.data.sampler import SCORING_LOUDNESS
+from hvdac.data.signals import as_mono
+from hvdac.scores.alignment import find_delay
 from hvdac.scores.judges import DEFAULT_RECOGNISER
 from hvdac.scores.scorer import STEREO, Scorer, choose_metrics, is_silent, pieces
 from hvdac.tasks.codec.arrays import as_audio, as_rate, check_scale
+from hvdac.tasks.codec.levels import gain_to
 from hvdac.tasks.codec.trained import Array
 from hvdac.util.errors import UserError
 from hvdac.workflows.common import sheltered
@@ -25,12 +30,13 @@ def score(
     transcript: str = "",
     recogniser: str = DEFAULT_RECOGNISER,
     language: str | None = None,
+    keep_level: bool = False,
 ) -> dict[str, Any]:
     """Scores a reconstruction against its original, and returns each metric's value by its name.
 
-    The pair is scored at the original's level. Any delay of the reconstruction is taken off, with a
-    warning. A value is None if the metric cannot score them, as when the original is too short or
-    silent.
+    As in `evaluate`, both get the gain that sets the original to -16 LUFS. Any delay is taken off,
+    with a warning. A value is None if the metric cannot score them, as when the original is too
+    short or silent.
 
     Args:
         reconstruction: Floating-point audio, as [samples], or for "stereo_error" [2, samples].
@@ -40,6 +46,7 @@ def score(
         transcript: The words spoken, for "wer". Without it, those heard in the original count.
         recogniser: The Whisper or CTC model that listens for "wer" and "cer".
         language: The language spoken, as a code such as "hi". By default Whisper detects it.
+        keep_level: Scores the signals at their own level, on which the distances depend.
     """
     names, _ = choose_metrics([metrics] if isinstance(metrics, str) else metrics)
     channels = 2 if STEREO in names else 1
@@ -47,17 +54,19 @@ def score(
     if fake.shape != real.shape:
         raise UserError(
             f"The reconstruction has {fake.shape[-1]} samples, and the original {real.shape[-1]}. "
-            "Align them, and cut them to one length."
+            "Cut or pad the reconstruction's end to that length."
         )
     rate, scored = as_rate(sample_rate, least=8000), []
     check_scale(real, "The original")
+    measured, peak = loudness(as_mono(real), rate), float(np.abs(real).max())
+    gain = np.float32(gain_to(None if keep_level else SCORING_LOUDNESS, measured, peak))
     with sheltered():
         scorer = _scorer(tuple(names), recogniser, language)
         language = scorer.language()
         for start, stop in pieces(0, real.shape[-1], rate):
-            pair = fake[..., start:stop], real[..., start:stop]
-            if is_silent(pair[1], rate):
+            if is_silent(real[..., start:stop], rate):
                 continue
+            pair = gain * fake[..., start:stop], gain * real[..., start:stop]
             if delay := find_delay(*pair, rate):
                 text = f"The reconstruction's delay of {1000 * delay / rate:.1f} ms is taken off."
                 warnings.warn(text, stacklevel=2)

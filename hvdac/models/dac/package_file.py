@@ -18,7 +18,7 @@ from hvdac.data.loudness import LevelRule
 from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac.model import DacConfig
 from hvdac.models.dac.tensors import Saved, prefixes, renamed, save_torch
-from hvdac.models.formats.common import Reloaded
+from hvdac.models.formats.common import Reloaded, digest_of, is_as_exported
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
@@ -59,7 +59,7 @@ def is_export(path: Path) -> bool:
     """Tells a file that hvdac wrote from one of the package, or of a training script."""
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return bool(saved.keys() == {"state_dict", "metadata"} and "hvdac" in saved["metadata"])
+        return len(saved) == 2 and is_as_exported(saved["metadata"]["hvdac"], saved["state_dict"])
     except Exception:  # what a damaged pickle raises has no common type
         return False
 
@@ -74,7 +74,8 @@ def to_settings(arguments: DacConfig) -> dict[str, Any]:
 
 
 def write(config: DacConfig, tensors: dict[str, Tensor], loudness: LevelRule, path: Path) -> None:
-    metadata = {"kwargs": plain(config), "hvdac": {"loudness": loudness}}
+    notes = {"loudness": loudness, "digest": digest_of(tensors)}
+    metadata = {"kwargs": plain(config), "hvdac": notes}
     save_torch({"state_dict": tensors, "metadata": metadata}, path)
 
 

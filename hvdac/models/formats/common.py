@@ -3,7 +3,7 @@
 import importlib
 import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from hvdac.data.loudness import UNLEVELLED, LevelRule, as_rule
+from hvdac.engine.checkpoints import digest
 from hvdac.models.dac.tensors import renamed
+from hvdac.torchkit.arrays import to_numpy
 from hvdac.util.errors import UserError
 from hvdac.util.files import LFS_POINTER, is_lfs_pointer
 
@@ -70,6 +72,16 @@ def noted_loudness(notes: dict[str, Any], origin: object) -> LevelRule:
         return as_rule(notes.get("loudness", UNLEVELLED))
     except (ValueError, TypeError) as error:
         raise UserError(f"{origin} has no valid loudness. Export the model again.") from error
+
+
+def digest_of(tensors: Mapping[str, Tensor]) -> str:
+    """Returns the digest by which an exported file is known to be as hvdac wrote it."""
+    return digest({name: to_numpy(tensor) for name, tensor in tensors.items()})
+
+
+def is_as_exported(notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bool:
+    """Tells an export from weights that were since saved under its notes. 0.2.0 noted no digest."""
+    return bool(notes) and notes.get("digest") in (None, digest_of(tensors))
 
 
 def import_owner(name: str) -> Any:

@@ -24,6 +24,14 @@ def locate(path: Path) -> Path | None:
         return None
 
 
+def is_export(path: Path) -> bool:
+    """Tells a file that is as hvdac wrote it from one that has been changed since."""
+    try:
+        return bool(locate(path) and read(path))
+    except UserError:
+        return False
+
+
 def read(path: Path, sample_rate: int | None = None) -> Model:
     try:
         with safetensors.safe_open(path, "pt") as file:

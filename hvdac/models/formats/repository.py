@@ -26,11 +26,14 @@ def fetch(name: str, file: str = "") -> Path:
     listing = hub.list_files(name)
     if file and file not in listing:
         raise UserError(f"{name} has no file {file}. Check the name on the hub.")
-    folders = [Path(file).parent] if file else [Path(), Path("vae")]
-    described = [str(folder / one) for folder in folders for one in _JSON]
-    folder = hub.fetch(name, described)
-    wanted = [file] if file else _weights(folder, listing, name, f"{name}:")
-    return hub.fetch(name, [*described, *wanted]) / (file or _entry(wanted))
+    if not file:
+        described = [*_JSON, *(f"vae/{one}" for one in _JSON)]
+        wanted = _weights(hub.fetch(name, described), listing, name, f"{name}:")
+        file = _entry(wanted)
+    if file:
+        path, wanted = Path(file), [file]
+        described = [str(path.with_name(one)) for one in (*_JSON, f"{path.stem}_config.json")]
+    return hub.fetch(name, [*described, *wanted]) / file
 
 
 def lone_file(folder: Path) -> Path | None:
@@ -42,7 +45,8 @@ def lone_file(folder: Path) -> Path | None:
 
 def _entry(weights: Sequence[str]) -> str:
     """Returns the file to read, or "" where its folder is read."""
-    is_usual = any(fnmatch(Path(weights[0]).name, one) for one in (*_USUAL, *_DIFFUSERS))
+    usual = *_USUAL, *_DIFFUSERS, *(f"vae/{one}" for one in _DIFFUSERS)
+    is_usual = any(fnmatch(weights[0], one) for one in usual)
     return "" if is_usual else weights[0]
 
 
@@ -64,7 +68,7 @@ def _weights(folder: Path, listing: Sequence[str], name: str, prefix: str) -> li
     if kind in (*transformers_folder.MODEL_TYPES, *hub_codec.MODEL_TYPES) or "vq_strides" in config:
         if found := first(*_USUAL):
             return found
-    elif kind or first(*_OF_LANGUAGE_MODELS, "model_index.json"):
+    elif kind or "vocab_size" in config or first(*_OF_LANGUAGE_MODELS, "model_index.json"):
         raise UserError(
             f"{name} holds a model that hvdac lacks (its type is {kind or 'not stated'}). Give a "
             "DAC, SNAC, Oobleck, Mimi or EnCodec, or score its output as decoded:FOLDER."

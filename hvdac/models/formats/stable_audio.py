@@ -23,11 +23,11 @@ def locate(path: Path) -> Path | None:
     """Finds the file in a model's folder, and knows it by its tensors."""
     if (path / _CONFIG).exists():
         path = next(filter(Path.exists, (path / "model.safetensors", path / "model.ckpt")), path)
-    return path if any(name.endswith(_FIRST_LAYER) for name in _contents(path)) else None
+    return path if any(name.endswith(_FIRST_LAYER) for name in _contents(path)[0]) else None
 
 
 def read(path: Path, sample_rate: int | None) -> common.Model:
-    saved = _contents(path)
+    saved, config = _contents(path)
     prefixes = [name.removesuffix(_FIRST_LAYER) for name in saved if name.endswith(_FIRST_LAYER)]
     # A training checkpoint has an EMA, which is what the library's own unwrapping takes.
     prefix = min(prefixes, key=lambda one: ("ema_model." not in one, len(one)))
@@ -37,7 +37,8 @@ def read(path: Path, sample_rate: int | None) -> common.Model:
         for name, tensor in renamed(own).items()
         if name.startswith(("encoder.", "decoder."))
     }
-    config = common.read_json(path.with_name(_CONFIG))
+    for beside in (f"{path.stem}_config.json", _CONFIG):
+        config = config or common.read_json(path.with_name(beside))
     rate = config.get("sample_rate", sample_rate)
     try:
         arguments = _shown_by(tensors, rate or oobleck.Arguments.sampling_rate)
@@ -64,15 +65,16 @@ def read(path: Path, sample_rate: int | None) -> common.Model:
     return common.Model(section, tensors, UNLEVELLED)
 
 
-def _contents(path: Path) -> dict[str, Tensor]:
-    """Returns a file's tensors, which are mapped and not yet read, or none if it has none."""
+def _contents(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Returns a file's tensors, mapped and not yet read, and a training checkpoint's own config."""
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return safetensors.torch.load_file(path), {}
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return {str(name): value for name, value in saved.get("state_dict", saved).items()}
+        tensors = {str(name): value for name, value in saved.get("state_dict", saved).items()}
+        return tensors, dict(saved.get("model_config", {}))
     except Exception:  # the reader of DAC's files says what is wrong with it
-        return {}
+        return {}, {}
 
 
 def _our_name(name: str) -> str:
@@ -100,9 +102,13 @@ def _shown_by(tensors: dict[str, Tensor], rate: int) -> oobleck.Arguments:
 
 
 def _has_tanh(config: dict[str, Any]) -> bool:
-    """Reads `final_tanh`, which is true where a config leaves it out."""
+    """Tells whether the decoder ends with a tanh. Raises `ValueError` for another kind of model."""
     if not config:
         return False
     model = config["model"]
     autoencoder = model["pretransform"]["config"] if "pretransform" in model else model
-    return bool(autoencoder["decoder"]["config"].get("final_tanh", True))
+    decoder = autoencoder["decoder"]
+    tanhs = decoder["config"].get("final_tanh", True) + decoder.get("soft_clip", False)
+    if tanhs > 1 or autoencoder.get("bottleneck", {"type": "vae"})["type"] != "vae":
+        raise ValueError("hvdac has no such layers")
+    return bool(tanhs)

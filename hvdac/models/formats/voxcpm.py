@@ -66,7 +66,7 @@ def locate(path: Path) -> Path | None:
 
 def is_export(path: Path) -> bool:
     """Tells a file that hvdac wrote from VoxCPM's own, which may be a training checkpoint."""
-    return bool(locate(path) and _contents(path)[1])
+    return bool(locate(path)) and common.is_as_exported(*_contents(path)[::-1])
 
 
 def read(path: Path, sample_rate: int | None) -> common.Model:
@@ -106,7 +106,8 @@ def write(
     for kind in _KINDS:
         halves = theirs.pop(f"{_last_layer(arguments)}.{kind}").chunk(2)
         theirs |= {f"{h}.{kind}": half.clone() for h, half in zip(_HEADS, halves, strict=True)}
-    notes = {_NOTES: json.dumps({"loudness": loudness, "sample_rate": arguments.sample_rate})}
+    facts = {"loudness": loudness, "sample_rate": arguments.sample_rate}
+    notes = {_NOTES: json.dumps(facts | {"digest": common.digest_of(theirs)})}
     if path.suffix == ".safetensors":
         path.write_bytes(safetensors.torch.save(theirs, notes))
     else:

@@ -29,6 +29,7 @@ _CODES = (
 
 def as_rate(rate: Any, least: int = 1000) -> int:
     """Returns a user's sample rate as an integer."""
+    rate = rate.item() if getattr(rate, "ndim", None) == 0 else rate  # as a DataLoader gives it
     if not (isinstance(rate, Real) and least <= float(rate) <= 768_000 and rate % 1 == 0):
         raise UserError(f"The sample rate is {rate!r}. Give it in Hz, from {least:,} to 768,000.")
     return int(float(rate))
@@ -47,14 +48,14 @@ def check_scale(audio: np.ndarray, name: object, is_levelled: bool = False) -> n
 def is_batch(given: Any, dimensions: int) -> bool:
     """Tells several recordings from one, which as nested lists has so many `dimensions`."""
     if isinstance(given, list | tuple):
-        return not given or _dimensions(given) > dimensions
+        return not given or dimensions_of(given) > dimensions
     return getattr(given, "ndim", 0) == 3
 
 
-def _dimensions(given: Any) -> int:
+def dimensions_of(given: Any) -> int:
     """Counts the axes along the first items. Anything that is no number counts as a recording."""
     if isinstance(given, list | tuple):
-        return 1 + (_dimensions(given[0]) if given else 0)
+        return 1 + (dimensions_of(given[0]) if given else 0)
     return 0 if isinstance(given, Real) else getattr(given, "ndim", 2)
 
 
@@ -101,6 +102,8 @@ def from_levels(given: Any, codec: Codec) -> np.ndarray | None:
         return None
     if not all(isinstance(one, list | tuple | np.ndarray | torch.Tensor) for one in given):
         return None
+    if any(isinstance(one, list | tuple) and dimensions_of(one) > 1 for one in given):
+        return None  # a batch, of which each item may be such a list
     levels = [_as_array(one, "A level is", _CODES) for one in given]
     if any(one.ndim not in (1, 2) for one in levels) or len({x.shape[-1] for x in levels}) == 1:
         return None

@@ -29,9 +29,6 @@ from hvdac.util.settings import (
 from hvdac.util.settings import validate as validate_section
 
 DAC_DISCRIMINATOR = "dac"
-# The defaults of release 0.2.0 that have changed since. Its runs, and their branches, keep them.
-EARLIER_DEFAULTS = {"data.by": "recording", "data.valid_by": "recording"}
-
 _LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
 _FROM_DISCRIMINATORS = "features", "adversarial"
 _DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"

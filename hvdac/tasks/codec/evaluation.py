@@ -14,14 +14,14 @@ from hvdac.data.mix import keyed
 from hvdac.data.sampler import SCORING_LOUDNESS, Sampling
 from hvdac.data.signals import as_mono
 from hvdac.data.store import Store
-from hvdac.scores.delay import find_delay
+from hvdac.scores.alignment import find_delay, find_gain, overlap
 from hvdac.scores.intervals import estimate, paired_difference
 from hvdac.scores.languages import stated_language
 from hvdac.scores.scorer import STEREO, Row, Scorer, counted, is_silent, pieces
 from hvdac.tasks.codec.arrays import check_scale
 from hvdac.tasks.codec.codebooks import bits_per_frame, count_codes, entropy
 from hvdac.tasks.codec.levels import gain_to, stored_audio, stored_gain
-from hvdac.tasks.codec.systems import Piece, System
+from hvdac.tasks.codec.systems import Decoded, Piece, System
 from hvdac.util.console import Progress
 
 _PAPERS_SECONDS = 10
@@ -99,36 +99,50 @@ def _score_recording(
 
     # The distances depend on the level, so every system is scored at one, whichever it codes at.
     gain, scoring_gain = gain_for(system.channels, system.loudness), gain_for(1, SCORING_LOUDNESS)
-    language, delays = scorer.language(stated_language(store.metadata(number))), []
+    language = scorer.language(stated_language(store.metadata(number)))
+    delays, gains = [], []  # of the pieces that are scored
     scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
     bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
     for start, stop in spans:
         stored = stored_audio(store, number, system.channels, start, stop)
-        check_scale(stored * gain, f"{known.id} in {store.path}")
-        coded = system.code(Piece(stored * gain, gain, number, start), rate)
-        if STEREO in scorer.metrics:  # a mono system is compared with both channels too
-            stored = stored_audio(store, number, 2, start, stop)
-        real = stored * scoring_gain
+        given = check_scale(stored * gain, f"{known.id} in {store.path}")
+        coded = system.code(piece := Piece(given, gain, number, start), rate)
         if coded.codes is not None:
             counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
-        if is_heard := not is_silent(stored, rate):  # the highest bitrate shows a delay best
-            delays.append(find_delay(coded.audio[system.settings[-1]], real, rate))
+        for kept, spent in coded.bits.items():
+            bits[kept].append(spent)
+        if STEREO in scorer.metrics:  # a mono system is compared with both channels too
+            stored = stored_audio(store, number, 2, start, stop)
+        if is_silent(stored, rate):
+            continue
+        real, factor = stored * scoring_gain, np.float32(scoring_gain / gain)
+        best = coded.audio[system.settings[-1]] * factor  # which shows a delay most clearly
+        delay, decibels, in_line = find_delay(best, real, rate), 0.0, None
+        if isinstance(system, Decoded):  # whose maker may have levelled it, and kept its end
+            decibels = find_gain(*overlap(best, real, delay), rate)
+            factor *= np.float32(10 ** (-decibels / 20))
+            later = system.code(piece._replace(start=max(start + delay, 0)), rate)
+            in_line = later.audio[None] * factor
+        delays.append(delay / rate)
+        gains.append(decibels)
         for kept, fake in coded.audio.items():
-            bits[kept].append(coded.bits[kept])
-            fake = fake * np.float32(scoring_gain / gain)
+            fake = fake * factor
             if as_the_paper:
                 wanted, found = (loudness(as_mono(one), rate) for one in (real, fake))
                 fake = fake * np.float32(10 ** ((wanted - found) / 20))
-            if is_heard:
-                scored[kept].append(scorer.score_piece(fake, real, rate, delays[-1], language))
-                language = scored[kept][-1]["language"]
+            scored[kept].append(scorer.score_piece(fake, real, rate, delay, language, in_line))
+            language = scored[kept][-1]["language"]
     length = spans[-1][1] - spans[0][0]
     facts = {"recording": number, "id": known.id, "group": known.group, "seconds": length / rate}
     transcript = known.text if length == known.length else ""  # an excerpt lacks some of the words
     for kept in system.settings:
         spent = None if None in bits[kept] else sum(filter(None, bits[kept]))
         row = facts | {"codebooks": kept} | scorer.row(scored[kept], transcript)
-        yield row | {"bits": spent, "delay_seconds": statistics.median_low(delays or [0]) / rate}
+        yield row | {"bits": spent, "delay_seconds": _median(delays), "gain_db": _median(gains)}
+
+
+def _median(values: Sequence[float]) -> float:
+    return statistics.median_low(values or [0.0])
 
 
 def _papers_excerpt(store: Store, number: int) -> tuple[int, int]:
@@ -147,7 +161,7 @@ def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:
     bitrate = None
     if rows[0]["bits"] is not None:
         bitrate = round(sum(row["bits"] for row in rows) / sum(row["seconds"] for row in rows), 6)
-    delays = [row["delay_seconds"] for row in rows if row["delay_seconds"]]
+    delays, gains = ([r[key] for r in rows if r[key]] for key in ("delay_seconds", "gain_db"))
     found = {
         **{name: one.mean for name, one in estimates.items()},
         "intervals": {name: one.interval for name, one in estimates.items()},
@@ -158,7 +172,9 @@ def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:
         "bitrate": bitrate,
         "recordings": len(rows),
         "delayed": len(delays),
-        "delay_seconds": statistics.median_low(delays or [0.0]),
+        "delay_seconds": _median(delays),
+        "relevelled": len(gains),
+        "gain_db": _median(gains),
         "unscored": {name: sum(row[name] is None for row in rows) for name in scorer.metrics},
     }
     if "wer" in scorer.metrics:

@@ -11,14 +11,13 @@ from torch import nn
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
-from hvdac.data.sampler import Sampling
+from hvdac.data.sampler import EARLIER_DEFAULTS, Sampling
 from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.run import LINEAGE, refuse_added_settings
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
 from hvdac.tasks.codec.config import (
     DAC_DISCRIMINATOR,
-    EARLIER_DEFAULTS,
     CodecConfig,
     Origin,
     data_rate,
@@ -69,7 +68,8 @@ def plan_start(
     if cluster.rank == 0:
         return start
     # Only what rank 0 may have changed is taken over, so that any other difference is noticed.
-    keys = ["by", "valid_by", *(("loudness", "loudness_range") if origin else ())]
+    keys = [key.removeprefix("data.") for key in EARLIER_DEFAULTS]
+    keys += ["loudness", "loudness_range"] if origin else []
     own = dataclasses.replace(config.data, **{key: getattr(data, key) for key in keys})
     config = dataclasses.replace(config, data=own)
     return Start(_with_model(config, model, origin.source) if origin else config, origin)
@@ -98,14 +98,17 @@ def _plan(config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None)
 
 def _with_earlier_defaults(config: CodecConfig, earlier: Checkpoint, init: Init) -> CodecConfig:
     """Returns the config with a run's own rules, where it has only today's defaults for them."""
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, old in EARLIER_DEFAULTS.items():
         name = key.removeprefix("data.")
         is_default = getattr(config.data, name) == getattr(Sampling, name)
         is_asked = name in init.overridden.get("data", {})
         if is_default and not is_asked and earlier.definition.get(key, old) == old:
             kept[name] = old
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **kept))  # type: ignore[arg-type]
+            say(
+                f"The checkpoint has {key}={old}, which is kept. A branch can change it with --set."
+            )
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **kept))
 
 
 def _refuse_added_settings(

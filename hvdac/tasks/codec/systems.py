@@ -17,7 +17,7 @@ from hvdac.data.sampler import SCORING_LOUDNESS
 from hvdac.data.signals import as_mono, resample, with_length
 from hvdac.data.spool import Spool
 from hvdac.data.store import Store
-from hvdac.scores.delay import LONGEST_DELAY
+from hvdac.scores.alignment import LONGEST_DELAY
 from hvdac.tasks.codec.codebooks import bits_per_frame
 from hvdac.tasks.codec.inference import at_bitrates
 from hvdac.tasks.codec.trained import TrainedCodec, full_precision
@@ -117,7 +117,7 @@ class Opus(_Baseline):
 
 
 class Decoded(_Baseline):
-    """A folder with a file for each recording, at the original's level."""
+    """A folder with a file for each recording."""
 
     def __init__(self, folder: Path, store: Store, recordings: Sequence[int]) -> None:
         if not folder.is_dir():

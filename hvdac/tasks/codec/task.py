@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.data.mix import keyed
-from hvdac.data.sampler import Clips, Excerpts
+from hvdac.data.sampler import EARLIER_DEFAULTS, Clips, Excerpts
 from hvdac.data.store import Store
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import Mean, Metrics, State
@@ -27,7 +27,6 @@ from hvdac.tasks.codec.branching import branch_state
 from hvdac.tasks.codec.codebooks import CodebookTracker, strides_of
 from hvdac.tasks.codec.config import (
     DAC_DISCRIMINATOR,
-    EARLIER_DEFAULTS,
     CodecConfig,
     Origin,
     check_store,

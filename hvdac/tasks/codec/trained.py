@@ -118,13 +118,8 @@ class TrainedCodec:
         `codebooks` keeps only the first so many, for a lower bitrate. A batch, which is a list or
         has one more axis, gives a list.
         """
-        given: Any = tokens
-        if (stacked := arrays.from_levels(tokens, self.module)) is not None:
-            given, layout = stacked, "frames_first"
         with full_precision(self.module), explaining_memory("these codes"):
-            if arrays.is_batch(given, 2):
-                return [self._decode(one, codebooks, layout) for one in given]
-            return self._decode(given, codebooks, layout)
+            return self._decode_any(tokens, codebooks, layout)
 
     def stream(self) -> CodecStream:
         """Returns a new stream of a causal codec, which codes one recording as it arrives."""
@@ -142,7 +137,7 @@ class TrainedCodec:
         given = arrays.as_audio(audio, self.channels)
         target = None if keep_level else self.loudness
         arrays.check_scale(given, "The audio", is_levelled=target is not None)
-        shape = given.shape if np.ndim(audio[0]) == 0 else np.atleast_2d(given).shape
+        shape = given.shape if arrays.dimensions_of(audio) == 1 else np.atleast_2d(given).shape
         if self.loudness is None and rate == self.sample_rate:  # as its own library is given it
             codes = [*inference.codes_in_chunks(self.module, [given])]
             return Tokens(np.concatenate(codes), rate, shape, 1.0)
@@ -151,6 +146,15 @@ class TrainedCodec:
             levelled = (block * np.float32(gain) for block in new.blocks())
             codes = [*inference.codes_in_chunks(self.module, levelled)]
         return Tokens(np.concatenate(codes), rate, shape, gain)
+
+    def _decode_any(self, given: Any, codebooks: int | None, layout: arrays.Layout | None) -> Any:
+        if (stacked := arrays.from_levels(given, self.module)) is not None:
+            given, layout = stacked, "frames_first"
+        if getattr(given, "ndim", 0) == 4 and len(given) == 1:  # EnCodec's axis for its one chunk
+            given = given[0]
+        if arrays.is_batch(given, 2):
+            return [self._decode_any(one, codebooks, layout) for one in given]
+        return self._decode(given, codebooks, layout)
 
     def _decode(self, tokens: Any, codebooks: int | None, layout: arrays.Layout | None) -> Any:
         is_bare = not isinstance(tokens, Tokens)

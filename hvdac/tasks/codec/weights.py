@@ -80,6 +80,10 @@ def load_weights(
     """Loads a run, any family's files, or a hub codec. `sample_rate` is for files without one."""
     file = path = sources.locate(str(source))
     is_run = bool(checkpoints.peek(path))
+    if path.name in ("model.safetensors", "pytorch_model.bin") and hub_codec.recognises(
+        path.parent
+    ):
+        path = path.parent
     if not is_run and hub_codec.recognises(path) and checkpoint == "latest":
         return Weights(*hub_codec.read(path), UNLEVELLED)
     if not is_run and (model := families.read(path, checkpoint, sample_rate)):

@@ -1,13 +1,15 @@
-"""Finds by how many samples a reconstruction is late, so that it can be scored in line."""
+"""Finds how late and how loud a reconstruction is, so that it can be scored in line."""
 
 import numpy as np
 import scipy.signal
 
+from hvdac.data.loudness import loudness
 from hvdac.data.signals import as_mono
 
-LONGEST_DELAY = 0.5  # seconds, either way
+LONGEST_DELAY = 1.0  # seconds, either way
 _HOP = 0.004  # seconds between the frames of an envelope
 _BANDS = 16
+_LEAST_FRAMES = 16  # to each side, below which envelopes tell nothing
 _SAME_WAVEFORM = 0.3  # the least correlation of waveforms that chance does not give
 
 
@@ -20,19 +22,42 @@ def find_delay(fake: np.ndarray, real: np.ndarray, rate: int) -> int:
     fake, real = as_mono(fake), as_mono(real)
     most = min(round(LONGEST_DELAY * rate), len(real) // 2)
     waveforms = np.abs(_correlations(fake[None], real[None], most))
-    best = int(waveforms.argmax())
-    if 1 - waveforms[best] ** 2 < 0.5 * (1 - waveforms[most] ** 2):  # 3 dB more SI-SDR
-        return best - most
+    lag = int(waveforms.argmax()) - most
+    best, unshifted = waveforms[most + lag], waveforms[most]
+    if 1 - best**2 < 0.5 * (1 - unshifted**2):  # the shift halves the error
+        return lag
     hop = round(_HOP * rate)
-    if (frames := most // hop) < 16:
+    if (frames := most // hop) < _LEAST_FRAMES:
         return 0
     envelopes = _correlations(_envelopes(fake, hop), _envelopes(real, hop), frames)
     peak = int(envelopes.argmax())
-    if envelopes[peak] < 0.5 or 1 - envelopes[peak] >= 0.7 * (1 - envelopes[frames]):
+    if envelopes[peak] < 0.5 or peak in (0, 2 * frames):  # at an end, the delay is out of reach
         return 0
-    delay = (peak - frames) * hop
-    is_near = abs(best - most - delay) <= 2 * hop
-    return best - most if is_near and waveforms[best] > _SAME_WAVEFORM else delay
+    # A weaker match of the waveforms counts if the envelopes bear it out.
+    at = min(max(frames + round(lag / hop), 0), 2 * frames)
+    is_borne_out = abs(at - peak) <= 2 and envelopes[at] >= envelopes[frames]
+    if is_borne_out and best > max(_SAME_WAVEFORM, 2**0.5 * unshifted):
+        return lag
+    return (peak - frames) * hop if 1 - envelopes[peak] < 0.7 * (1 - envelopes[frames]) else 0
+
+
+def find_gain(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
+    """Returns the dB by which `fake`, which is in line, has been turned up.
+
+    It is 0 unless the two are alike but for their level, since a codec's own loss of energy is an
+    error to be scored.
+    """
+    fake, real, hop = as_mono(fake), as_mono(real), round(_HOP * rate)
+    if len(real) < 2 * _LEAST_FRAMES * hop or not fake.any():
+        return 0.0
+    if _correlations(_envelopes(fake, hop), _envelopes(real, hop), 0)[0] < 0.9:
+        return 0.0
+    peaks = [float(np.abs(x).max()) for x in (fake, real)]  # at full scale, no gate is in the way
+    found, wanted = (
+        loudness(x / peak, rate) + 20 * np.log10(peak)
+        for x, peak in zip((fake, real), peaks, strict=True)
+    )
+    return float(found - wanted) if abs(found - wanted) > 2 else 0.0
 
 
 def overlap(fake: np.ndarray, real: np.ndarray, delay: int) -> tuple[np.ndarray, np.ndarray]:
