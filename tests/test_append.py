@@ -60,6 +60,7 @@ def test_new_and_changed_files_are_added_and_nothing_is_rewritten(first, capsys)
     assert stamps() == after and capsys.readouterr().err.count("up to date") == 2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_the_contents_that_it_began_with(first, capsys):
     def train(out, steps):
         stores = "--train", "store", "--valid", "store"

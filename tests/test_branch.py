@@ -28,6 +28,7 @@ def parent(store, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_with_nothing_changed_a_branch_is_its_parent_and_says_where_it_came_from(
     store, parent, capsys
 ):

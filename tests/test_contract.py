@@ -67,10 +67,9 @@ def test_resumes_and_ranks_change_nothing_for_any_task_or_option_of_the_codec(
     assert run_commands(mpirun(3), *commands("three")).count("step 1 on 3 ranks") == len(configs)
     for name in configs:
         for run_folder in (f"one/{name}", f"three/{name}"):
-            assert final_digest(f"{run_folder}/resumed") == final_digest(f"{run_folder}/whole"), (
-                name
-            )
-            assert losses(f"{run_folder}/resumed") == losses(f"{run_folder}/whole"), name
+            resumed, whole = f"{run_folder}/resumed", f"{run_folder}/whole"
+            assert final_digest(resumed) == final_digest(whole), name
+            assert losses(resumed) == losses(whole), name
         assert_alike(f"one/{name}/whole", f"three/{name}/whole")
 
 

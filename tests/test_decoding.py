@@ -217,6 +217,7 @@ def test_no_public_file_crashes_an_extraction(shared):
     assert len(store) >= 58 and all(notes("store", "skipped").values())
 
 
+@pytest.mark.slow
 def test_all_the_real_audio_goes_in(shared, capsys):
     folders = [shared / "audio" / name for name in ("digits", "music", "sounds", "speech", "valid")]
     cli(capsys, "features", "extract", *folders, "--sample-rate", 16000, "--out", "s", "--strict")

@@ -55,6 +55,7 @@ def test_channels_columns_and_earlier_contents_from_format_2_on(version):
 
 
 @pytest.mark.parametrize("task", ["codec", "ctc"])
+@pytest.mark.slow
 def test_a_run_resumes_as_it_would_have(version, task, capsys):
     folder, expected = version
     cli(capsys, "report", task)
@@ -67,6 +68,7 @@ def test_a_run_resumes_as_it_would_have(version, task, capsys):
 
 
 @pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_other_families_models_tokens_and_runs_from_format_2_on(folder):
     unpack(folder / "families.tar.xz")
     for name, expected in json.loads(Path("families.json").read_text()).items():

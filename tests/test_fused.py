@@ -14,9 +14,7 @@ from hvdac.torchkit.feature_matching import feature_matching
 from hvdac.torchkit.kernels import fused
 from hvdac.torchkit.layers import NormedConv, Options, Snake, set_options
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter truncates to bf16 where a GPU rounds.
 PRECISIONS = [(torch.float32, 2e-5), (torch.bfloat16, 4e-2)]

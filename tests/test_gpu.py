@@ -9,9 +9,8 @@ from support import HVDAC, MICRO, cli, final_state, logged, losses, mpirun, run,
 
 import hvdac
 
-pytestmark = pytest.mark.slow
-
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
 ]

@@ -24,6 +24,7 @@ def codec(weights):
     return hvdac.load(weights)
 
 
+@pytest.mark.slow
 def test_the_workflows_leave_the_process_as_they_found_it(corpus):
     def settings():
         handlers = [signal.getsignal(one) for one in (signal.SIGINT, signal.SIGTERM)]

@@ -87,6 +87,7 @@ def test_every_command_that_names_an_output_is_listed():
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.slow
 def test_a_writer_replaces_only_its_own_output(writer, work, capsys, monkeypatch):
     command, suffix, inner = WRITERS[writer]
     command = command.split()
@@ -208,6 +209,7 @@ def test_an_export_is_repeated_within_its_run_or_under_a_long_name(name, work, c
     assert "too long" in cli(capsys, "export", "run", "--out", "x" * 300 + ".pth", status=2).err
 
 
+@pytest.mark.slow
 def test_an_export_never_replaces_what_another_program_saved(weights, capsys):
     _, theirs = saved_by_owner("snac", SMALL["snac"])
     Path("project").mkdir()

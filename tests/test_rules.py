@@ -98,6 +98,7 @@ def test_validation_scores_at_one_level(store, monkeypatch):
 
 
 @pytest.mark.parametrize("lacking", [["data.valid_by"], ["data.valid_by", "data.by"]])
+@pytest.mark.slow
 def test_a_run_of_an_earlier_release_and_its_branches_keep_their_rules(lacking, lopsided, capsys):
     def train(out, *changes, **more):
         overrides = [*LIGHT, "data.valid_clips=12", *changes]

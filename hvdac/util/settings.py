@@ -2,9 +2,10 @@
 
 import dataclasses
 import difflib
+import functools
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,6 +17,8 @@ from hvdac.util.errors import UserError
 from hvdac.util.files import read_text
 
 T = TypeVar("T")
+# Building an adapter takes milliseconds, and a command needs the same ones many times.
+_adapter: Callable[[type], Any] = functools.cache(pydantic.TypeAdapter)
 
 
 def _refuse_booleans(value: Any) -> Any:
@@ -181,7 +184,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def plain(settings: Any) -> dict[str, Any]:
     """Returns a dataclass as the values that JSON and YAML hold."""
-    return dict(pydantic.TypeAdapter(type(settings)).dump_python(settings, mode="json"))
+    return dict(_adapter(type(settings)).dump_python(settings, mode="json"))
 
 
 def parse(kind: type[T], values: Mapping[str, Any], origin: object) -> T:
@@ -194,7 +197,7 @@ def parse(kind: type[T], values: Mapping[str, Any], origin: object) -> T:
 
 def validate(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Builds the dataclass `kind`, or raises a `ValueError` that names the key after `prefix`."""
-    adapter = pydantic.TypeAdapter(kind)
+    adapter: pydantic.TypeAdapter[T] = _adapter(kind)
     try:
         return adapter.validate_python(_over_defaults(kind, values), extra="forbid")
     except pydantic.ValidationError as error:
