@@ -107,7 +107,9 @@ def test_snacs_own_levels_are_decoded_and_audio_on_the_scale_of_integers_is_refu
     wanted = codec.decode(tokens.codes)
     for given in ([one[0].tolist() for one in levels], tuple(one[0] for one in levels)):
         np.testing.assert_array_equal(codec.decode(given), wanted)
-    np.testing.assert_array_equal(codec.decode(levels), [wanted])
+    for batch in (levels, [one.tolist() for one in levels]):
+        np.testing.assert_array_equal(codec.decode(batch), [wanted])
+    np.testing.assert_array_equal(codec.decode([levels, levels]), [[wanted], [wanted]])
     np.testing.assert_array_equal(codec.decode([given, given]), [wanted, wanted])
     with pytest.raises(UserError, match="cover the same frames"):
         codec.decode([levels[0][0], levels[1][0], levels[2][0, 1:]])

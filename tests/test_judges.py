@@ -56,7 +56,8 @@ def test_a_recogniser_hears_which_words_are_kept(recogniser, utterance, monkeypa
 
     judge = _scorer(("wer", "cer"), recogniser, None)._recogniser
     written = "Mr. Smith didn\N{RIGHT SINGLE QUOTATION MARK}t pay $25 at the old corner café."
-    assert judge.is_english(written, "en") and not judge.is_english("Привет, world", "en")
+    assert judge.is_english("The café", "en") and judge.is_english(written, "en")
+    assert not judge.is_english("Привет, world", "en")
     spoken = "mister smith did not pay $25 at the old corner cafe"
     assert judge.normalised(written, "en", True) == spoken
 

@@ -17,7 +17,7 @@ from hvdac.scores import judges
 from hvdac.scores.alignment import find_delay
 from hvdac.scores.languages import language_code
 from hvdac.scores.scorer import Scorer
-from hvdac.scores.words import count_errors, evenly_vowelled, may_be_english, plain_text
+from hvdac.scores.words import count_errors, evenly_vowelled, plain_text
 from hvdac.tasks.codec import systems
 from hvdac.torchkit.spectra import InvertibleStft
 
@@ -154,17 +154,14 @@ def test_a_reconstruction_that_is_not_finite_gets_the_lowest_score():
         ("يك كتاب", "یک کتاب", (0, 2), (0, 7)),
         ("şi ţara", "și țara", (0, 2), (0, 7)),
         ("п\u02bcять днів", "п\u2019ять дня", (1, 2), (2, 10)),
+        ("شُكْرًا لَكَ يَا صَدِيقِي", "شكراً لك يا صديقي", (0, 4), (0, 16)),
+        ("他说\u2018你好\u2019吗", "他说'你好'吗", (0, 5), (0, 5)),
         ("er kam (endlich) an", "er kam an", (1, 4), (8, 17)),
     ],
 )
 def test_errors_are_counted_in_every_script(written, heard, words, characters):
     texts = evenly_vowelled(plain_text(written), plain_text(heard))
     assert count_errors(*texts) == {"wer": words, "cer": characters}
-
-
-def test_only_text_with_few_accents_may_go_through_the_english_normaliser():
-    assert may_be_english("We met at the little café on the corner.")
-    assert not any(map(may_be_english, ["Tôi là người Việt Nam", "Привет", "他说 OK"]))
 
 
 def test_a_language_is_known_by_any_of_its_names():

@@ -179,7 +179,8 @@ def test_a_site_with_only_srun_gets_a_script(store, capsys, monkeypatch, tmp_pat
     assert "launch=(srun " in script
     with_gpus = ["submit", "--dry-run", "--gpus", 2, "--hint=nomultithread", *train]
     assert "--gres=gpu:2,scratch:9\n" in cli(capsys, *with_gpus, "--gres=scratch:9").out
-    assert "--gres=gpu:a100:2\n" in cli(capsys, *with_gpus, "--gres=gpu:a100:2").out
+    for gres in ("--gres=gpu:a100:2", "--gres=gpu:a100:1,gpu:v100"):
+        assert f"{gres}\n" in cli(capsys, *with_gpus, gres).out
 
 
 def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
@@ -202,6 +203,8 @@ def test_a_dry_run_prints_the_request_and_writes_nothing(store, capsys):
         (["--output", "log"], "depends on its own --output"),
         (["--gres", "gpu:8"], "Give --gpus too"),
         (["--gpus", 8, "--gres", "gpu:a100:4"], "Give one count"),
+        (["--gpus", 8, "--gres", "gpu:a100"], "Give one count"),
+        (["--gpus", 8, "--gpus-per-node", "2"], "Give one count"),
         (["--stepz", "1"], "No such option"),
     ]:
         assert message in cli(capsys, "submit", "--dry-run", *train, *mistake, status=2).err

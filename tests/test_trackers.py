@@ -1,6 +1,7 @@
 """Trackers, with their real libraries on local files, and what a run's folder records."""
 
 import json
+import shutil
 import socket
 import sys
 import threading
@@ -9,7 +10,20 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import HVDAC, MICRO, TOY, Job, cli, final_digest, losses, run, wait_until
+from support import (
+    HVDAC,
+    LIGHT,
+    MICRO,
+    TOY,
+    Job,
+    cli,
+    final_digest,
+    logged,
+    losses,
+    make_store,
+    run,
+    wait_until,
+)
 
 import hvdac
 from hvdac.engine import services, trackers
@@ -74,6 +88,19 @@ def test_wandb_and_mlflow_continue_one_run_after_a_resume(store, tmp_path, monke
     assert len(files) == 2 and files[0].name == files[1].name  # which holds the run's id
     for file, (_, loss) in zip(files, losses("run")[2::3], strict=True):
         assert repr(loss).encode() in file.read_bytes()
+
+
+def test_mlflow_with_no_server_keeps_every_number_of_a_codec(corpus):
+    groups = [shutil.copytree(corpus / "low", name) for name in ("R&B (live)", "speech")]
+    store = make_store("store", *groups)
+    command = *HVDAC, "train", MICRO, "--train", store, "--valid", store, "--out", "run"
+    assert "Warning" not in run(*command, "--steps", 1, f"--set={LIGHT[0]}", "--tracker=mlflow")
+    (folder,) = Path("mlruns").glob("*/*/metrics")
+    kept = {str(x.relative_to(folder)): x.read_text() for x in folder.rglob("*") if x.is_file()}
+    line = logged("run")[-1]
+    assert float(kept["loss"].split()[1]) == line["loss"]
+    assert float(kept["loss.mel"].split()[1]) == line["loss/mel"]
+    assert sum(key.startswith("valid/") for key in kept) == sum("valid/" in key for key in line)
 
 
 @pytest.mark.parametrize("damaged", [b"", b'{"id": "ab', bytes(20), b"[]"])

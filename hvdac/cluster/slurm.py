@@ -199,20 +199,22 @@ def _with_options(own: dict[str, str | None], job: Job) -> dict[str, str | None]
         asks_for_gpus = name.startswith("gpus-") or (name == "gres" and "gpu" in (value or ""))
         if asks_for_gpus and not job.gpus:
             raise UserError(f"--{name} asks for GPUs. Give --gpus too, so that each gets a rank.")
-        count = (
-            re.search(r"(?:^|,)gpu:(?:[^,:]+:)?(\d+)(?:,|$)", value or "")
-            if name == "gres"
-            else None
-        )
-        if count and int(count[1]) != job.gpus:
+        if (count := _gpus_per_node(name, value or "")) not in (0, job.gpus):
             raise UserError(
-                f"--gres asks for {count[1]} GPUs, and --gpus for {job.gpus}. Give one count."
+                f"--{name} asks for {count} GPUs, and --gpus for {job.gpus}. Give one count."
             )
         if name == "gres" and job.gpus and not asks_for_gpus:
             value = f"{own['gres']},{value}"
         merged.pop(_REPLACING.get(name, name), None)
         merged[name] = value
     return merged
+
+
+def _gpus_per_node(option: str, value: str) -> int:
+    """Counts the GPUs in an option such as --gres=gpu:a100:4,scratch:9. No count means one."""
+    items = [item.split(":") for item in value.split(",")]
+    gpus = [x for x in items if option == "gpus-per-node" or (option, x[0]) == ("gres", "gpu")]
+    return sum(int(item[-1]) if item[-1].isdecimal() else 1 for item in gpus)
 
 
 def _launcher(job: Job, ranks: int, directives: Mapping[str, str | None]) -> list[str]:

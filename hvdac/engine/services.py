@@ -10,9 +10,10 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 from hvdac.engine.task import Audio
 from hvdac.engine.trackers import Tracker
@@ -120,7 +121,10 @@ class MLflow:
         from mlflow.entities import Metric
 
         now = int(1000 * time.time())
-        self._client.log_batch(self._id, [Metric(k, v, now, step) for k, v in numbers.items()])
+        is_folder = urlparse(self._client.tracking_uri).scheme in ("", "file")
+        names = {key: _metric_name(key, numbers if is_folder else ()) for key in numbers}
+        metrics = [Metric(names[key], value, now, step) for key, value in numbers.items()]
+        self._client.log_batch(self._id, metrics)
 
     def close(self, state: str) -> None:
         statuses = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -156,6 +160,16 @@ def _shareable(key: str, value: Any) -> Any:
             value if is_hub_name else re.sub(r"^\w+://[^/]*", "", value).rstrip("/").split("/")[-1]
         )
     return value
+
+
+def _metric_name(key: str, files: Container[str]) -> str:
+    """Returns a metric's name in the characters that MLflow takes.
+
+    In a folder each metric is one of the `files`, so beside `loss`, `loss/mel` becomes `loss.mel`.
+    """
+    parts = key.split("/")
+    depth = next((n for n in range(1, len(parts)) if "/".join(parts[:n]) in files), len(parts))
+    return ".".join(["/".join(map(_param, parts[:depth])), *map(_param, parts[depth:])])
 
 
 def _param(key: str) -> str:

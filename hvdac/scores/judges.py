@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from hvdac.scores.languages import language_code
-from hvdac.scores.words import may_be_english, plain_text
+from hvdac.scores.words import is_latin, plain_text
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.files import cache_folder, fingerprint, write_json
@@ -136,7 +136,7 @@ class Recogniser:
         if language is None and not self._is_whisper:  # go by the letters that the model can write
             letters = "".join(self._processor.tokenizer.get_vocab()) + reference
             return all(letter.isascii() for letter in letters if letter.isalpha())
-        return language in (None, "en") and may_be_english(reference)
+        return language in (None, "en") and is_latin(reference)
 
     def normalised(self, text: str, language: str | None, is_english: bool) -> str:
         """Returns the text in the form in which its errors are counted."""

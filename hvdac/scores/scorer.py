@@ -174,11 +174,10 @@ class Scorer:
         for name in _ERROR_RATES:
             row |= {name: None, f"original_{name}": None, f"{name}_length": 0}
         if reference and scored:
-            for name, (edits, length) in count_errors(*evenly_vowelled(reference, heard)).items():
+            errors, own = (count_errors(*evenly_vowelled(reference, x)) for x in (heard, original))
+            for name, (edits, length) in errors.items():
                 row |= {name: edits / length, f"{name}_length": length}
-            for name, (edits, length) in count_errors(
-                *evenly_vowelled(reference, original)
-            ).items():
+            for name, (edits, length) in own.items():
                 row[f"original_{name}"] = edits / length if transcript else None
         row |= {"transcribed": bool(transcript), "language": language}
         return row | {"reference": reference, "heard": heard}

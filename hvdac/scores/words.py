@@ -11,6 +11,7 @@ _UNSPACED = (
     r"\p{Javanese}\p{Balinese}\p{Yi}\p{Tai_Tham}\p{New_Tai_Lue}\p{Tai_Le}\p{Tai_Viet}]"
 )
 _WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|(?:\p{{M}}|(?!{_UNSPACED})\S)+")
+_APOSTROPHE = r"(?<=\p{Ll})'\p{Ll}"  # within a word; in scripts with no case it is a quote
 # Letters that keyboards and code pages write in two ways.
 _VARIANTS = str.maketrans("كيşţ\u02bc\u2019", "کیșț''")
 _OPTIONAL_VOWELS = regex.compile(r"[\u0591-\u05c7\u064b-\u0652\u0670]")  # of Hebrew and Arabic
@@ -26,23 +27,24 @@ def plain_text(text: str, language: str | None = None) -> str:
     if language in ("tr", "az"):
         text = text.replace("I", "\N{LATIN SMALL LETTER DOTLESS I}")
     text = regex.sub(r"[<\[][^>\]]*[>\]]", " ", text.lower().translate(_VARIANTS))
-    text = regex.sub(r"(?!(?<=\w)'\w)[\p{P}\p{S}\u200b]", " ", text)  # an inner apostrophe stays
+    text = regex.sub(rf"(?!{_APOSTROPHE})[\p{{P}}\p{{S}}\u200b]", " ", text)
     text = regex.sub(r"[\p{Default_Ignorable_Code_Point}\N{ARABIC TATWEEL}]", "", text)
     return str(regex.sub(rf"(?<={_UNSPACED}) | (?={_UNSPACED})", "", " ".join(text.split())))
 
 
 def evenly_vowelled(reference: str, heard: str) -> tuple[str, str]:
-    """Drops the vowel marks of Arabic and Hebrew, unless both texts are written with them."""
-    if _OPTIONAL_VOWELS.search(reference) and _OPTIONAL_VOWELS.search(heard):
+    """Drops the vowel marks of Arabic and Hebrew, unless both texts are written with them.
+
+    Plain text has a stray mark here and there, and vowelled text one on most letters.
+    """
+    if all(len(_OPTIONAL_VOWELS.findall(text)) > 0.2 * len(text) for text in (reference, heard)):
         return reference, heard
     return _OPTIONAL_VOWELS.sub("", reference), _OPTIONAL_VOWELS.sub("", heard)
 
 
-def may_be_english(text: str) -> bool:
-    """Tells whether a text is in the Latin script, with an accent on few of its letters."""
-    letters = [letter for letter in text if letter.isalpha()]
-    is_latin = not regex.search(r"(?![\p{Latin}\p{Common}])\p{L}", text)
-    return is_latin and sum(map(str.isascii, letters)) >= 0.95 * len(letters)
+def is_latin(text: str) -> bool:
+    """Tells whether all of a text's letters are of the Latin script."""
+    return not regex.search(r"(?![\p{Latin}\p{Common}])\p{L}", text)
 
 
 def count_errors(reference: str, heard: str) -> dict[str, tuple[int, int]]:

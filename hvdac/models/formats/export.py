@@ -23,11 +23,8 @@ from hvdac.util.outputs import Outputs, check_apart
 OWN = "hvdac"
 FORMATS = *families.FAMILIES, OWN
 _ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads"
-_IS_EXPORT = {
-    "dac": package_file.is_export,
-    "voxcpm": voxcpm.is_export,
-    OWN: own.is_export,
-}  # files
+# For the formats that are one file.
+_IS_EXPORT = {"dac": package_file.is_export, "voxcpm": voxcpm.is_export, OWN: own.is_export}
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
 _TOLERANCE = 1e-3

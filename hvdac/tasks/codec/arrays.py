@@ -102,8 +102,9 @@ def from_levels(given: Any, codec: Codec) -> np.ndarray | None:
         return None
     if not all(isinstance(one, list | tuple | np.ndarray | torch.Tensor) for one in given):
         return None
-    if any(isinstance(one, list | tuple) and dimensions_of(one) > 1 for one in given):
-        return None  # a batch, of which each item may be such a list
+    nested = [one for one in given if isinstance(one, list | tuple) and dimensions_of(one) > 1]
+    if any(dimensions_of(one) > 2 or len({*map(np.size, one)}) > 1 for one in nested):
+        return None  # a batch, of which each item is such a list
     levels = [_as_array(one, "A level is", _CODES) for one in given]
     if any(one.ndim not in (1, 2) for one in levels) or len({x.shape[-1] for x in levels}) == 1:
         return None
