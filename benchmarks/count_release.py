@@ -26,11 +26,11 @@ with tempfile.TemporaryDirectory() as folder:
     sys.path.insert(0, folder)
     from hvdac.cli.benchmarking import _noise_store
     from hvdac.cli.training import make_context
+    from hvdac.data.store import Store
     from hvdac.tasks.torchkit.kernels import Kernel
 
     from hvdac.cluster.protocol import OneProcess
     from hvdac.config import load_config
-    from hvdac.data.store import Store
     from hvdac.tasks.codec import task as module
 
     config = load_config("dac-44khz", {"batch_size": 9, "precision": "bf16", "compile": False})

@@ -24,8 +24,8 @@ import soundfile
 
 from hvdac import Store, UserError
 from hvdac.config.loading import load_config
-from hvdac.data.extract import extract_here
-from hvdac.data.recipe import Recipe
+from hvdac.corpus.recipe import Recipe
+from hvdac.extraction.extract import extract_here
 from hvdac.util.settings import parse, read_yaml
 
 SECONDS, MEMORY_BYTES = 10, 8 << 30  # for each input, and for the process

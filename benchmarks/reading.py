@@ -7,6 +7,7 @@ and reads the same audio, in the same run.
 """
 
 import argparse
+import importlib
 import json
 import os
 import subprocess
@@ -15,14 +16,24 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import psutil
 import soundfile
 
+import hvdac
 from hvdac import Store
-from hvdac.data.sampler import Excerpts, Sampling
 
+
+def module(name: str) -> ModuleType:
+    """Imports one of hvdac's modules. A checkout of release 0.2.0 has them all in `data`."""
+    if Path(hvdac.__file__).with_name("data").joinpath("store.py").exists():
+        name = f"data.{name.partition('.')[2]}"
+    return importlib.import_module(f"hvdac.{name}")
+
+
+Excerpts, Sampling = module("sampling.sampler").Excerpts, module("sampling.sampler").Sampling
 RATE, RECORDINGS, SECONDS = 44100, 2000, 2
 
 # Adds 2 ms to every call that opens or reads one of a store's files, as a network would.
@@ -63,12 +74,11 @@ def child(*arguments: object, checkout: Path | None = None, **environment: str) 
 
 def write_store(audio: str, out: str, shards: str) -> dict:
     """Extracts in this process, with the cut into shards forced."""
-    from hvdac.data.extract import extract_here
-    from hvdac.data.recipe import Group, Recipe
-
-    planner = sys.modules.get("hvdac.data.plan") or sys.modules["hvdac.data.extract"]
+    planner = module("extraction.plan")
     planner._MAX_ENTRIES = -(-RECORDINGS // int(shards))  # the sizes alone would give about 32
-    extract_here(Path(out), Recipe(RATE, {"audio": Group([audio])}), Path())
+    recipes = module("corpus.recipe")
+    recipe = recipes.Recipe(RATE, {"audio": recipes.Group([audio])})
+    module("extraction.extract").extract_here(Path(out), recipe, Path())
     return {"shards": len(Store(out).header["files"]) - 1}
 
 
@@ -159,10 +169,10 @@ def enlarge(small: Path, large: Path, recordings: int, shard_count: int) -> None
 
     The columns of text stay empty. Drawing and reading an excerpt never touches them.
     """
-    from hvdac.data.folder import shard_name
-    from hvdac.data.index import IndexWriter
-    from hvdac.data.jobs import file_facts
-    from hvdac.data.writer import new_hdf5
+    from hvdac.extraction.jobs import file_facts
+    from hvdac.store.folder import shard_name
+    from hvdac.store.index import IndexWriter
+    from hvdac.store.writer import new_hdf5
 
     large.mkdir()
     store = Store(small)
@@ -204,7 +214,7 @@ def main() -> None:
     benchmarks = {benchmark.__name__: benchmark for benchmark in (shards, latency, index)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=benchmarks)
-    parser.add_argument("--against", type=Path, help="a checkout of another release")
+    parser.add_argument("--against", type=Path, help="a checkout of release 0.2.0 or later")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the stores for reuse")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:

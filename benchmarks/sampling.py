@@ -17,7 +17,7 @@ from audiotools.core import util
 from audiotools.data import datasets, transforms
 
 from hvdac import Store
-from hvdac.data.sampler import Excerpts, Sampling
+from hvdac.sampling.sampler import Excerpts, Sampling
 
 RATE, BATCH = 44100, 72
 

@@ -7,9 +7,9 @@ import numpy as np
 import soundfile
 
 from hvdac import Store, UserError
-from hvdac.data.corpus import list_corpus
-from hvdac.data.recipe import Group, Recipe
-from hvdac.data.selection import split_point
+from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.recipe import Group, Recipe
+from hvdac.corpus.selection import split_point
 
 RATE = 16000
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hvdac.cluster.launcher import joined
     from hvdac.cluster.protocol import Cluster
-    from hvdac.data.store import Store
+    from hvdac.codec.stream import CodecStream
+    from hvdac.codec.trained import Tokens, TrainedCodec
     from hvdac.engine.schedule import Schedule
     from hvdac.engine.task import Audio, Mean, Task
     from hvdac.engine.trackers import Tracker
     from hvdac.engine.trainer import Trainer
     from hvdac.models.dac.model import DAC
     from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
-    from hvdac.tasks.codec.stream import CodecStream
-    from hvdac.tasks.codec.trained import Tokens, TrainedCodec
+    from hvdac.store.store import Store
     from hvdac.tasks.context import Context
     from hvdac.torchkit.compute import Compute
     from hvdac.util.errors import UserError
@@ -64,7 +64,7 @@ _HOMES = {
     "Cluster": "cluster.protocol",
     "Codec": "models.interfaces",
     "CodecOutput": "models.interfaces",
-    "CodecStream": "tasks.codec.stream",
+    "CodecStream": "codec.stream",
     "Compute": "torchkit.compute",
     "Context": "tasks.context",
     "DAC": "models.dac.model",
@@ -72,11 +72,11 @@ _HOMES = {
     "Loss": "models.interfaces",
     "Mean": "engine.task",
     "Schedule": "engine.schedule",
-    "Store": "data.store",
+    "Store": "store.store",
     "Task": "engine.task",
-    "Tokens": "tasks.codec.trained",
+    "Tokens": "codec.trained",
     "Tracker": "engine.trackers",
-    "TrainedCodec": "tasks.codec.trained",
+    "TrainedCodec": "codec.trained",
     "Trainer": "engine.trainer",
     "UserError": "util.errors",
     "evaluate": "workflows.evaluate",

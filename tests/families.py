@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from support import make_store, voice, write
 
-from hvdac.models.formats import voxcpm
+from hvdac.formats import voxcpm
 
 # Changes to tests/micro.yaml. Between them, they have every option of the convolutional codec.
 OPTIONS = {

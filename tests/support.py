@@ -19,14 +19,14 @@ import soundfile
 import yaml
 
 from hvdac import Store
+from hvdac.audio.decode import checked_blocks, opened
 from hvdac.cli.main import run as run_cli
 from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags, search_path
 from hvdac.config.loading import load_config
-from hvdac.data.decode import checked_blocks, opened
-from hvdac.data.extract import extract_here
-from hvdac.data.recipe import Recipe, groups_of
+from hvdac.corpus.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
+from hvdac.extraction.extract import extract_here
 from hvdac.util.settings import parse
 from hvdac.workflows.train import make_context
 

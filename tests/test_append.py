@@ -12,7 +12,7 @@ import pytest
 from support import MICRO, ROOT, cli, final_digest, voice, write, write_manifest
 
 from hvdac import Store, UserError
-from hvdac.data.sampler import Excerpts, Sampling
+from hvdac.sampling.sampler import Excerpts, Sampling
 from hvdac.util.files import fingerprint
 from hvdac.workflows.extract import extract
 

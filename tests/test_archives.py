@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from support import HVDAC, cli, make_store, mpirun, run, voice, write
 
 from hvdac import Store, UserError
-from hvdac.data.index import notes_of
+from hvdac.store.index import notes_of
 from hvdac.workflows.extract import extract
 
 
@@ -263,11 +263,11 @@ def test_selecting_and_splitting_inside_archives(fraction):
 
 PEAKS = """
 import json, sys, tracemalloc
-import hvdac.data.build
-from hvdac.data.extract import extract_here
-from hvdac.data.recipe import Group, Recipe
+import hvdac.extraction.build
+from hvdac.extraction.extract import extract_here
+from hvdac.corpus.recipe import Group, Recipe
 from pathlib import Path
-hvdac.data.build.BATCH = 20
+hvdac.extraction.build.BATCH = 20
 peaks = []
 for number, name in enumerate(sys.argv[1:]):
     tracemalloc.start()
@@ -353,7 +353,7 @@ def test_a_found_manifest_is_used_up_to_its_bad_row(monkeypatch):
     Path("in/metadata.jsonl").write_text(rows)
     ids, notes = skips("in")
     assert ids == ["a.wav@0.000"] and "b.wav: there is no such file" in notes and "line 3" in notes
-    monkeypatch.setattr("hvdac.data.corpus.MAX_RECORDINGS", 1)
+    monkeypatch.setattr("hvdac.corpus.listing.MAX_RECORDINGS", 1)
     with pytest.raises(UserError, match=r"metadata\.jsonl, the corpus passes the limit"):
         extract("in", "store", sample_rate=16000)
 

@@ -13,7 +13,7 @@ import torch
 from support import cli, make_store, voice, write
 
 import hvdac
-from hvdac.tasks.codec.systems import Opus, Piece
+from hvdac.codec.systems import Opus, Piece
 
 pytestmark = pytest.mark.slow
 

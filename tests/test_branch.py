@@ -9,8 +9,8 @@ import pytest
 from support import LIGHT, MICRO, TOY, cli, final_digest, final_state, losses, saved, sets
 
 import hvdac
-from hvdac.data.sampler import Excerpts
 from hvdac.engine import checkpoints
+from hvdac.sampling.sampler import Excerpts
 
 OPTIONS = *LIGHT, "optimizer.type=muon", "average=0.9", "codebooks.revive_after=2", "batch_size=2"
 OPTIONS += "phases.reconstruction=1", "data.valid_clips=1", "valid_every=2", "keep=9"

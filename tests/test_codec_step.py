@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
-from hvdac.data.mix import keyed
+from hvdac.codec.weights import load_weights
 from hvdac.engine.checkpoints import digest
+from hvdac.sampling.mix import keyed
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
-from hvdac.tasks.codec.weights import load_weights
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.optimizer import Optimizer
 from hvdac.torchkit.optimizer_config import OptimizerConfig

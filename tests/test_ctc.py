@@ -21,7 +21,7 @@ from support import (
 )
 
 from hvdac import Store
-from hvdac.data.buckets import Buckets
+from hvdac.sampling.buckets import Buckets
 from hvdac.scores.words import count_errors
 from hvdac.tasks.ctc.config import Model
 from hvdac.tasks.ctc.inputs import Features, mel_statistics

@@ -11,7 +11,7 @@ from support import MICRO, TOY, cli, final_digest, make_store, voice, write
 
 import hvdac
 from hvdac.cli.main import run as run_cli
-from hvdac.data.build import StoreBuild
+from hvdac.extraction.build import StoreBuild
 
 pytestmark = pytest.mark.slow
 

@@ -18,9 +18,9 @@ from support import cli, make_store, read_whole, voice, write
 from torchaudio.transforms import MelSpectrogram
 
 from hvdac import Store, UserError
-from hvdac.data.decode import AudioFile
-from hvdac.data.spectra import LogMel
-from hvdac.data.summary import summarise
+from hvdac.audio.decode import AudioFile
+from hvdac.audio.spectra import LogMel
+from hvdac.store.summary import summarise
 
 
 def encode(path, codec, samples, rate=16000):

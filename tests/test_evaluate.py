@@ -16,9 +16,9 @@ from dac.nn import loss
 from support import cli, make_store, mpirun, run, voice, write
 
 from hvdac import Store
-from hvdac.data.loudness import loudness
+from hvdac.audio.loudness import loudness
+from hvdac.codec.levels import stored_gain
 from hvdac.scores.signals import SCORES
-from hvdac.tasks.codec.levels import stored_gain
 from hvdac.tasks.codec.stock import stock_mel_distance
 
 

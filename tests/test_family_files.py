@@ -12,10 +12,10 @@ from families import FULL, OPTIONS, SMALL, duet, saved_by_owner
 from support import LIGHT, MICRO, cli, flip_a_byte, logged, voice
 
 import hvdac
+from hvdac.codec.weights import load_weights
 from hvdac.config.loading import load_config
-from hvdac.models.formats import families, oobleck, snac, voxcpm
+from hvdac.formats import families, oobleck, snac, voxcpm
 from hvdac.tasks.codec import owners
-from hvdac.tasks.codec.weights import load_weights
 
 pytestmark = pytest.mark.slow
 

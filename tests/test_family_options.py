@@ -12,14 +12,14 @@ from support import LIGHT, MICRO, cli, logged, make_store, make_task, voice, wri
 
 import hvdac
 from hvdac import Store, TrainedCodec
+from hvdac.audio.loudness import loudness
+from hvdac.codec import inference
+from hvdac.codec.weights import load_weights
 from hvdac.config.loading import load_config
-from hvdac.data.loudness import loudness
-from hvdac.data.sampler import Clips, Excerpts, Sampling
 from hvdac.engine.checkpoints import digest
 from hvdac.models.losses import MelLoss
 from hvdac.models.quantizer import ScalarQuantizer
-from hvdac.tasks.codec import inference
-from hvdac.tasks.codec.weights import load_weights
+from hvdac.sampling.sampler import Clips, Excerpts, Sampling
 
 pytestmark = pytest.mark.slow
 

@@ -13,12 +13,12 @@ from support import voice
 from torch import nn
 
 from hvdac import DAC
+from hvdac.codec.inference import at_bitrates
 from hvdac.config.loading import load_config
 from hvdac.models.conv.config import ConvConfig
 from hvdac.models.conv.networks import residual_unit
 from hvdac.models.dac.discriminator import BandDiscriminator, PeriodDiscriminator
 from hvdac.scores.spectral import mel_distance
-from hvdac.tasks.codec.inference import at_bitrates
 from hvdac.tasks.codec.stock import stock_mel_distance
 from hvdac.torchkit.blocks import Sequential
 from hvdac.torchkit.kernels import convolution, products

@@ -23,9 +23,9 @@ from support import (
     voice,
 )
 
+from hvdac.codec.weights import load_weights as load
 from hvdac.engine.metrics import gather
 from hvdac.tasks.codec.codebooks import replacements
-from hvdac.tasks.codec.weights import load_weights as load
 
 pytestmark = pytest.mark.slow
 

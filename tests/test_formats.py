@@ -10,9 +10,9 @@ from support import ROOT, cli, logged, losses, spell
 
 import hvdac
 from hvdac import Store
-from hvdac.data import folder
+from hvdac.codec.weights import load_weights
 from hvdac.engine import checkpoints
-from hvdac.tasks.codec.weights import load_weights
+from hvdac.store import folder
 
 VERSIONS = sorted((ROOT / "tests/formats").glob("v*"))
 

@@ -10,7 +10,7 @@ import pytest
 from support import cli, make_store, voice, write
 
 from hvdac import Store, UserError, tokenize
-from hvdac.data.index import notes_of
+from hvdac.store.index import notes_of
 from hvdac.workflows.extract import extract
 
 TALK = voice(4)

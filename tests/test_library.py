@@ -15,8 +15,8 @@ from support import MICRO, ROOT, TOY, cli, make_store, mpirun, run, voice, write
 
 import hvdac
 from hvdac import UserError
-from hvdac.data.loudness import loudness
-from hvdac.tasks.codec import inference
+from hvdac.audio.loudness import loudness
+from hvdac.codec import inference
 
 
 @pytest.fixture(scope="module")

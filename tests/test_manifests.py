@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import cli, make_store, voice, write
 
 from hvdac import Store, UserError
-from hvdac.data.manifests import read_manifest
+from hvdac.corpus.layouts.manifests import read_manifest
 
 ROWS = [("audio/a b.WAV", 'She said "hi", twice'), ("audio/été.wav", "Ça va; oui")]
 

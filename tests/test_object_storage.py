@@ -10,7 +10,7 @@ from support import Job, cli, flip_a_byte, need, run, voice, write
 
 from hvdac import Store
 from hvdac.cluster.supervisor import search_path
-from hvdac.data.remote import Remote
+from hvdac.store.remote import Remote
 from hvdac.workflows.extract import extract
 
 URL = "s3://bucket/corpora/speech"

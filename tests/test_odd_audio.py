@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support import HVDAC, cli, make_store, read_whole, run, voice, write
 
 from hvdac import Store
-from hvdac.data.decode import AudioFile
-from hvdac.data.index import notes_of
+from hvdac.audio.decode import AudioFile
+from hvdac.store.index import notes_of
 
 EXTRACT = ["features", "extract", "in", "--sample-rate", 16000, "--out"]
 
@@ -56,7 +56,7 @@ def stale_wav(data, claimed):
 )
 def test_a_segment_equals_that_slice_of_the_whole(kind, subtype, monkeypatch):
     for module in ("decode", "ffmpeg"):
-        monkeypatch.setattr(f"hvdac.data.{module}.FRAMES", 5000)
+        monkeypatch.setattr(f"hvdac.audio.{module}.FRAMES", 5000)
     samples = voice(4)
     samples[::4001] += 0.6  # clicks make Vorbis change its block size
     Path("a").write_bytes(packed(samples, kind=kind, subtype=subtype))
@@ -73,7 +73,7 @@ def test_a_segment_equals_that_slice_of_the_whole(kind, subtype, monkeypatch):
 
 
 def test_overlapping_segments_cost_one_pass(monkeypatch):
-    monkeypatch.setattr("hvdac.data.decode.FRAMES", 5000)
+    monkeypatch.setattr("hvdac.audio.decode.FRAMES", 5000)
     write("a.ogg", voice(5))
     Path("m.csv").write_text("path,start,end\n" + "".join(f"a.ogg,{i},{i + 2}\n" for i in range(4)))
     passes, rewind = [], AudioFile._rewind

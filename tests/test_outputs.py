@@ -31,8 +31,8 @@ from support import (
 
 import hvdac
 from hvdac.cli import main
-from hvdac.data.names import file_names
-from hvdac.tasks.codec.weights import load_weights
+from hvdac.codec.weights import load_weights
+from hvdac.store.names import file_names
 from hvdac.util import files, locks
 
 # Each writer's command, the name of its output, and the file in it that a user might own.

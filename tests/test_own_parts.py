@@ -27,9 +27,9 @@ from support import (
 )
 
 import hvdac
+from hvdac.codec.weights import load_weights
 from hvdac.config.loading import load_config
 from hvdac.scores.signals import SCORES
-from hvdac.tasks.codec.weights import load_weights
 from hvdac.torchkit import device
 
 pytestmark = pytest.mark.slow

@@ -15,17 +15,17 @@ from hypothesis import strategies as st
 from support import make_store, voice, wait_until, write
 
 from hvdac import Store, UserError
-from hvdac.data import mix
-from hvdac.data.chunks import BadChunk, ChunkFile, locate_chunk_map
-from hvdac.data.loudness import loudness
-from hvdac.data.sampler import Clips, Excerpts, Sampling
-from hvdac.data.summary import summarise
-from hvdac.data.writer import Column, new_hdf5
+from hvdac.audio.loudness import loudness
+from hvdac.sampling import mix
+from hvdac.sampling.sampler import Clips, Excerpts, Sampling
+from hvdac.store.chunks import BadChunk, ChunkFile, locate_chunk_map
+from hvdac.store.summary import summarise
+from hvdac.store.writer import Column, new_hdf5
 
 
 @pytest.mark.parametrize("has_map", [True, False])
 def test_any_slice_equals_what_h5py_reads(has_map, monkeypatch):
-    monkeypatch.setattr("hvdac.data.writer._BUFFER_BYTES", 2000)  # so that the datasets interleave
+    monkeypatch.setattr("hvdac.store.writer._BUFFER_BYTES", 2000)  # so that the datasets interleave
     random = np.random.default_rng(0)
     with new_hdf5(Path("a.h5")) as file:
         columns = [Column(file, "flat", np.int16, 32), Column(file, "wide", np.float32, 8, 3)]
@@ -85,7 +85,7 @@ def test_zeroed_data_is_damage_and_silence_is_not(dataset, monkeypatch):
 
 
 def test_a_large_index_is_checked_as_it_is_used(store, monkeypatch):
-    monkeypatch.setattr("hvdac.data.store._CHECKED_ON_OPENING", 0)
+    monkeypatch.setattr("hvdac.store.store._CHECKED_ON_OPENING", 0)
     index = shutil.copytree(store, Path("copy")) / "index.h5"
     index.write_bytes(index.read_bytes().replace(b"0.flac", b"9.flac"))
     opened = Store("copy")
@@ -136,7 +136,7 @@ def test_slow_reads_are_made_side_by_side(store, monkeypatch):
         return pread(*arguments)
 
     monkeypatch.setattr(os, "pread", slowly)
-    monkeypatch.setattr("hvdac.data.sampler._THREADED_SECONDS", 600)
+    monkeypatch.setattr("hvdac.sampling.sampler._THREADED_SECONDS", 600)
     np.testing.assert_array_equal(excerpts.batch(range(30))[1], wanted)
     assert len(readers) > 2
 

@@ -7,8 +7,8 @@ import torch
 from dac import DAC
 from support import as_ours, cli, voice, write
 
-from hvdac.data.loudness import loudness
-from hvdac.tasks.codec import inference
+from hvdac.audio.loudness import loudness
+from hvdac.codec import inference
 
 
 @pytest.fixture

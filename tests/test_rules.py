@@ -25,10 +25,10 @@ from support import (
 
 import hvdac
 from hvdac import Store
-from hvdac.data.mix import Mix
-from hvdac.data.sampler import Clips, Sampling
 from hvdac.engine import checkpoints
 from hvdac.models.dac.discriminator import DacDiscriminator
+from hvdac.sampling.mix import Mix
+from hvdac.sampling.sampler import Clips, Sampling
 from hvdac.tasks.codec import validation
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import make_store, voice, write
 
 from hvdac import Store, UserError
-from hvdac.data.loudness import Weighting, level, loudness
-from hvdac.data.mix import Mix
-from hvdac.data.sampler import Clips, Excerpts, Sampling
-from hvdac.data.spectra import shift_phase
+from hvdac.audio.loudness import Weighting, level, loudness
+from hvdac.audio.spectra import shift_phase
 from hvdac.engine.prefetch import prefetched
+from hvdac.sampling.mix import Mix
+from hvdac.sampling.sampler import Clips, Excerpts, Sampling
 
 
 @pytest.mark.parametrize("rate", [16000, 24000, 44100])

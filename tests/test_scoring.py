@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from support import cli, make_store, speech, write
 
 import hvdac
+from hvdac.codec import systems
 from hvdac.scores import judges
 from hvdac.scores.alignment import find_delay
 from hvdac.scores.languages import language_code
 from hvdac.scores.scorer import Scorer
 from hvdac.scores.words import count_errors, evenly_vowelled, plain_text
-from hvdac.tasks.codec import systems
 from hvdac.torchkit.spectra import InvertibleStft
 
 
@@ -40,7 +40,7 @@ def test_a_model_is_coded_at_its_own_level_and_scored_at_the_common_one(weights,
         return systems.Coded({3: piece.samples * (1 + 0.3 * speech(1, seed=1))}, {3: 1})
 
     monkeypatch.setattr(systems.Neural, "code", flawed)
-    monkeypatch.setattr("hvdac.tasks.codec.evaluation.entropy", lambda counts: counts.sum(1))
+    monkeypatch.setattr("hvdac.codec.evaluation.entropy", lambda counts: counts.sum(1))
     for name, rule in {"a.pth": -20, "b.pth": -34, "c.pth": (-36, -10)}.items():
         torch.save(saved | {"metadata": saved["metadata"] | {"hvdac": {"loudness": rule}}}, name)
     metrics = ["mel_distance", "stft_distance"]

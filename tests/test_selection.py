@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support import cli, voice, write
 
 from hvdac import Store, UserError
-from hvdac.data.entries import Entry
-from hvdac.data.selection import Selection, parse_where
+from hvdac.corpus.entries import Entry
+from hvdac.corpus.selection import Selection, parse_where
 from hvdac.workflows.extract import extract
 
 

@@ -6,11 +6,11 @@ import torch
 from support import LIGHT, logged, make_store, make_task, voice, write
 
 import hvdac
+from hvdac.codec import inference
+from hvdac.codec.weights import Weights
 from hvdac.config.loading import load_config
 from hvdac.engine.checkpoints import digest
 from hvdac.scores.spectral import mel_distance
-from hvdac.tasks.codec import inference
-from hvdac.tasks.codec.weights import Weights
 from hvdac.torchkit.spectra import InvertibleStft
 
 SMALL = "model={width: 16, n_codebooks: 2, griffin_lim: 2}", "batch_size=2", "data.seconds=0.16"

@@ -27,9 +27,9 @@ from support import (
 )
 
 from hvdac import Store, UserError
-from hvdac.data import corpus as listing
-from hvdac.data import reader
-from hvdac.data.recipe import Recipe, groups_of
+from hvdac.corpus import listing
+from hvdac.corpus.recipe import Recipe, groups_of
+from hvdac.store import reader
 from hvdac.util.settings import parse, read_yaml
 
 

@@ -9,9 +9,9 @@ from dac import DAC
 from support import MICRO, as_ours, cli, mpirun, run, stock_model, voice
 
 from hvdac import Store, UserError
-from hvdac.data.loudness import loudness
-from hvdac.tasks.codec import inference, tokens
-from hvdac.tasks.codec.weights import load_weights as load
+from hvdac.audio.loudness import loudness
+from hvdac.codec import inference, tokens
+from hvdac.codec.weights import load_weights as load
 from hvdac.workflows import tokenize as tokenizing
 
 

@@ -16,8 +16,8 @@ from dac.model import Discriminator
 from support import MICRO, as_ours, cli, final_state, saved, sets, stock_model, voice
 
 from hvdac import UserError
-from hvdac.models.dac import package_file, transformers_folder
-from hvdac.tasks.codec.weights import load_weights as load
+from hvdac.codec.weights import load_weights as load
+from hvdac.formats.dac import package_file, transformers_folder
 
 AUDIO = torch.from_numpy(voice(0.5))[None, None]
 

@@ -82,8 +82,8 @@ def extract(sources: tuple[Path, ...], out: Path, **options: Any) -> None:
 @as_json
 def info(store: Path, as_json: bool) -> None:
     """Show a store's groups, hours and loudness, and what was skipped."""
-    from hvdac.data.store import Store
-    from hvdac.data.summary import describe, summarise
+    from hvdac.store.store import Store
+    from hvdac.store.summary import describe, summarise
 
     with Store(store) as opened:
         click.echo(json.dumps(summarise(opened)) if as_json else describe(opened))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from hvdac.data.store import Store
+from hvdac.store.store import Store
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hvdac.data.sampler import EARLIER_DEFAULTS
 from hvdac.report import plots, tables
 from hvdac.report.history import Curve, Run, read_run
 from hvdac.report.page import Chart, Clip, clip_name, fill_template
+from hvdac.sampling.sampler import EARLIER_DEFAULTS
 from hvdac.util.console import clock
 from hvdac.util.errors import UserError
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from hvdac.data.spectra import LogMel, mel_filters
+from hvdac.audio.spectra import LogMel, mel_filters
 from hvdac.report.history import Curve
 
 BLUE, GREY, ORANGE = "#2563eb", "#94a3b8", "#ea580c"

@@ -3,8 +3,8 @@
 import numpy as np
 import scipy.signal
 
-from hvdac.data.loudness import loudness
-from hvdac.data.signals import as_mono
+from hvdac.audio.loudness import loudness
+from hvdac.audio.signals import as_mono
 
 LONGEST_DELAY = 1.0  # seconds, either way
 _HOP = 0.004  # seconds between the frames of an envelope

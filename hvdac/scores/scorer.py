@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdac.data.signals import as_mono
+from hvdac.audio.signals import as_mono
 from hvdac.scores import judges, signals
 from hvdac.scores.alignment import overlap
 from hvdac.scores.intervals import Counted

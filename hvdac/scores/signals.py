@@ -13,7 +13,7 @@ import numpy as np
 import soxr
 import torch
 
-from hvdac.data.signals import as_stereo
+from hvdac.audio.signals import as_stereo
 from hvdac.scores import spectral
 from hvdac.torchkit.spectra import mel_filters, stft
 

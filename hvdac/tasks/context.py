@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from hvdac.cluster.protocol import Cluster, share
-from hvdac.data.store import Store
+from hvdac.store.store import Store
 from hvdac.torchkit.compute import Compute
 from hvdac.util.settings import Count, Whole
 

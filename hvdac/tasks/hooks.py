@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.store import Store
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import State
+from hvdac.store.store import Store
 from hvdac.tasks.context import Init
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 

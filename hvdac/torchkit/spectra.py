@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.data import spectra
+from hvdac.audio import spectra
 
 _MOMENTUM = 0.9  # of Griffin-Lim
 

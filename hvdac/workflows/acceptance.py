@@ -21,11 +21,11 @@ from hvdac.cluster import gpus
 from hvdac.cluster.doctor import Finding
 from hvdac.cluster.protocol import Cluster, OneProcess, on_rank_zero
 from hvdac.config.loading import load_config
-from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
+from hvdac.store.store import Store
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import check_allreduce
 from hvdac.torchkit.compute import Compute

@@ -21,14 +21,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hvdac.cluster.protocol import on_rank_zero
 from hvdac.config.loading import Config, load_config
-from hvdac.data.extract import extract_here
-from hvdac.data.recipe import Group, Recipe
-from hvdac.data.sampler import Excerpts
-from hvdac.data.store import Store
+from hvdac.corpus.recipe import Group, Recipe
 from hvdac.engine.metrics import peak_gib
 from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
+from hvdac.extraction.extract import extract_here
+from hvdac.sampling.sampler import Excerpts
+from hvdac.store.store import Store
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
 from hvdac.tasks.codec.owners import owner_of
 from hvdac.tasks.codec.stock import StockStep

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import Config, load_config
-from hvdac.data.store import Store
+from hvdac.store.store import Store
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdac.audio.signals import first_samples
+from hvdac.audio.wav import check_wav, write_wav
 from hvdac.cluster.protocol import on_rank_zero
-from hvdac.data.corpus import list_corpus
-from hvdac.data.names import file_names
-from hvdac.data.recipe import Group, Recipe
-from hvdac.data.signals import first_samples
-from hvdac.data.store import Store
-from hvdac.data.wav import check_wav, write_wav
-from hvdac.tasks.codec.inference import audio_in_chunks, check_codebooks
-from hvdac.tasks.codec.reconstruction import reconstruct_file
-from hvdac.tasks.codec.trained import TrainedCodec, full_precision
+from hvdac.codec.inference import audio_in_chunks, check_codebooks
+from hvdac.codec.reconstruction import reconstruct_file
+from hvdac.codec.trained import TrainedCodec, full_precision
+from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.recipe import Group, Recipe
+from hvdac.store.names import file_names
+from hvdac.store.store import Store
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError, explaining_memory
 from hvdac.util.outputs import Names, Outputs

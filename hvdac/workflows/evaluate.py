@@ -12,17 +12,17 @@ from typing import Any, Literal
 import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.data.store import Store
+from hvdac.codec.evaluation import differences, evaluate_system
+from hvdac.codec.inference import check_codebooks, usual_codebooks
+from hvdac.codec.systems import Decoded, Neural, Opus, System
+from hvdac.codec.trained import TrainedCodec
 from hvdac.engine import checkpoints
 from hvdac.engine.run import EVALUATION
 from hvdac.report.tables import PLOT_MARK
 from hvdac.scores.judges import DEFAULT_RECOGNISER
 from hvdac.scores.scorer import STEREO, Row, Scorer, choose_metrics
+from hvdac.store.store import Store
 from hvdac.tasks.codec.config import check_stereo
-from hvdac.tasks.codec.evaluation import differences, evaluate_system
-from hvdac.tasks.codec.inference import check_codebooks, usual_codebooks
-from hvdac.tasks.codec.systems import Decoded, Neural, Opus, System
-from hvdac.tasks.codec.trained import TrainedCodec
 from hvdac.tasks.ctc.evaluation import evaluate_recogniser, from_checkpoint, is_recogniser
 from hvdac.tasks.ctc.model import Recogniser
 from hvdac.util.console import say

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from hvdac.models.formats import export as formats
-from hvdac.tasks.codec.weights import check_replaceable, load_weights
+from hvdac.codec.weights import check_replaceable, load_weights
+from hvdac.formats import export as formats
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.outputs import Outputs

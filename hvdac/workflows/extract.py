@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Literal
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data import plan
-from hvdac.data.append import Appending
-from hvdac.data.build import StoreBuild, check_strict
-from hvdac.data.corpus import list_corpus
-from hvdac.data.folder import HEADER, check_destination
-from hvdac.data.index import NOTES, notes_of
-from hvdac.data.recipe import Recipe, groups_of
-from hvdac.data.shard import write_shard
-from hvdac.data.store import Store
-from hvdac.data.summary import describe
+from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.recipe import Recipe, groups_of
+from hvdac.extraction import plan
+from hvdac.extraction.append import Appending
+from hvdac.extraction.build import StoreBuild, check_strict
+from hvdac.extraction.shard import write_shard
+from hvdac.store.folder import HEADER, check_destination
+from hvdac.store.index import NOTES, notes_of
+from hvdac.store.store import Store
+from hvdac.store.summary import describe
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.locks import locked

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
+from hvdac.codec.trained import TrainedCodec
+from hvdac.codec.weights import Weights, load_weights
 from hvdac.config.loading import load_config, presets
-from hvdac.tasks.codec.trained import TrainedCodec
-from hvdac.tasks.codec.weights import Weights, load_weights
 from hvdac.torchkit.compute import Compute
 from hvdac.torchkit.device import set_up_device
 from hvdac.util import imports

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.config.loading import Config
-from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.run import TEST_SCORES, refuse_added_settings
+from hvdac.runs.branch import Branch, find_branch
+from hvdac.store.store import Store
 from hvdac.tasks.context import Init
 from hvdac.tasks.hooks import BuiltInTask, ChecksStores, FineTunes
 from hvdac.util.credentials import holds_secret
 from hvdac.util.errors import UserError
 from hvdac.util.outputs import Outputs, begins_with
 from hvdac.util.settings import dotted, plain
-from hvdac.workflows.branch import Branch, find_branch
 from hvdac.workflows.common import PathLike, model_name
 
 _BATCH_HOURS = 2

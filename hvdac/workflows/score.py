@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdac.data.loudness import loudness
-from hvdac.data.sampler import SCORING_LOUDNESS
-from hvdac.data.signals import as_mono
+from hvdac.audio.loudness import loudness
+from hvdac.audio.signals import as_mono
+from hvdac.codec.arrays import as_audio, as_rate, check_scale
+from hvdac.codec.levels import gain_to
+from hvdac.codec.trained import Array
+from hvdac.sampling.sampler import SCORING_LOUDNESS
 from hvdac.scores.alignment import find_delay
 from hvdac.scores.judges import DEFAULT_RECOGNISER
 from hvdac.scores.scorer import STEREO, Scorer, choose_metrics, is_silent, pieces
-from hvdac.tasks.codec.arrays import as_audio, as_rate, check_scale
-from hvdac.tasks.codec.levels import gain_to
-from hvdac.tasks.codec.trained import Array
 from hvdac.util.errors import UserError
 from hvdac.workflows.common import sheltered
 

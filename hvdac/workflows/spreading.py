@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.data.build import StoreBuild
-from hvdac.data.folder import UNFINISHED
-from hvdac.data.jobs import Job
-from hvdac.data.store import Store
+from hvdac.extraction.build import StoreBuild
+from hvdac.extraction.jobs import Job
+from hvdac.store.folder import UNFINISHED
+from hvdac.store.store import Store
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
 from hvdac.util.files import remove_partials, writing

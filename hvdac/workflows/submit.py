@@ -8,7 +8,7 @@ from pathlib import Path
 from hvdac.cluster import build, slurm
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import Config
-from hvdac.data.folder import read_header
+from hvdac.store.folder import read_header
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from hvdac.data.folder import check_destination
-from hvdac.data.store import Store
-from hvdac.data.summary import describe
+from hvdac.codec.inference import device_of
+from hvdac.codec.tokens import plan_tokens, write_tokens
+from hvdac.store.folder import check_destination
+from hvdac.store.store import Store
+from hvdac.store.summary import describe
 from hvdac.tasks.codec.config import check_stereo
-from hvdac.tasks.codec.inference import device_of
-from hvdac.tasks.codec.tokens import plan_tokens, write_tokens
 from hvdac.torchkit.kernels.pointwise import compile_kernels
 from hvdac.torchkit.layers import Options, set_options, uses_fast_layers
 from hvdac.util.console import say

@@ -9,16 +9,18 @@ from typing import Any
 from hvdac import __version__
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.config.loading import Config, ConfigSource, load_config
-from hvdac.data.folder import read_header, versions
-from hvdac.data.mix import shuffles_without_table
-from hvdac.data.stage import check_quickly
-from hvdac.data.store import Store
 from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
 from hvdac.engine.run import TEST_SCORES, read_status
 from hvdac.engine.services import named_tracker
 from hvdac.engine.trackers import Tracker
 from hvdac.engine.trainer import Outcome
+from hvdac.runs.rates import keeping_cooldown, warn_of_jumps
+from hvdac.runs.record import Record
+from hvdac.sampling.mix import shuffles_without_table
+from hvdac.store.folder import read_header, versions
+from hvdac.store.stage import check_quickly
+from hvdac.store.store import Store
 from hvdac.tasks.context import Context
 from hvdac.tasks.hooks import BuiltInTask, FineTunes
 from hvdac.torchkit.compute import explaining_out_of_memory
@@ -27,8 +29,6 @@ from hvdac.util.errors import UserError
 from hvdac.util.files import write_json
 from hvdac.util.settings import dotted
 from hvdac.workflows.common import PathLike, workflow
-from hvdac.workflows.rates import keeping_cooldown, warn_of_jumps
-from hvdac.workflows.record import Record
 from hvdac.workflows.request import Request, check_batch, check_request, default_settings
 
 

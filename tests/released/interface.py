@@ -22,8 +22,8 @@ import yaml
 
 import hvdac
 from hvdac.cli import main
-from hvdac.data.recipe import Group, Recipe
-from hvdac.data.sampler import Excerpts, Sampling
+from hvdac.corpus.recipe import Group, Recipe
+from hvdac.sampling.sampler import Excerpts, Sampling
 
 HERE = Path(__file__).resolve().parent
 FIXTURE = HERE.parent / "formats/v1"

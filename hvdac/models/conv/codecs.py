@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdac.data.mix import keyed
 from hvdac.models.conv.attention import WindowedAttention
 from hvdac.models.conv.config import ConvConfig, FsqConfig, RvqConfig, VaeConfig
 from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.models.quantizer import ResidualQuantizer, ScalarQuantizer, Stage
+from hvdac.sampling.mix import keyed
 from hvdac.torchkit.blocks import Block, Residual, Sequential
 from hvdac.torchkit.layers import NormedConv, Snake, SnakeBeta
 

@@ -1,1 +1,1 @@
-"""The Descript Audio Codec: its modules, and the file formats of its weights."""
+"""The Descript Audio Codec and its discriminators."""

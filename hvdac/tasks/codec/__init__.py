@@ -1,1 +1,1 @@
-"""Adversarial training of any codec, and the use of a trained one."""
+"""Adversarial training of any codec."""

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdac.data.mix import keyed
-from hvdac.data.sampler import Draw, Excerpts
-from hvdac.data.signals import resample, with_length
+from hvdac.audio.signals import resample, with_length
 from hvdac.models.interfaces import Batch, Codec
+from hvdac.sampling.mix import keyed
+from hvdac.sampling.sampler import Draw, Excerpts
 from hvdac.tasks.context import Context
 from hvdac.torchkit.device import pinned
 

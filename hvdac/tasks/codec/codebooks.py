@@ -1,15 +1,13 @@
-"""Measures how fully the codebooks are used, and revives dead codes."""
-
-import math
-from collections.abc import Sequence
+"""Counts the codes that training uses, and revives dead codes."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hvdac.cluster.protocol import share
-from hvdac.data.mix import keyed
+from hvdac.codec.usage import count_codes, strides_of, usage_metrics
 from hvdac.models.interfaces import Codec, CodecOutput
+from hvdac.sampling.mix import keyed
 from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import pinned
@@ -117,43 +115,6 @@ class CodebookTracker:
     def usage(self) -> dict[str, Tensor]:
         least = _COUNT_DECAY**_RECENT_STEPS
         return usage_metrics(self.recent_counts, self._sizes, self._strides, least)
-
-
-def count_codes(codes: Tensor, size: int) -> Tensor:
-    """Turns codes [batch, codebooks, frames] into counts [codebooks, size]."""
-    flat = codes.transpose(0, 1).flatten(1).long()
-    counts = torch.zeros(len(flat), size, device=codes.device)
-    return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype))  # no GPU sync
-
-
-def entropy(counts: Tensor) -> Tensor:
-    """Returns the entropy of each codebook's counts, in bits."""
-    shares = counts / counts.sum(1, keepdim=True)
-    return -torch.xlogy(shares, shares).sum(1) / math.log(2)
-
-
-def strides_of(codec: Codec) -> Sequence[int]:
-    """Returns the frames that each codebook's code lasts for."""
-    return codec.codebook_strides or (1,) * len(codec.codebook_sizes)
-
-
-def bits_per_frame(sizes: Sequence[int], strides: Sequence[int]) -> float:
-    """Returns the bits of the codebooks in `sizes`, which may be only the first few."""
-    return sum(math.log2(size) / stride for size, stride in zip(sizes, strides, strict=False))
-
-
-def usage_metrics(
-    counts: Tensor, sizes: Tensor, strides: Tensor, least: float = 0.5
-) -> dict[str, Tensor]:
-    """Returns each codebook's entropy, and its share of codes that are counted `least` times."""
-    if not len(sizes):
-        return {}
-    usage, bits = (counts >= least).sum(1) / sizes, entropy(counts)
-    return {
-        **{f"usage/{number}": value for number, value in enumerate(usage)},
-        **{f"entropy/{number}": value for number, value in enumerate(bits)},
-        "bitrate_efficiency": (bits / strides).sum() / (sizes.log2() / strides).sum(),
-    }
 
 
 def replacements(dead: Tensor, queries: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdac.data.sampler import Sampling
-from hvdac.data.store import Store
+from hvdac.codec.weights import Origin
 from hvdac.models import parts
 from hvdac.models.dac.discriminator import DacDiscriminator
 from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.parts import Part
+from hvdac.sampling.sampler import Sampling
 from hvdac.scores.spectral import LONGEST_WINDOW
+from hvdac.store.store import Store
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
 from hvdac.util.settings import (
@@ -80,15 +81,6 @@ class Codebooks:
     """A code is revived once no frame has chosen it for `revive_after` steps."""
 
     revive_after: Count | None = None
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The weights that a run started from, as its checkpoints remember them."""
-
-    source: str  # as --init named it
-    digest: str
-    discriminator_updates: int  # 0 if the discriminator is fresh
 
 
 @dataclass(frozen=True)

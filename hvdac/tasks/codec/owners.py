@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hvdac.formats import oobleck, snac, voxcpm
+from hvdac.formats.families import config_misfit
 from hvdac.models.conv.config import ConvConfig
-from hvdac.models.formats import oobleck, snac, voxcpm
-from hvdac.models.formats.families import config_misfit
 
 Outputs = dict[str, Tensor]  # "audio", and each loss by its name in a config
 

@@ -9,21 +9,15 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import nn
 
+from hvdac.audio.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
-from hvdac.data.sampler import EARLIER_DEFAULTS, Sampling
+from hvdac.codec.weights import Origin, Weights, build_codec, is_codec, load_weights, misfits
 from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.run import LINEAGE, refuse_added_settings
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
-from hvdac.tasks.codec.config import (
-    DAC_DISCRIMINATOR,
-    CodecConfig,
-    Origin,
-    data_rate,
-    state_name,
-)
-from hvdac.tasks.codec.weights import Weights, build_codec, is_codec, load_weights, misfits
+from hvdac.sampling.sampler import EARLIER_DEFAULTS, Sampling
+from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, data_rate, state_name
 from hvdac.tasks.context import Init
 from hvdac.util.console import say
 from hvdac.util.errors import UserError

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hvdac.codec import checks
 from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
-from hvdac.tasks.codec import checks
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.buffers import SharedBuffers

@@ -12,31 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.mix import keyed
-from hvdac.data.sampler import EARLIER_DEFAULTS, Clips, Excerpts
-from hvdac.data.store import Store
+from hvdac.codec import checks
+from hvdac.codec.usage import strides_of
+from hvdac.codec.weights import Origin, check_replaceable, load_weights
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import Mean, Metrics, State
+from hvdac.formats.export import export
 from hvdac.models.dac.model import DAC
-from hvdac.models.formats.export import export
 from hvdac.models.interfaces import Codec
+from hvdac.sampling.mix import keyed
+from hvdac.sampling.sampler import EARLIER_DEFAULTS, Clips, Excerpts
 from hvdac.scores.spectral import LONGEST_WINDOW
-from hvdac.tasks.codec import checks
+from hvdac.store.store import Store
 from hvdac.tasks.codec.batches import Batches, Tensors
 from hvdac.tasks.codec.branching import branch_state
-from hvdac.tasks.codec.codebooks import CodebookTracker, strides_of
-from hvdac.tasks.codec.config import (
-    DAC_DISCRIMINATOR,
-    CodecConfig,
-    Origin,
-    check_store,
-    state_name,
-)
+from hvdac.tasks.codec.codebooks import CodebookTracker
+from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, check_store, state_name
 from hvdac.tasks.codec.freezing import check_freezing, freeze
 from hvdac.tasks.codec.starting import Start, plan_start
 from hvdac.tasks.codec.step import AdversarialStep, Phase
 from hvdac.tasks.codec.validation import PREVIEWS, validate
-from hvdac.tasks.codec.weights import check_replaceable, load_weights
 from hvdac.tasks.context import Context, Init
 from hvdac.tasks.hooks import BuiltInTask, ChecksStores, FineTunes
 from hvdac.torchkit.allreduce import Allreduces

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.sampler import Clips
+from hvdac.codec.inference import at_bitrates, evaluating, usual_codebooks
+from hvdac.codec.usage import count_codes, strides_of, usage_metrics
 from hvdac.engine.task import Audio, Mean, Metrics
 from hvdac.models.interfaces import Codec
+from hvdac.sampling.sampler import Clips
 from hvdac.scores.signals import stereo_error
 from hvdac.scores.spectral import mel_distance
-from hvdac.tasks.codec.codebooks import count_codes, strides_of, usage_metrics
-from hvdac.tasks.codec.inference import at_bitrates, evaluating, usual_codebooks
 from hvdac.torchkit.device import cudnn_flag
 
 PREVIEWS = 3  # clips that are logged for listening

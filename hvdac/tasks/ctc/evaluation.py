@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.data.store import Store
 from hvdac.engine.task import State
 from hvdac.scores.words import count_errors
+from hvdac.store.store import Store
 from hvdac.tasks.ctc.config import Model
 from hvdac.tasks.ctc.inputs import Features
 from hvdac.tasks.ctc.model import Recogniser

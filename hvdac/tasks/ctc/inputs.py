@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from hvdac.data.store import Store
+from hvdac.store.store import Store
 from hvdac.tasks.ctc.text import frames_needed, normalised
 from hvdac.util.errors import UserError
 

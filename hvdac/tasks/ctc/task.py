@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdac.cluster.protocol import on_rank_zero, share
-from hvdac.data.buckets import Buckets
-from hvdac.data.mix import keyed
-from hvdac.data.store import Store
 from hvdac.engine.task import Mean, Metrics, State
+from hvdac.sampling.buckets import Buckets
+from hvdac.sampling.mix import keyed
+from hvdac.store.store import Store
 from hvdac.tasks.context import Context
 from hvdac.tasks.ctc.config import CtcConfig
 from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe

@@ -1,0 +1,182 @@
+"""Scores a system on a store's recordings."""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdac.audio.loudness import loudness
+from hvdac.audio.signals import as_mono
+from hvdac.cluster.protocol import Cluster
+from hvdac.codec.arrays import check_scale
+from hvdac.codec.levels import gain_to, stored_audio, stored_gain
+from hvdac.codec.systems import Decoded, Piece, System
+from hvdac.codec.usage import bits_per_frame, count_codes, entropy
+from hvdac.sampling.mix import keyed
+from hvdac.sampling.sampler import SCORING_LOUDNESS, Sampling
+from hvdac.scores.alignment import find_delay, find_gain, overlap
+from hvdac.scores.intervals import estimate, paired_difference
+from hvdac.scores.languages import stated_language
+from hvdac.scores.scorer import STEREO, Row, Scorer, counted, is_silent, pieces
+from hvdac.store.store import Store
+from hvdac.util.console import Progress
+
+_PAPERS_SECONDS = 10
+
+
+def evaluate_system(
+    system: System,
+    store: Store,
+    recordings: Sequence[int],
+    scorer: Scorer,
+    cluster: Cluster,
+    as_the_paper: bool,
+) -> tuple[dict[str, Any], list[Row]]:
+    """Returns the summary, and a row for each recording and each of the system's settings."""
+    sizes, own = system.codebook_sizes, recordings[cluster.rank :: cluster.size]
+    counts = np.zeros((len(store.groups), len(sizes), max(sizes, default=0)))
+    rows: list[Row] = []
+    with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
+        for done, number in enumerate(own, 1):
+            own_counts = counts[store.group_numbers[number]]
+            rows += _score_recording(system, store, number, scorer, as_the_paper, own_counts)
+            bar.update(done)
+    rows = sorted(itertools.chain(*cluster.allgather(rows)), key=lambda row: row["recording"])
+    counts = np.sum(cluster.allgather(counts), axis=0)
+
+    def summary(kept: int | None, group: str | None = None) -> dict[str, Any]:
+        chosen = [r for r in rows if r["codebooks"] == kept and group in (None, r["group"])]
+        found = _means(chosen, scorer) | {"bitrate_efficiency": None}
+        if kept:
+            used = counts.sum(0) if group is None else counts[list(store.groups).index(group)]
+            strides = system.codebook_strides[:kept]
+            bits = float((entropy(torch.from_numpy(used[:kept])) / torch.tensor(strides)).sum())
+            found["bitrate_efficiency"] = bits / bits_per_frame(sizes[:kept], strides)
+        return found
+
+    groups = dict.fromkeys(row["group"] for row in rows)
+    summaries = {
+        kept: summary(kept) | {"groups": {group: summary(kept, group) for group in groups}}
+        for kept in system.settings
+    }
+    by_codebooks = {str(kept): one for kept, one in summaries.items() if kept}
+    return summaries[system.settings[-1]] | {
+        "codebooks": by_codebooks,
+        "judges": scorer.judges,
+        "loudness": SCORING_LOUDNESS,
+    }, rows
+
+
+def differences(rows: Sequence[Row], others: Sequence[Row], metrics: Sequence[str]) -> Row:
+    """Returns one system's paired differences from another, each at its highest bitrate."""
+    highest = [[r for r in own if r["codebooks"] == own[-1]["codebooks"]] for own in (rows, others)]
+    return {
+        name: paired_difference(*([counted(row, name) for row in own] for own in highest))._asdict()
+        for name in metrics
+    }
+
+
+def _score_recording(
+    system: System,
+    store: Store,
+    number: int,
+    scorer: Scorer,
+    as_the_paper: bool,
+    counts: np.ndarray,
+) -> Iterator[Row]:
+    """Also adds the recording's codes to `counts` [codebooks, size]."""
+    known, rate = store.recording(number), store.sample_rate
+    spans = [_papers_excerpt(store, number)] if as_the_paper else pieces(0, known.length, rate)
+
+    def gain_for(channels: int, target: float | None) -> float:
+        if not as_the_paper:
+            return stored_gain(store, number, channels, target)
+        samples = stored_audio(store, number, channels, *spans[0])
+        return gain_to(target, loudness(samples, rate), float(np.abs(samples).max()))
+
+    # The distances depend on the level, so every system is scored at one, whichever it codes at.
+    gain, scoring_gain = gain_for(system.channels, system.loudness), gain_for(1, SCORING_LOUDNESS)
+    language = scorer.language(stated_language(store.metadata(number)))
+    delays, gains = [], []  # of the pieces that are scored
+    scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
+    bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
+    for start, stop in spans:
+        stored = stored_audio(store, number, system.channels, start, stop)
+        given = check_scale(stored * gain, f"{known.id} in {store.path}")
+        coded = system.code(piece := Piece(given, gain, number, start), rate)
+        if coded.codes is not None:
+            counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
+        for kept, spent in coded.bits.items():
+            bits[kept].append(spent)
+        if STEREO in scorer.metrics:  # a mono system is compared with both channels too
+            stored = stored_audio(store, number, 2, start, stop)
+        if is_silent(stored, rate):
+            continue
+        real, factor = stored * scoring_gain, np.float32(scoring_gain / gain)
+        best = coded.audio[system.settings[-1]] * factor  # which shows a delay most clearly
+        delay, decibels, in_line = find_delay(best, real, rate), 0.0, None
+        if isinstance(system, Decoded):  # whose maker may have levelled it, and kept its end
+            decibels = find_gain(*overlap(best, real, delay), rate)
+            factor *= np.float32(10 ** (-decibels / 20))
+            later = system.code(piece._replace(start=max(start + delay, 0)), rate)
+            in_line = later.audio[None] * factor
+        delays.append(delay / rate)
+        gains.append(decibels)
+        for kept, fake in coded.audio.items():
+            fake = fake * factor
+            if as_the_paper:
+                wanted, found = (loudness(as_mono(one), rate) for one in (real, fake))
+                fake = fake * np.float32(10 ** ((wanted - found) / 20))
+            scored[kept].append(scorer.score_piece(fake, real, rate, delay, language, in_line))
+            language = scored[kept][-1]["language"]
+    length = spans[-1][1] - spans[0][0]
+    facts = {"recording": number, "id": known.id, "group": known.group, "seconds": length / rate}
+    transcript = known.text if length == known.length else ""  # an excerpt lacks some of the words
+    for kept in system.settings:
+        spent = None if None in bits[kept] else sum(filter(None, bits[kept]))
+        row = facts | {"codebooks": kept} | scorer.row(scored[kept], transcript)
+        yield row | {"bits": spent, "delay_seconds": _median(delays), "gain_db": _median(gains)}
+
+
+def _median(values: Sequence[float]) -> float:
+    return statistics.median_low(values or [0.0])
+
+
+def _papers_excerpt(store: Store, number: int) -> tuple[int, int]:
+    """Returns the start and the end of a random excerpt, which is drawn again if it is quiet."""
+    length = _PAPERS_SECONDS * store.sample_rate
+    room = max(int(store.lengths[number]) - length, 0)
+    for start in keyed(0, "test", number).integers(0, room, Sampling.tries, endpoint=True).tolist():
+        samples = store.audio(number, start, start + length)
+        if loudness(samples, store.sample_rate) > Sampling.min_loudness:
+            break
+    return start, start + len(samples)
+
+
+def _means(rows: Sequence[Row], scorer: Scorer) -> dict[str, Any]:
+    estimates = {name: estimate([counted(row, name) for row in rows]) for name in scorer.metrics}
+    bitrate = None
+    if rows[0]["bits"] is not None:
+        bitrate = round(sum(row["bits"] for row in rows) / sum(row["seconds"] for row in rows), 6)
+    delays, gains = ([r[key] for r in rows if r[key]] for key in ("delay_seconds", "gain_db"))
+    found = {
+        **{name: one.mean for name, one in estimates.items()},
+        "intervals": {name: one.interval for name, one in estimates.items()},
+        "originals": {
+            name: estimate([counted(row, f"original_{name}") for row in rows]).mean
+            for name in scorer.of_originals
+        },
+        "bitrate": bitrate,
+        "recordings": len(rows),
+        "delayed": len(delays),
+        "delay_seconds": _median(delays),
+        "relevelled": len(gains),
+        "gain_db": _median(gains),
+        "unscored": {name: sum(row[name] is None for row in rows) for name in scorer.metrics},
+    }
+    if "wer" in scorer.metrics:
+        found["untranscribed"] = sum(not row["transcribed"] for row in rows)
+    return found

@@ -1,0 +1,1 @@
+"""Lists a corpus's recordings, with their transcripts and other columns."""

@@ -1,0 +1,1 @@
+"""The manifests and folders in which corpora describe their recordings."""

@@ -1,1 +1,0 @@
-"""Reads corpora, writes and reads stores, and samples training excerpts, without torch."""

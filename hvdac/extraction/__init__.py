@@ -1,0 +1,1 @@
+"""Plans the stores that a recipe asks for, and builds them shard by shard."""

@@ -1,0 +1,311 @@
+"""Builds a store in its folder: begins it, carries on after an interruption, and finishes it."""
+
+import itertools
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import xxhash
+
+from hvdac.audio.spectra import LogMel
+from hvdac.extraction.jobs import Job, file_facts
+from hvdac.store.folder import (
+    FORMAT,
+    HEADER,
+    INDEX,
+    REQUEST,
+    UNFINISHED,
+    damaged,
+    data_files,
+    file_problem,
+    header_if_whole,
+    read_header,
+    shard_name,
+)
+from hvdac.store.index import NOTES, IndexWriter, notes_of
+from hvdac.store.store import Store
+from hvdac.store.writer import mel_sums_of, new_hdf5
+from hvdac.util.errors import UserError
+from hvdac.util.files import atomic, remove_partials, write_json, writing
+
+LEFT_OUT = "left out: "  # begins a warning that a part of a file's audio is not in the store
+BATCH = 4096  # rows of the index that are in memory at once
+_SPARE_INDEX = "index-00000.h5"  # appends number theirs from 1
+_CHANGES = {
+    "sources": "files were added, removed or changed",
+    "codes": "the model or the levelling differs",
+}
+
+
+class StoreBuild:
+    """A store in the making. One process uses it, holding the folder's lock; any may do its jobs.
+
+    `request` has the header's settings, and `sources`, a fingerprint of what the store is made of.
+    `room` limits the samples that each group may get.
+    """
+
+    def __init__(
+        self,
+        store: Path,
+        request: dict[str, Any],
+        jobs: Sequence[Any],
+        room: Mapping[str, int] | None = None,
+    ) -> None:
+        self.store, self.request, self.jobs = store, request, jobs
+        self.known_sources: set[str] = set()  # those that are known to have usable audio
+        self._room = room
+        self._filled_groups: set[str] = set()  # any other gets one recording, even if too long
+        self._request_file = store / REQUEST
+        self._replaced_header: dict[str, Any] | None = None
+
+    def is_finished(self, overwrite: bool) -> bool:
+        """Tells whether the folder holds this very store. Refuses any other, unless `overwrite`."""
+        present = header_if_whole(self.store)
+        if present and bool(present["codes"]) != bool(self.request["codes"]):
+            kind = "tokens" if present["codes"] else "audio"
+            raise UserError(
+                f"{self.store} is a store of {kind}, which this command never replaces. Choose "
+                "another --out."
+            )
+        try:
+            if (self.store / HEADER).exists():
+                header = read_header(self.store)
+                self._compare(header.get("request", {}), "a store")
+                self._check_files(header, overwrite)
+                if (self.store / UNFINISHED).exists():  # from a replacement that was given up
+                    with suppress(UserError):  # the store may be read-only
+                        self._clean_up(header)
+                with Store(self.store) as store:  # a skipped file may have been mended since
+                    return not (overwrite and notes_of(store, "skipped"))
+            if (self.store / INDEX).exists() and not self._request_file.exists():
+                raise damaged(self.store, f"{HEADER} is missing")
+            with suppress(FileNotFoundError, ValueError):  # receipts have keys of their own
+                earlier = json.loads(self._request_file.read_bytes())
+                if earlier.pop("format", 1) == FORMAT:  # receipts of format 1 are of no use
+                    self._compare(earlier, "an unfinished store")
+        except UserError:
+            if not overwrite:
+                raise
+        return False
+
+    def begin(self, retry_skipped: bool = False) -> list[Any]:
+        """Clears away all but a whole store and finished shards, and returns the remaining jobs."""
+        with writing(self.store):
+            write_json(self._request_file, self.request | {"format": FORMAT})
+            kept = self._make_way()
+            todo = []
+            for job in self.jobs:
+                if self._is_done(job, retry_skipped):
+                    kept.add(job.path.name)
+                else:
+                    job.receipt.unlink(missing_ok=True)
+                    todo.append(job)
+            self._remove_files_but(kept)
+        return todo
+
+    def check(self) -> None:
+        """Refuses what the finished jobs would make of the store, before anything has changed."""
+        if not next(self.kept_rows(), None):
+            raise UserError(self._why_empty())
+
+    def give_up(self) -> None:
+        """Leaves a store that was to be replaced exactly as it was."""
+        if self._replaced_header:
+            self._clean_up(self._replaced_header)
+
+    def finish(self, strict: bool = False) -> None:
+        """Joins the receipts into the index, and writes the header, which makes it a store."""
+        header = self._first_header()
+        with new_hdf5(self.store / header["index"]) as file:
+            index = IndexWriter(file, mel=bool(header["mel"]), codes=bool(header["codes"]))
+            self._fill(index, header, strict)
+            index.flush()
+        header["files"][header["index"]] = file_facts(self.store / header["index"])
+        write_json(self.store / HEADER, header)
+        self._replaced_header = None
+        if header["index"] == _SPARE_INDEX:
+            header = self._with_usual_index(header)
+        self._clean_up(header)
+
+    def _make_way(self) -> set[str]:
+        """Returns the names of the files to keep.
+
+        A store that is replaced stays whole until the new header takes the place of its own. So
+        the new shards get numbers that it does not use.
+        """
+        old = header_if_whole(self.store)
+        if not old and (self.store / INDEX).exists():  # it may lack nothing but its header
+            receipts = (self.store / UNFINISHED).glob("[0-9]*.json")
+            new = {shard_name(int(receipt.stem)) for receipt in receipts}
+            old = {"files": dict.fromkeys({INDEX, *data_files(self.store)} - new)}
+        self._replaced_header = old
+        if not old:
+            return set()
+        if old["files"].keys() & {job.path.name for job in self.jobs}:
+            self.jobs = [job.renumbered(first_free_shard(old)) for job in self.jobs]
+        return set(old["files"])
+
+    def _with_usual_index(self, header: dict[str, Any]) -> dict[str, Any]:
+        """Gives the index the name that the replaced store has now given up."""
+        with atomic(self.store / INDEX) as temporary:
+            shutil.copyfile(self.store / header["index"], temporary)
+        files = dict(header["files"])
+        files[INDEX] = files.pop(header["index"])
+        header = header | {"index": INDEX, "files": files}
+        write_json(self.store / HEADER, header)
+        return header
+
+    def _first_header(self) -> dict[str, Any]:
+        """Returns the header that `_fill` completes."""
+        settings = {key: self.request[key] for key in ("sample_rate", "channels", "codes", "mel")}
+        empty = {"groups": {}, "not_audio": 0, "filtered": 0, "earlier": [], "files": {}}
+        is_taken = self._replaced_header and INDEX in self._replaced_header["files"]
+        index = _SPARE_INDEX if is_taken else INDEX
+        return {"format": FORMAT, **settings, "index": index, **empty, "request": self.request}
+
+    def _add_earlier(self, index: IndexWriter, digest: xxhash.xxh3_128) -> np.ndarray:
+        """Adds the rows that precede the jobs' own, and returns their `mel_sums`."""
+        digest.update(str(self.request["sample_rate"]).encode())
+        return np.zeros((2, self.request["mel"] or 0))
+
+    def _fill(self, index: IndexWriter, header: dict[str, Any], strict: bool) -> None:
+        digest = xxhash.xxh3_128()
+        mel_sums = self._add_earlier(index, digest)
+        for job in self.jobs:
+            summary = job.summary()
+            if strict:
+                check_strict(summary["skipped"], summary["warnings"])
+            for kind in NOTES:
+                index.add_notes(kind, summary[kind])
+            header["not_audio"] += summary["not_audio"]
+            header["filtered"] += summary["filtered"]
+        numbers = {name: number for number, name in enumerate(header["groups"])}
+        for job, rows in self.kept_rows():
+            summary, mel_end = job.summary(), 0
+            while batch := list(itertools.islice(rows, BATCH)):
+                for row in batch:
+                    row["group"] = numbers.setdefault(row["group"], len(numbers))
+                    row["shard"] = job.number
+                    digest.update(_content(row))
+                index.add({name: [row[name] for row in batch] for name in index.kinds})
+                mel_end = batch[-1].get("mel_start", 0) + batch[-1].get("mel_length", 0)
+            header["files"][job.path.name] = summary["file"]
+            mel_sums += summary["mel_sums"]
+            if mel_end and self._room:  # the shard's last recordings may have found no room
+                with h5py.File(job.path, "r", locking=False) as file:
+                    for start in range(mel_end, len(file["mel"]), BATCH):
+                        mel_sums -= mel_sums_of(file["mel"][start : start + BATCH])
+        if not numbers:
+            raise UserError(self._why_empty())
+        weights = header["groups"] | self.request["groups"]
+        header |= {
+            "groups": {name: weights[name] for name in numbers},
+            "spans": index.spans,
+            "columns": list(index.metadata_names),
+            "digest": digest.hexdigest(),
+            "mel": self.request["mel"] and _mel_header(self.request, mel_sums, index.mel_frames),
+        }
+
+    def kept_rows(self) -> Iterator[tuple[Job, Iterator[dict[str, Any]]]]:
+        """Yields each job that gives the store a recording, with those of its rows that fit."""
+        used: Counter[str] = Counter()
+
+        def fits(row: dict[str, Any]) -> bool:
+            if self._room is None:
+                return True
+            room, before = self._room[row["group"]], used[row["group"]]
+            used[row["group"]] += row["length"]
+            is_first = before == 0 and row["group"] not in self._filled_groups
+            return bool(is_first or before + row["length"] <= room)
+
+        for job in self.jobs:
+            rows = filter(fits, job.rows())
+            if first := next(rows, None):
+                yield job, itertools.chain([first], rows)
+
+    def _why_empty(self) -> str:
+        cures = []
+        if self.request.get("where"):
+            cures.append("loosen --where")
+            if self.request.get("limit") and "duration" in self.request["where"].lower():
+                cures.append("raise --limit, which counts files before their durations are known")
+        if self.request.get("valid_fraction"):
+            cures.append("change --valid-fraction")
+        cure = ", or ".join(cures or ["check the sources"]).capitalize()
+        return f"No recording is left for {self.store}. {cure}, and add --overwrite."
+
+    def _compare(self, earlier: dict[str, Any], what: str, ignored: Iterable[str] = ()) -> None:
+        changes = [
+            _CHANGES.get(key, f"{key} was {earlier.get(key)} and is now {self.request.get(key)}")
+            for key in self.request | earlier
+            if earlier.get(key) != self.request.get(key) and key not in ignored
+        ]
+        if changes:
+            cure = "Choose another --out, or add --overwrite to replace it."
+            if what == "a store" and not self.request["codes"] and not ignored:
+                cure += " --append adds new or changed sources to it."
+            raise UserError(
+                f"{self.store} holds {what} of other sources or settings: {'; '.join(changes)}. "
+                + cure
+            )
+
+    def _check_files(self, header: dict[str, Any], thorough: bool) -> None:
+        for name, expected in header["files"].items():
+            if problem := file_problem(self.store, name, expected, thorough):
+                raise damaged(self.store, problem)
+
+    def _is_done(self, job: Job, retry_skipped: bool) -> bool:
+        if not job.has_whole_receipt():
+            return False
+        summary = job.summary()
+        if summary.get("provisional") or (retry_skipped and summary["skipped"]):
+            return False
+        is_whole = not file_problem(self.store, job.path.name, summary["file"], False)
+        return bool(is_whole and summary["key"] == job.key())
+
+    def _remove_files_but(self, kept: Iterable[str]) -> None:
+        with writing(self.store) as store:
+            remove_partials(store)
+            for name in data_files(store).difference(kept):
+                (store / name).unlink()
+
+    def _clean_up(self, header: dict[str, Any]) -> None:
+        self._remove_files_but(header["files"])  # a shard that gave no recording is not listed
+        with writing(self.store) as store:
+            shutil.rmtree(store / UNFINISHED, ignore_errors=True)
+
+
+def first_free_shard(header: dict[str, Any]) -> int:
+    names = (Path(name).stem for name in header["files"] if name.startswith("shard-"))
+    return 1 + max(int(name.removeprefix("shard-")) for name in names)
+
+
+def check_strict(skipped: Iterable[Sequence[str]], warnings: Iterable[Sequence[str]]) -> None:
+    """Raises the error of --strict for the first (path, reason) that tells of audio left out."""
+    partial = (note for note in warnings if note[1].startswith(LEFT_OUT))
+    for path, reason in itertools.chain(skipped, partial):
+        raise UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
+
+
+def _content(row: dict[str, Any]) -> bytes:
+    """Leaves out paths and shards, so that a store made again from a moved corpus is the same."""
+    content = [row["group"], row["length"], row["digest"], row["text"]]
+    return json.dumps(content).encode()
+
+
+def _mel_header(request: dict[str, Any], sums: np.ndarray, frames: int) -> dict[str, Any]:
+    mean, squares = sums / frames
+    shape = LogMel(request["sample_rate"], request["mel"])
+    return {
+        "bands": request["mel"],
+        "window": shape.window,
+        "hop": shape.hop,
+        "mean": mean.tolist(),
+        "std": np.sqrt((squares - mean**2).clip(0)).tolist(),
+    }

@@ -1,0 +1,68 @@
+"""Extraction in one process, for small stores and for audio that a codec is given."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hvdac.audio.decode import resampled
+from hvdac.audio.loudness import loudness_of_blocks
+from hvdac.audio.signals import with_length
+from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.recipe import Recipe
+from hvdac.corpus.selection import selection_of
+from hvdac.extraction.plan import plan_store
+from hvdac.extraction.shard import write_shard
+from hvdac.store.folder import BLOCK
+from hvdac.store.writer import AudioWriter
+
+_READ = 1024 * BLOCK  # samples
+
+
+def extract_here(store: Path, recipe: Recipe, root: Path) -> Path:
+    """Makes a small store in this process, with no validation split."""
+    build = plan_store(store, recipe, selection_of(recipe), list_corpus(recipe, root))
+    for job in build.begin():
+        write_shard(job, strict=False)
+    build.finish()
+    return store
+
+
+class AsStored:
+    """Mono or stereo audio as a store at `rate` would give it back, kept in an empty `file`."""
+
+    def __init__(
+        self, blocks: Iterable[np.ndarray], source_rate: int, rate: int, channels: int, file: Any
+    ) -> None:
+        """`blocks` are [samples], or [channels, samples]."""
+        self._file, self._channels = h5py.File(file, "w", rdcc_nbytes=0), channels
+        writer = AudioWriter(self._file, rate, None)
+        frames = (np.ascontiguousarray(np.atleast_2d(block).T) for block in blocks)
+        row = writer.add(resampled(frames, source_rate, rate), channels)
+        writer.flush()
+        self.length = max(row["length"], 1)  # resampling may leave nothing of a sample or two
+        self.loudness = float(np.float32(row["loudness"]))
+        if channels == 2:
+            self.loudness = stereo_loudness(self._file["power"][:].reshape(-1, 2).T, rate)
+        self.peak = max(float(np.abs(block).max()) for block in self.blocks())
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yields the audio as [channels, samples]."""
+        for start in range(0, self.length, _READ):
+            first, stop = (at // BLOCK * self._channels for at in (start, start + _READ))
+            integers = self._file["samples"][first * BLOCK : stop * BLOCK].reshape(-1, BLOCK)
+            rows = (integers * self._file["scale"][first:stop][:, None]).reshape(
+                -1, self._channels, BLOCK
+            )
+            samples = rows.transpose(1, 0, 2).reshape(self._channels, -1)
+            yield with_length(samples, min(_READ, self.length - start))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def stereo_loudness(power: np.ndarray, rate: int) -> float:
+    """Returns the loudness of a stored recording's powers [channels, blocks], played in stereo."""
+    return loudness_of_blocks(2 * power.mean(0), rate / BLOCK)

@@ -1,0 +1,1 @@
+"""The files in which each family of codecs is shipped."""

@@ -1,0 +1,1 @@
+"""The files that hold a DAC: its own package's, transformers' and other programs'."""

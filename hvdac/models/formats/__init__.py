@@ -1,1 +1,0 @@
-"""The files in which each family of codecs is shipped. DAC's are in `models.dac`."""

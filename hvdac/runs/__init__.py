@@ -1,0 +1,1 @@
+"""What a run starts from, and what it records of each launch."""

@@ -1,0 +1,262 @@
+"""Training excerpts and validation clips, as pure functions of the seed and a position."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hvdac.audio.loudness import LevelRule, level, loudness_of_blocks
+from hvdac.audio.signals import as_stereo, with_length
+from hvdac.audio.spectra import shift_phase
+from hvdac.sampling.mix import By, Mix, keyed
+from hvdac.store.folder import BLOCK
+from hvdac.store.store import Store
+from hvdac.util import host
+from hvdac.util.settings import Count, Decibels, Repeats, Seconds, Weight
+
+SCORING_LOUDNESS = -16.0  # in LUFS; the spectral distances depend on the level
+# The defaults of release 0.2.0 that have changed since. Its runs, and their branches, keep them.
+EARLIER_DEFAULTS = {"data.by": "recording", "data.valid_by": "recording"}
+
+_READERS = 16  # threads, which mostly wait for the file system
+_SLOW_READ_SECONDS = 0.001  # of waiting, for one excerpt
+_THREADED_SECONDS = 0.5  # after which reading without threads is tried again
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How excerpts are drawn: a config's `data` section. The defaults are the paper's settings."""
+
+    seconds: Seconds = 0.38  # the length of a training excerpt
+    valid_seconds: Seconds = 5.0  # the greatest length of a validation clip
+    valid_clips: Count = 250  # the greatest number of validation clips
+    loudness: Decibels = -16.0  # every excerpt is set to this, in LUFS
+    loudness_range: tuple[Decibels, Decibels] | None = None  # or else to a random level in this
+    min_loudness: Decibels = -40.0  # a quieter excerpt is drawn again
+    tries: Repeats = 8  # the most draws for one excerpt
+    shift_phase: bool = True  # whether each excerpt gets a random phase shift
+    weights: dict[str, Weight] = field(default_factory=dict)  # replace the groups' stored weights
+    by: By = "auto"  # what has an equal chance within a group
+    # "recording" takes one clip from each, and scores it at the level that it is coded at.
+    valid_by: Literal["duration", "recording"] = "duration"
+    mono: Literal["mix", "first", "random"] = "mix"  # what to take where a store keeps channels
+
+    def __post_init__(self) -> None:
+        if self.loudness_range and self.loudness_range[0] >= self.loudness_range[1]:
+            raise ValueError("give loudness_range as [quietest, loudest], such as [-36, -10]")
+
+    def level_rule(self) -> LevelRule:
+        return self.loudness_range or self.loudness
+
+    def draw_loudness(self, seed: int, position: int) -> float:
+        if self.loudness_range is None:
+            return self.loudness
+        return keyed(seed, "loudness", position).uniform(*self.loudness_range)
+
+
+class Draw(NamedTuple):
+    """Where an excerpt lies, and the random choices that were made for it."""
+
+    store: Store
+    recording: int
+    start: int  # in samples
+    channel: int | None = None  # None means all of the recording's channels, or their mean
+    angle: float = 0  # of the phase shift
+    loudness: float = Sampling.loudness  # to which it is set
+
+    def __str__(self) -> str:
+        found = self.store.recording(self.recording)
+        seconds = found.offset + self.start / self.store.sample_rate
+        return f"{found.id} ({found.path} at {seconds:.2f} s)"
+
+
+class Excerpts:
+    """The training stream: `excerpts[position]` is float32 [length], or in stereo [2, length]."""
+
+    def __init__(
+        self, stores: Sequence[Store], sampling: Sampling, seed: int, stereo: bool = False
+    ) -> None:
+        self._sampling, self._seed, self._stereo = sampling, seed, stereo
+        self.mix = Mix(stores, sampling.weights, seed, sampling.by)
+        self.length = int(sampling.seconds * stores[0].sample_rate)
+        self._readers = ThreadPoolExecutor(_READERS, "read")  # its threads start on first use
+        self._threads_until = -math.inf
+        host.undo_later(self._readers.shutdown)
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        return self.read(self.draw(position))
+
+    def draw(self, position: int) -> Draw:
+        """Chooses the excerpt at a position, without reading its samples."""
+        return self._draw_in(*self.mix[position], position)
+
+    def read(self, draw: Draw) -> np.ndarray:
+        """Returns a draw's samples, levelled and phase-shifted."""
+        return self._finished(draw, _samples(draw, self.length, self._stereo))
+
+    def batch(self, positions: Iterable[int]) -> tuple[list[Draw], np.ndarray]:
+        """Returns the draws at these positions and their samples, stacked.
+
+        Where reads are slow, threads wait for them side by side. The arithmetic stays in the
+        calling thread, so that they seldom compete for the GIL with the one that launches kernels.
+        """
+        places = [(position, *self.mix[position]) for position in positions]
+        shape = (2, self.length) if self._stereo else (self.length,)
+        draws, audio = [], np.empty((len(places), *shape), np.float32)
+        for row, (draw, samples) in enumerate(self._fetched(places)):
+            draws.append(draw)
+            audio[row] = self._finished(draw, samples)
+        return draws, audio
+
+    def _fetched(self, places: list[tuple[int, Store, int]]) -> Iterator[tuple[Draw, np.ndarray]]:
+        """Threads add a quarter to the CPU time, so they are used only after a read has waited."""
+        done = 0
+        while done < len(places) and time.monotonic() > self._threads_until:
+            began, cpu_began = time.monotonic(), time.thread_time()
+            fetched = self._fetch(places[done])
+            if time.monotonic() - began - (time.thread_time() - cpu_began) > _SLOW_READ_SECONDS:
+                self._threads_until = time.monotonic() + _THREADED_SECONDS
+            done += 1
+            yield fetched
+        yield from self._readers.map(self._fetch, places[done:])
+
+    def _fetch(self, place: tuple[int, Store, int]) -> tuple[Draw, np.ndarray]:
+        position, store, recording = place
+        draw = self._draw_in(store, recording, position)
+        return draw, _samples(draw, self.length, self._stereo)
+
+    def _draw_in(self, store: Store, recording: int, position: int) -> Draw:
+        random = keyed(self._seed, "excerpt", position)
+        angle = random.uniform(-math.pi, math.pi)
+        draw = _loud_draw(store, recording, self.length, self._sampling, self._stereo, random)
+        return draw._replace(
+            angle=angle, loudness=self._sampling.draw_loudness(self._seed, position)
+        )
+
+    def _finished(self, draw: Draw, samples: np.ndarray) -> np.ndarray:
+        rate = draw.store.sample_rate
+        samples = level(with_length(samples, self.length), rate, draw.loudness)
+        if not self._sampling.shift_phase:
+            return samples
+        if self._stereo:  # one angle for both, which keeps the stereo image
+            return np.stack([shift_phase(channel, rate, draw.angle) for channel in samples])
+        return shift_phase(samples, rate, draw.angle)
+
+
+class _Part(NamedTuple):
+    """One of the equal parts of a recording, each of which has room for a validation clip."""
+
+    recording: int
+    number: int
+    parts: int
+
+
+class Clips:
+    """The validation set: `clips[number]` is a levelled excerpt, the same for any seed.
+
+    The groups take turns, so that each is heard. Within one, a recording has a chance for each
+    clip that it has room for. A short recording is padded only up to `shortest`, since silence
+    would flatter the scores.
+    """
+
+    def __init__(
+        self, store: Store, sampling: Sampling, shortest: int, stereo: bool = False
+    ) -> None:
+        self._store, self._sampling, self._shortest = store, sampling, shortest
+        self._stereo = stereo
+        self._length = int(sampling.valid_seconds * store.sample_rate)
+        groups = [number for number, weight in enumerate(store.groups.values()) if weight]
+        turns = [pair for seed, one in enumerate(groups) for pair in enumerate(self._of(one, seed))]
+        self._parts = [part for _, part in sorted(turns)[: sampling.valid_clips]]
+        self.recordings = [part.recording for part in self._parts]
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        draw = self._draw(self._parts[number])
+        samples = _samples(draw, self._length, self._stereo)
+        samples = with_length(samples, max(samples.shape[-1], self._shortest))
+        return level(samples, self._store.sample_rate, draw.loudness)
+
+    def scoring_gain(self, clip: np.ndarray) -> float:
+        """Returns the factor that sets a clip to the level at which every codec is scored."""
+        is_there = self._sampling.level_rule() == SCORING_LOUDNESS or not clip.any()
+        if is_there or self._sampling.valid_by == "recording":
+            return 1.0
+        levelled = level(clip, self._store.sample_rate, SCORING_LOUDNESS)
+        return float(np.abs(levelled).max() / np.abs(clip).max())
+
+    def _of(self, group: int, seed: int) -> list[_Part]:
+        """Returns up to `valid_clips` parts of a group's recordings, in a random order."""
+        store, most = self._store, self._sampling.valid_clips
+        recordings = np.flatnonzero(store.group_numbers == group)
+        counts = np.maximum(store.lengths[recordings] // self._length, 1)
+        if self._sampling.valid_by == "recording":
+            counts[:] = 1
+        ends = counts.cumsum()
+        drawn = keyed(0, "clips", seed).permutation(ends[-1])[: most * self._sampling.tries]
+        owners = ends.searchsorted(drawn, "right")
+        facts = recordings[owners], drawn - (ends - counts)[owners], counts[owners]
+        parts = [_Part(*one) for one in np.stack(facts, 1).tolist()]
+        return list(itertools.islice(filter(self._is_heard, parts), most)) or parts[:most]
+
+    def _is_heard(self, part: _Part) -> bool:
+        """A pause in a long recording is no clip, since levelling would make noise of it."""
+        least = self._sampling.min_loudness
+        if part.parts == 1 or self._store.recording(part.recording).loudness <= least:
+            return True
+        return _is_loud(self._draw(part), self._length, least)
+
+    def _draw(self, part: _Part) -> Draw:
+        store, sampling = self._store, self._sampling
+        position, samples = (
+            part.recording + part.number * len(store),
+            store.shape(part.recording)[1],
+        )
+        span = range(samples * part.number // part.parts, samples * (part.number + 1) // part.parts)
+        random = keyed(0, "clip", position)
+        draw = _loud_draw(store, part.recording, self._length, sampling, self._stereo, random, span)
+        return draw._replace(loudness=sampling.draw_loudness(0, position))
+
+
+def _loud_draw(
+    store: Store,
+    recording: int,
+    length: int,
+    sampling: Sampling,
+    stereo: bool,
+    random: np.random.Generator,
+    span: range | None = None,
+) -> Draw:
+    """Tries random starts in a recording or a `span` of it. If all are quiet, it keeps the last."""
+    channels, samples = store.shape(recording)
+    channel, span = None, span or range(samples)
+    if channels > 1 and sampling.mono != "mix" and not stereo:
+        channel = int(random.integers(channels)) if sampling.mono == "random" else 0
+    if len(span) <= length:
+        return Draw(store, recording, span.start, channel)
+    starts = random.integers(span.start, span.stop - length, sampling.tries, endpoint=True)
+    *tries, last = (Draw(store, recording, start, channel) for start in starts.tolist())
+    return next((one for one in tries if _is_loud(one, length, sampling.min_loudness)), last)
+
+
+def _is_loud(draw: Draw, length: int, least: float) -> bool:
+    """Judges an excerpt by the stored powers, without reading its samples."""
+    store, is_mixed = draw.store, draw.channel is None
+    power = store.power(draw.recording, draw.start, draw.start + length, mono=is_mixed)
+    power = power if is_mixed else power[draw.channel]
+    return loudness_of_blocks(power, store.sample_rate / BLOCK) > least
+
+
+def _samples(draw: Draw, length: int, stereo: bool) -> np.ndarray:
+    is_mixed = draw.channel is None and not stereo
+    samples = draw.store.audio(draw.recording, draw.start, draw.start + length, mono=is_mixed)
+    if stereo:
+        return as_stereo(samples, draw)
+    return samples if is_mixed else samples[draw.channel]

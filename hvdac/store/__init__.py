@@ -1,0 +1,1 @@
+"""A feature store's files: reading, writing and copying them."""

@@ -1,0 +1,121 @@
+"""A store's folder in object storage, which is reached through fsspec."""
+
+import errno
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from hvdac.store.folder import HEADER, UNFINISHED, parse_header
+from hvdac.util.credentials import MASK, masked
+from hvdac.util.errors import PassingFault, UserError
+
+_UPLOADING = f"{UNFINISHED}/{HEADER}"  # the header of the store that is being uploaded
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+class Remote:
+    """The objects under a URL such as s3://bucket/corpus. An object appears whole or not at all."""
+
+    def __init__(self, url: str) -> None:
+        self.url = masked(url.rstrip("/"))  # for messages
+        # A library may quote the password by itself, where nothing would know it for one.
+        self._passwords = re.findall(r"://[^/:]*:(.+)@", url)
+        try:
+            import fsspec
+
+            self._system, self._root = fsspec.url_to_fs(url.rstrip("/"), skip_instance_cache=True)
+        except ImportError as error:
+            raise UserError(
+                f"{self.url} needs a package that is not installed ({error}). For S3, run pip "
+                "install 'hvdac[s3]'."
+            ) from error
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"{self.url}: {self._cause(error)}. Give a folder, or a URL such as s3://BUCKET/NAME."
+            ) from None
+        except Exception as error:  # some kinds of storage connect at once
+            raise self._explained(error) from None
+
+    def sizes(self) -> dict[str, int]:
+        """Returns the size of everything directly under the URL, by name."""
+        with self._explaining():
+            try:
+                found = self._system.ls(self._root, detail=True)
+            except FileNotFoundError:
+                return {}
+        inside = (one for one in found if one["name"].rstrip("/") != self._root or one["size"])
+        return {one["name"].rstrip("/").rpartition("/")[2]: one["size"] for one in inside}
+
+    def read(self, name: str) -> bytes | None:
+        with self._explaining():
+            try:
+                return bytes(self._system.cat_file(f"{self._root}/{name}"))
+            except FileNotFoundError:
+                return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._explaining():
+            self._make_folder_of(name)
+            self._system.pipe_file(f"{self._root}/{name}", data)
+
+    def remove(self, name: str) -> None:
+        with self._explaining():
+            self._system.rm_file(f"{self._root}/{name}")
+
+    def download(self, name: str, path: Path) -> None:
+        with self._explaining():
+            self._system.get_file(f"{self._root}/{name}", str(path))
+
+    def upload(self, path: Path, name: str) -> None:
+        with self._explaining():
+            self._system.put_file(str(path), f"{self._root}/{name}")
+
+    def begin_upload(self, header: dict[str, Any]) -> None:
+        self.write(_UPLOADING, json.dumps(header).encode())
+
+    def end_upload(self) -> None:
+        self.remove(_UPLOADING)
+        with suppress(Exception):  # only a storage with real folders has one left
+            self._system.rmdir(f"{self._root}/{UNFINISHED}")
+
+    def headers(self) -> list[dict[str, Any]]:
+        """Returns the header of the store that is here and of an interrupted upload, if any."""
+        return [
+            parse_header(data, self.url) for data in map(self.read, (HEADER, _UPLOADING)) if data
+        ]
+
+    def _make_folder_of(self, name: str) -> None:
+        """Makes a folder where the storage has real ones. In S3 that would make a bucket."""
+        if not self._system.async_impl:
+            self._system.makedirs(f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each kind of storage has exceptions of its own
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # it is the local disk
+            raise self._explained(error) from None  # whose own text may hold the password
+
+    def _explained(self, error: Exception) -> UserError:
+        is_final = isinstance(error, PermissionError | FileNotFoundError)
+        kind = UserError if is_final or "Credentials" in type(error).__name__ else PassingFault
+        return kind(
+            f"{self.url}: {self._cause(error)}. Check the URL, the credentials and the network, "
+            "and run the command again."
+        )
+
+    def _cause(self, error: Exception) -> str:
+        text = str(error).rstrip(".")
+        for password in self._passwords:
+            for part in (password, unquote(password), *re.split(r"[/@:?#]", password)):
+                text = text.replace(part, MASK) if len(part) > 2 else text
+        return text

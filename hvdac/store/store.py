@@ -1,0 +1,261 @@
+"""`Store`, the public reader of a feature store. docs/formats.md describes the files."""
+
+import functools
+import json
+import math
+import operator
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from hvdac.store.folder import BLOCK, read_header, shard_name, versions
+from hvdac.store.reader import Reader
+from hvdac.util.errors import UserError
+
+PLACES_PER_CHUNK = 256
+_CACHED_CHUNKS = 1024  # of places, at 8 kB each
+_CHECKED_ON_OPENING = (
+    1 << 28
+)  # bytes of index; a larger one is checked on the first use of a column
+_ADDED_IN_FORMAT_2 = {"channels": np.int16(1), "metadata": np.array("{}", object)}
+
+
+class Recording(NamedTuple):
+    """What a store knows of one recording."""
+
+    id: str
+    path: str  # of the file that it came from
+    text: str  # the transcript, or ""
+    group: str
+    length: int  # in samples
+    loudness: float  # in LUFS
+    offset: float  # in seconds from the start of its file
+
+
+class Store:
+    """A finished store, opened for reading. Its recordings are numbered from 0 to `len(store) - 1`.
+
+    Threads may share a store. It can be pickled and it is safe after a fork, so it works in the
+    workers of a torch DataLoader. Its contents stay the same if someone appends to the folder.
+
+    >>> store = Store("features/speech")
+    >>> store.recording(0).text, store.audio(0, 0, store.sample_rate)
+
+    Args:
+        path: The store's folder.
+        digest: Opens the contents that had this `header["digest"]`, before later appends.
+
+    Attributes:
+        path: The store's folder.
+        header: The contents of its `store.json`.
+        sample_rate: The rate of all its recordings, in Hz.
+        groups: Each group's weight, by name.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, digest: str | None = None) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"A store is given as a {type(path).__name__}. Give its folder's path.")
+        self.path = Path(path)
+        found = [one for one in versions(read_header(self.path)) if digest in (None, one["digest"])]
+        if not found:
+            raise UserError(
+                f"The store {self.path} has been replaced: it no longer holds the contents with "
+                f"the digest {digest}. Restore them, or open the store again."
+            )
+        self.header: dict[str, Any] = found[0]
+        self.sample_rate: int = self.header["sample_rate"]
+        self.groups: dict[str, float] = self.header["groups"]
+        self._folder = self.path.absolute()  # the working directory may change
+        self._reader = Reader(self._folder, self.header)
+        index = self.header["index"]
+        if self.header["files"][index]["bytes"] < _CHECKED_ON_OPENING:
+            self._reader.verify(index)
+        with self._reader.explaining(index):
+            self._index = h5py.File(self._folder / index, "r", locking=False)
+            self._count = len(self._index["length"])
+        self._places: dict[int, np.ndarray] = {}
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Store {self.path}: {len(self):,} recordings at {self.sample_rate} Hz>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Store, digest=self.header["digest"]), (self._folder,)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the store's files. Leaving a `with` block does so too."""
+        self._reader.close()
+        self._index.close()
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Every recording's length in samples, as int64 [recordings]."""
+        return self.column("length")
+
+    @functools.cached_property
+    def group_numbers(self) -> np.ndarray:
+        """The place in `groups` of every recording's group, as int32 [recordings]."""
+        return self.column("group")
+
+    def column(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        """Returns a column of the index, or of the corpus's own, as an array [recordings].
+
+        `header["columns"]` lists the corpus's own, such as "speaker". Where a recording has no
+        value in one, it gets NaN among numbers and "" among text.
+        """
+        if isinstance(data := self._datasets().get(name), h5py.Dataset):
+            return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
+        if name in _ADDED_IN_FORMAT_2:
+            return np.full(len(range(len(self))[rows]), _ADDED_IN_FORMAT_2[name])
+        if name in self.header["columns"]:
+            return _as_array([json.loads(row).get(name) for row in self.column("metadata", rows)])
+        names = ", ".join([*self._index, *self.header["columns"]])
+        raise UserError(f"{self.path} has no column {name}. It has {names}.")
+
+    def recording(self, number: int) -> Recording:
+        """Returns a recording's id, path, transcript, group, length, loudness and offset."""
+        number, index = self._checked(number), self._datasets()
+        key, path, text = (index[name][number].decode() for name in ("id", "path", "text"))
+        group = list(self.groups)[index["group"][number]]
+        loudness, offset = (float(index[name][number]) for name in ("loudness", "offset"))
+        return Recording(key, path, text, group, int(index["length"][number]), loudness, offset)
+
+    def metadata(self, number: int) -> dict[str, Any]:
+        """Returns the corpus's other columns for one recording, as in {"speaker": "p225"}."""
+        number = self._checked(number)
+        return dict(json.loads(self.column("metadata", slice(number, number + 1))[0]))
+
+    def shape(self, number: int) -> tuple[int, int]:
+        """Returns a recording's numbers of channels and of samples, without reading a column."""
+        _, _, length, channels = self._place(number)
+        return channels, length
+
+    def audio(
+        self, number: int, start: int = 0, stop: int | None = None, *, mono: bool = True
+    ) -> np.ndarray:
+        """Returns a recording's samples `[start:stop]`, as float32 [samples].
+
+        If the store keeps channels, this is their mean. With `mono=False` the result is
+        [channels, samples], for any store.
+        """
+        shard, rows, channels, window = self._blocks(number, start, stop)
+        integers = self._reader.read(shard, "samples", rows.start * BLOCK, rows.stop * BLOCK)
+        scale = self._reader.read(shard, "scale", rows.start, rows.stop)
+        blocks = (integers.reshape(-1, BLOCK) * scale[:, None]).reshape(-1, channels, BLOCK)
+        samples = blocks.transpose(1, 0, 2).reshape(channels, -1)[:, window]
+        if not mono:
+            return np.ascontiguousarray(samples)
+        return np.asarray(samples[0] if channels == 1 else samples.mean(axis=0))
+
+    def power(
+        self, number: int, start: int = 0, stop: int | None = None, *, mono: bool = True
+    ) -> np.ndarray:
+        """Returns the K-weighted mean square of each block of 256 samples in `[start:stop]`.
+
+        It is float32 [blocks], averaged over channels, or [channels, blocks] with `mono=False`.
+        """
+        shard, rows, channels, _ = self._blocks(number, start, stop)
+        power = self._reader.read(shard, "power", rows.start, rows.stop).reshape(-1, channels).T
+        if not mono:
+            return power
+        return np.asarray(power[0] if channels == 1 else power.mean(axis=0))
+
+    def mel(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Returns a recording's log-mel frames `[start:stop]`, as float32 [frames, bands]."""
+        if not self.header["mel"]:
+            raise UserError(f"{self.path} has no mel frames. Extract it again with --mel N.")
+        return self._frames(number, "mel", start, stop).astype(np.float32)
+
+    def codes(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Returns a recording's frames of codes `[start:stop]`, as int64 [frames, codebooks].
+
+        A VAE's codes are its latents, as float32 [frames, dimensions]. A codebook that has a stride
+        in `header["codes"]["strides"]` repeats each of its codes over so many frames.
+        """
+        if not self.header["codes"]:
+            raise UserError(f"{self.path} has no codes. Make them with `hvdac features tokenize`.")
+        frames = self._frames(number, "codes", start, stop)
+        return frames.astype(np.int64 if self.header["codes"]["codebooks"] else np.float32)
+
+    def require_audio(self) -> None:
+        """Raises `UserError` if this is a token store, which holds no audio."""
+        if self.header["codes"]:
+            raise UserError(f"{self.path} holds codes, not audio. Give the store it was made from.")
+
+    def _datasets(self) -> h5py.File:
+        """Returns the index for h5py to read. HDF5 does not check text, so verify the file."""
+        self._reader.verify(self.header["index"])
+        return self._index
+
+    def _checked(self, number: int) -> int:
+        if not -self._count <= operator.index(number) < self._count:
+            raise IndexError(f"{self.path} has {self._count} recordings, and no number {number}.")
+        return int(number) % self._count
+
+    def _place(self, number: int) -> list[int]:
+        """Returns a recording's shard, start, length and number of channels."""
+        chunk, row = divmod(self._checked(number), PLACES_PER_CHUNK)
+        places = self._places.get(chunk)
+        if places is None:
+            if self.header["format"] > 1 and len(self._places) >= _CACHED_CHUNKS:
+                self._places.clear()
+            first = chunk * PLACES_PER_CHUNK
+            places = self._places[chunk] = self._read_places(first, first + PLACES_PER_CHUNK)
+        return list(places[row].tolist())
+
+    def _read_places(self, start: int, stop: int) -> np.ndarray:
+        """Returns the places of recordings `[start:stop]`, as int64 [recordings, 4]."""
+        if self.header["format"] == 1:
+            return self._places_of_format_1[start:stop]
+        return self._reader.read(self.header["index"], "places", start, min(stop, self._count))
+
+    @functools.cached_property
+    def _places_of_format_1(self) -> np.ndarray:
+        return np.stack([self.column(name) for name in ("shard", "start", "length", "channels")], 1)
+
+    def _blocks(self, number: int, start: int, stop: int | None) -> tuple[str, range, int, slice]:
+        """Returns the shard, the blocks that hold a window, their channels, and the window in them.
+
+        A recording's channels take turns, a block each.
+        """
+        self.require_audio()
+        shard, origin, length, channels = self._place(number)
+        start, stop, _ = slice(start, stop).indices(length)
+        stop = max(start, stop)
+        first, last = (origin // BLOCK + channels * n for n in (start // BLOCK, -(-stop // BLOCK)))
+        window = slice(start % BLOCK, start % BLOCK + stop - start)
+        return shard_name(shard), range(first, last), channels, window
+
+    def _frames(self, number: int, name: str, start: int, stop: int | None) -> np.ndarray:
+        number, index = self._checked(number), self._datasets()
+        first, count = (int(index[f"{name}_{part}"][number]) for part in ("start", "length"))
+        start, stop, _ = slice(start, stop).indices(count)
+        shard = shard_name(self._place(number)[0])
+        return self._reader.read(shard, name, first + start, first + stop)
+
+
+def read_lengths(store: Store, start: int, stop: int) -> np.ndarray:
+    """Returns `store.lengths[start:stop]` without reading the rest of the index."""
+    return store._read_places(start, stop)[:, 2]
+
+
+def _as_array(values: list[Any]) -> np.ndarray:
+    """Returns JSON values as an array of numbers if they are numbers, and else of objects."""
+    present = [value for value in values if value is not None]
+    if present and all(isinstance(value, int | float) for value in present):
+        return np.array([math.nan if value is None else value for value in values])
+    return np.fromiter(("" if value is None else value for value in values), object, len(values))

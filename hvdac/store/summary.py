@@ -1,0 +1,122 @@
+"""What a store holds, as plain values and as text."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from hvdac.store.index import notes_of
+from hvdac.store.store import Store
+from hvdac.util.console import table
+
+_MUCH_UPSAMPLED = 0.25  # of a group's time
+_SELDOM_DRAWN = 10  # times less often than its share of the group's time
+_SHOWN = 10
+_FROM_HEADER = "channels", "columns", "not_audio", "filtered", "mel", "codes", "digest", "format"
+_CHANNELS = {
+    "mix": "are mixed down from files of several channels",
+    "split": "are single channels split from files of several channels",
+    "keep": "come from files of several channels, and keep them",
+}
+
+
+def summarise(store: Store) -> dict[str, Any]:
+    """Returns what `hvdac features info --json` prints."""
+    seconds = store.lengths / store.sample_rate
+    loudness = store.column("loudness")
+    upsampled = store.column("source_rate") < store.sample_rate
+    groups = {}
+    warnings = _notes(store, "warnings")
+    for number, (name, weight) in enumerate(store.groups.items()):
+        own = store.group_numbers == number
+        low, median, high = np.percentile(loudness[own], [10, 50, 90]).round(1).tolist()
+        share = float(seconds[own & upsampled].sum() / seconds[own].sum())
+        groups[name] = {
+            "items": int(own.sum()),
+            "seconds": float(seconds[own].sum()),
+            "weight": weight,
+            "loudness": {"p10": low, "median": median, "p90": high},
+            "upsampled": share,
+        }
+        if share >= _MUCH_UPSAMPLED:
+            reason = (
+                f"{share:.0%} of this group is upsampled to {store.sample_rate} Hz, so it teaches "
+                "the codec no high frequencies; add full-band audio, or choose a lower rate"
+            )
+            warnings.insert(0, {"path": name, "reason": reason})
+        if not store.header["codes"] and (imbalance := _imbalance(seconds[own])):
+            warnings.insert(0, {"path": name, "reason": imbalance})
+    return {
+        "items": len(store),
+        "seconds": float(seconds.sum()),
+        "sample_rate": store.sample_rate,
+        "groups": groups,
+        "multichannel": int((store.column("source_channels") > 1).sum()),
+        "skipped": _notes(store, "skipped"),
+        "warnings": warnings,
+        "bytes": sum(file["bytes"] for file in store.header["files"].values()),
+        "appends": len(store.header["earlier"]),
+        **{key: store.header[key] for key in _FROM_HEADER},
+    }
+
+
+def _imbalance(seconds: np.ndarray) -> str | None:
+    """Warns if half a group's audio is in so few recordings that training would seldom hear it."""
+    held = np.sort(seconds)[::-1].cumsum()
+    count = int(held.searchsorted(held[-1] / 2)) + 1
+    audio, draws = held[count - 1] / held[-1], count / len(seconds)
+    if audio < _SELDOM_DRAWN * draws:
+        return None
+    return (
+        f"its longest {count:,} of {len(seconds):,} recordings hold {audio:.0%} of this group's "
+        f"audio, but get {draws:.1%} of its draws; to draw in proportion to length, train with "
+        "--set data.by=duration"
+    )
+
+
+def _notes(store: Store, kind: str) -> list[dict[str, str]]:
+    return [{"path": path, "reason": reason} for path, reason in notes_of(store, kind)]
+
+
+def describe(store: Store) -> str:
+    """Returns what `hvdac features info` prints."""
+    found = summarise(store)
+    lines = [
+        f"{store.path}: {found['items']:,} recordings, {found['seconds'] / 3600:,.2f} hours at "
+        f"{found['sample_rate']} Hz, {found['bytes'] / 2**20:,.1f} MiB",
+    ]
+    rows = [["group", "recordings", "hours", "weight", "LUFS: median (10% to 90%)"]]
+    for name, group in found["groups"].items():
+        level = "{median} ({p10} to {p90})".format(**group["loudness"])
+        hours = f"{group['seconds'] / 3600:,.3f}"
+        rows.append([name, f"{group['items']:,}", hours, f"{group['weight']:g}", level])
+    lines.append(textwrap.indent(table(rows), "  "))
+    if count := found["multichannel"]:
+        lines.append(f"{count:,} recordings {_CHANNELS[found['channels']]} (--channels).")
+    if found["columns"]:
+        lines.append(f"Other columns: {', '.join(found['columns'])}.")
+    if found["mel"]:
+        lines.append(f"Log-mel frames: {found['mel']['bands']} bands every 10 ms.")
+    if codes := found["codes"]:
+        frame = f"{codes['codebooks']} codebooks of {codes['size']}"
+        if "strides" in codes:
+            frame += f" with the strides {', '.join(map(str, codes['strides']))}"
+        if "dimensions" in codes:
+            frame = f"a VAE's latents of {codes['dimensions']} dimensions"
+        lines.append(
+            f"Codes, and no audio: {frame}, every {codes['hop']} samples, from the encoder "
+            f"{codes['encoder']}."
+        )
+    if found["filtered"]:
+        lines.append(f"Recordings that --where left out: {found['filtered']:,}.")
+    if hours := store.header["request"].get("max_hours"):
+        lines.append(f"Each group is capped by --max-hours {hours:g}.")
+    if found["not_audio"]:
+        lines.append(f"Other files that are not audio: {found['not_audio']:,}.")
+    for title, notes in (("Skipped", found["skipped"]), ("Warnings", found["warnings"])):
+        if notes:
+            lines.append(f"{title}: {len(notes):,}")
+            lines += [f"  {note['path']}: {note['reason']}" for note in notes[:_SHOWN]]
+        if len(notes) > _SHOWN:
+            lines.append("  ... `hvdac features info --json` lists them all")
+    return "\n".join(lines)
