@@ -26,7 +26,7 @@ from hvdac.corpus.recipe import Group, Recipe
 from hvdac.sampling.sampler import Excerpts, Sampling
 
 HERE = Path(__file__).resolve().parent
-FIXTURE = HERE.parent / "formats/v1"
+FIXTURE = HERE.parent / "stored/v1"
 
 
 def signature(function):

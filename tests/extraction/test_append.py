@@ -146,7 +146,7 @@ def test_staging_brings_a_copy_up_to_date(first, capsys):
 @pytest.fixture
 def released():
     """The store of format 1, with its four transcripts, and without its sources."""
-    with tarfile.open(ROOT / "tests/formats/v1/files.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/stored/v1/files.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
         archive.extractall(members=[one for one in archive if one.name.startswith("store")])
     return Store("store")

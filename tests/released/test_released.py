@@ -1,4 +1,4 @@
-"""Whatever a release offered is still offered. released/interface.py says what is compared."""
+"""Whatever a release offered is still offered. interface.py says what is compared."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Adds the files of DAC's descendants to a fixture: python tests/formats/make_families.py vN
+"""Adds the files of DAC's descendants to a fixture: python tests/stored/make_families.py vN
 
 Each has a config, a run that Muon has begun to train, an exported model and a token store.
 A released fixture is never made again. All its audio is synthesised.

@@ -1,4 +1,4 @@
-"""Files of every released format must open, whole, and resume. formats/make.py wrote them."""
+"""Files of every released format must open, whole, and resume. make.py wrote them."""
 
 import json
 import tarfile
@@ -14,7 +14,7 @@ from hvdac.codec.weights import load_weights
 from hvdac.engine import checkpoints
 from hvdac.store import folder
 
-VERSIONS = sorted((ROOT / "tests/formats").glob("v*"))
+VERSIONS = sorted((ROOT / "tests/stored").glob("v*"))
 
 
 def unpack(path):

@@ -1,4 +1,4 @@
-"""Writes the fixture of a new format version: python tests/formats/make.py vN
+"""Writes the fixture of a new format version: python tests/stored/make.py vN
 
 A released fixture is never made again. All its audio is synthesised.
 """
