@@ -171,7 +171,8 @@ class Clips:
         self._stereo = stereo
         self._length = int(sampling.valid_seconds * store.sample_rate)
         groups = [number for number, weight in enumerate(store.groups.values()) if weight]
-        turns = [pair for seed, one in enumerate(groups) for pair in enumerate(self._of(one, seed))]
+        chosen = [self._choose_parts(group, seed) for seed, group in enumerate(groups)]
+        turns = [(turn, part) for parts in chosen for turn, part in enumerate(parts)]
         self._parts = [part for _, part in sorted(turns)[: sampling.valid_clips]]
         self.recordings = [part.recording for part in self._parts]
 
@@ -192,7 +193,7 @@ class Clips:
         levelled = level(clip, self._store.sample_rate, SCORING_LOUDNESS)
         return float(np.abs(levelled).max() / np.abs(clip).max())
 
-    def _of(self, group: int, seed: int) -> list[_Part]:
+    def _choose_parts(self, group: int, seed: int) -> list[_Part]:
         """Returns up to `valid_clips` parts of a group's recordings, in a random order."""
         store, most = self._store, self._sampling.valid_clips
         recordings = np.flatnonzero(store.group_numbers == group)
@@ -204,21 +205,21 @@ class Clips:
         owners = ends.searchsorted(drawn, "right")
         facts = recordings[owners], drawn - (ends - counts)[owners], counts[owners]
         parts = [_Part(*one) for one in np.stack(facts, 1).tolist()]
-        return list(itertools.islice(filter(self._is_heard, parts), most)) or parts[:most]
+        return list(itertools.islice(filter(self._has_sound, parts), most)) or parts[:most]
 
-    def _is_heard(self, part: _Part) -> bool:
-        """A pause in a long recording is no clip, since levelling would make noise of it."""
+    def _has_sound(self, part: _Part) -> bool:
+        """Tells a part from a pause in a long recording, of which levelling would make noise."""
         least = self._sampling.min_loudness
         if part.parts == 1 or self._store.recording(part.recording).loudness <= least:
             return True
         return _is_loud(self._draw(part), self._length, least)
 
     def _draw(self, part: _Part) -> Draw:
+        """Chooses a clip's start within its part, and its loudness."""
         store, sampling = self._store, self._sampling
-        position, samples = (
-            part.recording + part.number * len(store),
-            store.shape(part.recording)[1],
-        )
+        # A first part is keyed by its recording alone, as the clips of earlier runs are.
+        position = part.recording + part.number * len(store)
+        samples = store.shape(part.recording)[1]
         span = range(samples * part.number // part.parts, samples * (part.number + 1) // part.parts)
         random = keyed(0, "clip", position)
         draw = _loud_draw(store, part.recording, self._length, sampling, self._stereo, random, span)

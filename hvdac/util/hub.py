@@ -12,14 +12,14 @@ from hvdac.util.errors import UserError, first_line
 
 def fetch(repository: str, names: Sequence[str]) -> Path:
     """Downloads those of these files that exist and are not cached, and returns their folder."""
-    with _explaining(repository) as hub:
+    with _client(repository) as hub:
         patterns = [escape(name) for name in names]
         return Path(hub.snapshot_download(repository, allow_patterns=patterns))
 
 
 def list_files(repository: str) -> list[str]:
     """Returns the names of a repository's files, or with no network of those in the cache."""
-    with _explaining(repository) as hub:
+    with _client(repository) as hub:
         try:
             return list(hub.list_repo_files(repository))
         except Exception as error:
@@ -31,7 +31,8 @@ def list_files(repository: str) -> list[str]:
 
 
 @contextmanager
-def _explaining(repository: str) -> Iterator[Any]:
+def _client(repository: str) -> Iterator[Any]:
+    """Yields the hub's library, and turns its failures into messages about `repository`."""
     try:
         import huggingface_hub.errors
     except ImportError as error:

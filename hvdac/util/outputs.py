@@ -51,7 +51,7 @@ class Outputs:
         self.check_in_run(path, kind, is_own)
 
     def check_in_run(self, path: Path, kind: str, is_own: IsOwn) -> None:
-        """The same, for a file that is itself a part of a run."""
+        """Checks as `check` does, for a file that is itself a part of a run."""
         if path.is_dir():
             raise UserError(f"{path} is a folder. Give a file's name.")
         if path.exists() and not path.is_file():

@@ -113,13 +113,12 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         self._not_yet_frozen = config.phases.adversarial_freeze
 
     def _build_discriminators(self) -> dict[str, Any]:
-        """Returns them by name, if the run has any."""
+        """Returns the discriminators by name, or none if the run has no adversarial phase."""
         config = self.config
         # A user's loss is built next, and may freeze random weights that no checkpoint holds. So
         # that it gets the same ones in every branch, their random numbers are drawn in any case.
-        if not (
-            config.is_adversarial() or any(":" in x.name for x in config.loss_parts().values())
-        ):
+        has_users_loss = any(":" in part.name for part in config.loss_parts().values())
+        if not (config.is_adversarial() or has_users_loss):
             return {}
         parts = config.discriminator_parts().items()
         built = {name: part.build(config.data_rate()) for name, part in parts}
