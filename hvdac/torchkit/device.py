@@ -74,6 +74,9 @@ def set_up_device(cluster: Cluster, compute: Compute, fixed_shapes: bool = True)
     if cluster.size == 1:  # a rank that went back to GPU 0 would take memory there
         host.undo_later(torch.cuda.set_device, torch.cuda.current_device())
     torch.cuda.set_device(device)
+    # A replay does not count as a use of the plans in it, so validation's would push them out.
+    os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", "0")  # which means no limit
+    torch.backends.cuda.cufft_plan_cache[device.index].max_size = 1 << 30
     flags = {"deterministic": compute.deterministic}
     flags["benchmark"] = fixed_shapes and not compute.deterministic
     for name, value in flags.items():

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -111,6 +110,10 @@ class Optimizer:
             # The decay warms up, so that the EMA soon forgets the starting weights.
             self._ema_weight.fill_(max(1 - self._ema_decay, 9 / (step + 10)))
 
+    def hold(self) -> None:
+        """Sets the learning rate to zero, until the next `set_step`."""
+        self._learning_rate.zero_()
+
     def zero_grad(self) -> None:
         self._gradients.zero_()
         self._missing, self._sent = [], set()  # in case the last update failed midway
@@ -193,11 +196,9 @@ class Optimizer:
         return found
 
     def gradients(self) -> dict[str, Tensor]:
-        """Returns the gradients on the host, joined by the last part of their parameters' names."""
-        by_kind = defaultdict(list)
-        for key, gradient in self._views(self._gradients.cpu()).items():
-            by_kind[key.rpartition(".")[2]].append(gradient.flatten())
-        return {kind: torch.cat(gradients) for kind, gradients in by_kind.items()}
+        """Returns the last update's gradient for each parameter that it trained."""
+        views = enumerate(self._views(self._gradients).items())
+        return {key: gradient for place, (key, gradient) in views if place not in self._frozen}
 
     def _adamw(self, clipping: Tensor, applied: Tensor) -> None:
         buffers = self._weights, self._gradients, self._mean, self._square

@@ -16,8 +16,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdac.torchkit.allreduce import Action, Allreduces
+from hvdac.util.errors import UserError, summary
 
 T = TypeVar("T")
+
+
+class CaptureError(UserError):
+    """A capture has failed midway, after which CUDA's allocator cannot be trusted."""
 
 
 class Capture(Protocol):
@@ -74,10 +79,14 @@ class CudaCapture:
         with on_stream(self._stream):
             try:
                 yield
-            finally:
-                if self._graph:  # the step has failed, and its error is the one to show
-                    with suppress(RuntimeError):
+            except Exception as error:
+                if self._graph:
+                    with suppress(RuntimeError):  # the step's error is the one to show
                         self.end()
+                raise CaptureError(
+                    f"The step could not be captured as CUDA graphs ({summary(error)}). Run it "
+                    "again with --set fast_step=false, and it resumes from its last checkpoint."
+                ) from error
 
     def begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

@@ -31,6 +31,12 @@ def first_line(error: Exception) -> str:
     return masked(str(error)).strip().partition("\n")[0][:300]
 
 
+def summary(error: Exception) -> str:
+    """Returns an error's type, with the first line of any message."""
+    message = first_line(error)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
 @contextmanager
 def explaining_paths() -> Iterator[None]:
     """Turns a wrong path or a missing permission into a `UserError`."""

@@ -1,4 +1,4 @@
-"""`hvdac doctor --train`: real training steps on this machine's device, checked in five ways."""
+"""`hvdac doctor --train`: real training steps on this machine's device, checked in four ways."""
 
 import faulthandler
 import platform
@@ -30,9 +30,9 @@ from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import check_allreduce
 from hvdac.torchkit.compute import Compute
 from hvdac.torchkit.device import processor, set_up_device
-from hvdac.torchkit.runner import summary
+from hvdac.torchkit.runner import StepRunner
 from hvdac.torchkit.settings import default_settings
-from hvdac.util.errors import UserError
+from hvdac.util.errors import UserError, summary
 from hvdac.workflows.benchmark import GPU_BATCH, noise_store
 from hvdac.workflows.common import workflow
 from hvdac.workflows.train import make_context
@@ -45,6 +45,7 @@ _SMALL = [
     "phases.reconstruction=0",
     "optimizer={learning_rate: 1.0e-4, warmup: 0}",
 ]
+_PLAIN = ["fast_step=false", "compile=false"]
 _STEPS = 3
 _SECONDS = 1200  # that one check may take, with its compiling and tuning
 _REPORT = "Please report this, with all of this output."
@@ -62,9 +63,8 @@ def examine_training() -> Iterator[Finding]:
         trial = _Trial(cluster, device, Path(scratch))
         checks: dict[str, Callable[[], tuple[str, bool]]] = {
             "stock step": trial.against_stock,
-            "replay": trial.replay_against_eager,
             "resume": trial.save_and_resume,
-            "speed": trial.time_steps,
+            "fast step": trial.fast_step,
         }
         if cluster.size > 1:  # alone, `hvdac doctor` starts ranks of its own for this
             checks = {"allreduce": trial.allreduce} | checks
@@ -123,8 +123,10 @@ class _Trial:
     device: torch.device
     folder: Path
 
-    def task(self, preset: str, overrides: list[str], cluster: Cluster, **values: Any) -> CodecTask:
-        config = load_config(preset, overrides, **{"batch_size": 2 * cluster.size} | values)
+    def task(
+        self, preset: str, overrides: list[str], cluster: Cluster, examples: int = 2, **values: Any
+    ) -> CodecTask:
+        config = load_config(preset, overrides, batch_size=examples * cluster.size, **values)
         rate = config.settings.model["sample_rate"]
         store = Store(noise_store(Path(tempfile.mkdtemp(dir=self.folder)), rate))
         return CodecTask(config.settings, make_context(cluster, config, [store], None))
@@ -139,14 +141,12 @@ class _Trial:
         return f"64 MiB on {self.device.type} took {milliseconds:.0f} ms", is_right
 
     def against_stock(self) -> tuple[str, bool]:
-        """Compares one fp32 step of this rank alone with that of the `dac` package's modules."""
+        """Compares one plain fp32 step of this rank alone with the `dac` package's."""
         from hvdac.tasks.codec.stock import StockStep
 
         alone = OneProcess()
         alone.local_rank = self.cluster.local_rank  # which chooses the GPU
-        on_gpu = self.device.type == "cuda"
-        settings = {"precision": "fp32", "quantizer_dropout": 0, "compile": on_gpu}
-        task = self.task("tiny", _SMALL, alone, **settings)
+        task = self.task("tiny", _SMALL + _PLAIN, alone, precision="fp32", quantizer_dropout=0)
         stock, batch = StockStep(task.config, self.device), task.batch(0)
         pairs = [(task.generator, stock.generator), (task.discriminator, stock.gan.discriminator)]
         for ours, theirs in pairs:
@@ -155,27 +155,21 @@ class _Trial:
             found = gather(alone, task.train_batch(0, batch))[0]
             wanted = stock(batch["audio"].to(self.device))
         losses = max(abs(found[k] / float(v) - 1) for k, v in wanted.items())
-        ours_flat, theirs_flat = _gradients(task.generator), _gradients(stock.generator)
-        gradients = float((ours_flat - theirs_flat).norm() / theirs_flat.norm())
-        text = f"losses within {losses:.0e} of the dac package's, gradients within {gradients:.0e}"
-        return text, losses < 5e-3 and gradients < 5e-2
-
-    def replay_against_eager(self) -> tuple[str, bool]:
-        """Both use the plain kernels, so that they should agree to the last bit on a CPU."""
-        runs = []
-        for fast_step in (True, False):
-            task = self.task("tiny", _SMALL, self.cluster, fast_step=fast_step, compile=False)
-            runs.append([self._loss(task, step) for step in range(_STEPS)])
-        error = max(abs(replayed / eager - 1) for replayed, eager in zip(*runs, strict=True))
-        kind = "CUDA graphs" if self.device.type == "cuda" else "a recording"
-        return (
-            f"{_STEPS} steps replayed from {kind} are within {error:.0e} of eager ones",
-            error <= self._noise(),
-        )
+        # The package's last pass adds to the discriminator's gradients, so moments are compared.
+        state, errors = task.tensors(), []
+        for (name, optimizer), (_, model) in zip(stock.optimizers.items(), pairs, strict=True):
+            moments = [
+                (state[f"{name}_adamw/mean/{key}"], optimizer.state[parameter]["exp_avg"])
+                for key, parameter in model.named_parameters()
+            ]
+            own, right = (torch.cat([x.flatten() for x in xs]) for xs in zip(*moments, strict=True))
+            errors.append(float((own - right).norm() / right.norm()))
+        text = f"losses within {losses:.0e} of the dac package's, gradients {max(errors):.0e}"
+        return text, losses < 5e-3 and all(error < 5e-2 for error in errors)
 
     def save_and_resume(self) -> tuple[str, bool]:
         def train(out: str, steps: int) -> CodecTask:
-            task = self.task("tiny", _SMALL, self.cluster, compile=self.device.type == "cuda")
+            task = self.task("tiny", _SMALL + _PLAIN, self.cluster)
             Trainer(task, self.folder / out, Schedule(steps=steps), cluster=self.cluster).run()
             return task
 
@@ -184,36 +178,32 @@ class _Trial:
         error = abs(self._loss(resumed, 2) / self._loss(stopped, 2) - 1)
         saved = on_rank_zero(self.cluster, lambda: checkpoints.peek(self.folder / "run"))
         text = f"the restored state {'equals' if is_restored else 'differs from'} the saved one"
-        is_right = is_restored and error <= self._noise() and bool(saved and saved.step == 2)
+        noise = 0.03 if self.device.type == "cuda" else 0  # a GPU's sums vary from run to run
+        is_right = is_restored and error <= noise and bool(saved and saved.step == 2)
         return f"{text}, and the next loss is within {error:.0e}", is_right
 
-    def time_steps(self) -> tuple[str, bool]:
-        """Trains as `hvdac train` would, so a GPU's fast step meets its check at full size."""
-        on_gpu = self.device.type == "cuda"
-        preset, examples = ("dac-44khz", GPU_BATCH) if on_gpu else ("tiny", 2)
-        batch_size = examples * self.cluster.size
-        task = self.task(preset, ["phases.reconstruction=0"], self.cluster, batch_size=batch_size)
+    def fast_step(self) -> tuple[str, bool]:
+        """Trains as `hvdac train` would, so that the fast step meets its check, and times it."""
+        on_gpu, cluster = self.device.type == "cuda", self.cluster
+        if on_gpu:
+            name, task = "dac-44khz", self.task("dac-44khz", [], cluster, GPU_BATCH)
+        else:  # a CPU checks a recording of the step, which cannot hold compiled kernels
+            name, task = "a small DAC", self.task("tiny", _SMALL + _PLAIN, cluster)
+            arguments = task, task.allreduces, self.device
+            task.runner = StepRunner(*arguments, "auto", graphs=True, fused=False)
         seconds = []
         for step in range(2 + _STEPS):
             batch, began = task.batch(step), time.perf_counter()
-            gather(self.cluster, task.train_batch(step, batch))  # reading waits for the device
+            gather(cluster, task.train_batch(step, batch))  # reading waits for the device
             seconds.append(time.perf_counter() - began)
-        text = (
-            f"{preset} takes {statistics.median(seconds[2:]):.3f} s for each step, with {examples} "
-            f"examples on each rank and the {'fast' if task.runner.is_fast else 'plain'} step"
-        )
+        if task.runner.problem:
+            return task.runner.problem, False
+        if len(set(cluster.allgather(checkpoints.digest(task.state())))) > 1:
+            return "the ranks' weights differ after it", False
         return (
-            f"{text}. {task.runner.problem}" if task.runner.problem else text,
-            not task.runner.problem,
-        )
+            f"it passed its check, and {name} takes {statistics.median(seconds[2:]):.3f} s for "
+            f"each step, with {len(batch['audio'])} examples on each rank"
+        ), True
 
     def _loss(self, task: CodecTask, step: int) -> float:
         return gather(self.cluster, task.train_batch(step, task.batch(step)))[0]["loss"]
-
-    def _noise(self) -> float:
-        """A GPU's sums vary from run to run, and bf16 magnifies that within a few steps."""
-        return 0.03 if self.device.type == "cuda" else 0
-
-
-def _gradients(model: torch.nn.Module) -> torch.Tensor:
-    return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])

@@ -195,7 +195,8 @@ def _run_stock(
     times: list[float] = []
     for batch in batches:
         if len(times) == _WARM_UP and device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()  # cuDNN's tuning is over
+            torch.cuda.empty_cache()  # cuDNN's tuning is over
+            torch.cuda.reset_peak_memory_stats()
         began = time.perf_counter()
         float(update(torch.from_numpy(batch).to(device))["loss"])  # reading it waits for a GPU
         times.append(time.perf_counter() - began)
@@ -205,7 +206,8 @@ def _run_stock(
 
 
 def _peak(device: torch.device) -> float:
-    return torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else peak_gib()
+    """Returns the peak in GiB. A GPU's is of reserved memory, which counts the graphs' pool."""
+    return torch.cuda.max_memory_reserved() / 2**30 if device.type == "cuda" else peak_gib()
 
 
 def noise_store(folder: Path, rate: int, stereo: bool = False) -> Path:

@@ -108,10 +108,10 @@ def _count_hvdac(task: CodecTask, batch: dict[str, Tensor]) -> dict[str, dict[st
     one_step()  # makes the tables of weights
     fast = one_step()
     # Once it is captured, the host starts each graph and allreduce, and does the rest as before.
-    assert task.runner.run
-    replay = Replay(task.runner.run, task.allreduces, Uncaptured())
+    [(phase, eager)] = task.runner.prepared.items()
+    replay = Replay(eager, task.allreduces, Uncaptured())
     calls = len(replay.actions)
-    replay.actions, task.runner.run = [], replay
+    replay.actions, task.runner.prepared[phase] = [], replay
     return {
         "plain": plain,
         "fast": fast | {"host_dispatches": calls + one_step()["host_dispatches"]},

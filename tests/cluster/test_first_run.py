@@ -157,17 +157,16 @@ SMALLER = ["discriminator.periods=[]", "model={encoder_dim: 2, decoder_dim: 16}"
 
 def test_the_acceptance_test_passes_on_two_cpu_ranks():
     code = f"""
-import functools, runpy
+import runpy
 from hvdac.workflows import acceptance
 acceptance._SMALL += {SMALLER}
-acceptance._Trial.task = functools.partialmethod(acceptance._Trial.task, compile=False)
 runpy.run_module("hvdac", run_name="__main__")
 """
     doctor = sys.executable, "-c", code, "doctor", "--train", "--json"
     said = run(*mpirun(2), *doctor, env={"CUDA_VISIBLE_DEVICES": ""})
     (report,) = (json.loads(line) for line in said.splitlines() if line.startswith("{"))
     parts = [check["part"] for check in report["checks"]]
-    assert report["ok"] and parts[2:] == ["allreduce", "stock step", "replay", "resume", "speed"]
+    assert report["ok"] and parts[2:] == ["allreduce", "stock step", "resume", "fast step"]
 
 
 def test_a_check_that_fails_with_no_message_is_reported():

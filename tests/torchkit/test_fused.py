@@ -145,8 +145,8 @@ def test_the_whole_fused_step_equals_the_plain_step(store, monkeypatch):
             assert float(found[name].total) == pytest.approx(float(wanted[name].total), rel=1e-3)
     for name in ("generator", "discriminator"):
         ours, plain = (task._optimizers[name].gradients() for task in tasks)
-        for kind, gradient in plain.items():
-            assert_near(ours[kind], gradient, 5e-3)
+        for key, gradient in plain.items():
+            assert_near(ours[key], gradient, 5e-3)
 
 
 def test_every_kernel_of_the_step_compiles_for_an_a100_and_an_h100():

@@ -20,7 +20,7 @@ SETTINGS += sets(phases__reconstruction=2, codebooks__revive_after=2, optimizer_
 
 def test_the_acceptance_test_passes():
     found = json.loads(run(*HVDAC, "doctor", "--train", "--json").splitlines()[-1])
-    assert found["ok"] and "the fast step" in found["checks"][-1]["found"]
+    assert found["ok"] and "passed its check" in found["checks"][-1]["found"]
 
 
 @pytest.mark.parametrize(

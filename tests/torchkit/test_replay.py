@@ -12,9 +12,8 @@ from hvdac.cluster.protocol import OneProcess
 from hvdac.engine.checkpoints import digest
 from hvdac.engine.metrics import gather
 from hvdac.tasks.codec.step import AdversarialStep
-from hvdac.torchkit import optimizer, replay, runner
+from hvdac.torchkit import optimizer, replay
 from hvdac.torchkit.allreduce import Allreduces
-from hvdac.torchkit.layers import Options
 
 pytestmark = pytest.mark.slow
 
@@ -152,134 +151,12 @@ def test_a_step_waits_twice_and_is_cut_at_buckets_only_across_nodes(
     task.use_fused_kernels(fused)
     with WorkCounter():
         task.train_batch(0, task.batch(0))
-    actions = replay.Replay(task.runner.run, task.allreduces, count.Uncaptured()).actions
+    [eager] = task.runner.prepared.values()
+    actions = replay.Replay(eager, task.allreduces, count.Uncaptured()).actions
     names = [getattr(action, "func", action).__name__ for action in actions]
     assert names.count("_wait") == 2 and names.count("_start") > 5
     graphs = names.count("<lambda>")
     assert graphs == 3 if nodes == 1 else graphs > 6
-
-
-@pytest.fixture
-def checked(store):
-    """A task whose replayed step must pass the check that a GPU's does."""
-
-    def make(*changes):
-        task = make_task(store, *MOVING, *SMALL, *changes)
-        arguments = task, task.allreduces, task.device, "auto"
-        task.runner = runner.StepRunner(*arguments, graphs=True, fused=False)
-        return task
-
-    return make
-
-
-def test_a_check_that_passes_leaves_the_state_untouched(checked, store, capsys):
-    task = checked()
-    assert steps(task, range(2)) == steps(make_task(store, *MOVING, *SMALL), range(2))
-    assert isinstance(task.runner.run, replay.Replay) and "WARNING" not in capsys.readouterr().err
-
-
-def test_a_capture_that_fails_gives_the_plain_step(checked, store, capsys):
-    reads = "loss.where={type: 'own_parts:Located', weight: 0}", "data.seconds=0.13"
-    assert steps(checked(*reads), range(2)) == steps(
-        make_task(store, *MOVING, *SMALL, *reads), range(2)
-    )
-    said = capsys.readouterr().err
-    assert said.count("is using the plain step") == 1 and "reads from the device" in said
-    with pytest.raises(RuntimeError, match="reads from the device"):
-        steps(make_task(store, *reads, "fast_step=true"), range(1))
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_wrong_gradient_gives_the_plain_step(checked, store, precision, capsys):
-    changes = f"precision={precision}", "phases.reconstruction=9"
-    task, hooks = checked(*changes), []
-
-    def break_snake(fused):
-        while hooks:
-            hooks.pop().remove()
-        for name, parameter in task.generator.named_parameters():
-            if fused and name.endswith("alpha"):
-                hooks.append(parameter.register_hook(lambda gradient: -gradient))
-
-    task.use_fused_kernels, task.runner.fused = break_snake, True
-    assert steps(task, range(2)) == steps(make_task(store, *MOVING, *SMALL, *changes), range(2))
-    assert "gradient for the generator's alpha differs" in capsys.readouterr().err
-
-
-def test_a_failure_between_micro_batches_gives_the_plain_step(checked, store, capsys):
-    task = checked("phases.reconstruction=9")
-    tracker = task._step.codebooks
-
-    def observe(output, observe=tracker.observe):
-        observe(output)
-        if task.options.fused:
-            raise torch.OutOfMemoryError
-
-    tracker.observe, task.runner.fused = observe, True
-    task.use_fused_kernels = lambda fused: setattr(task, "options", Options(fused=fused))
-    plain = make_task(store, *MOVING, *SMALL, "phases.reconstruction=9")
-    assert steps(task, [0]) == steps(plain, [0])
-    assert "failed (OutOfMemoryError)" in capsys.readouterr().err
-
-
-class Scripted:
-    """A step with a clipped gradient, which is `plain` or `fast` of its input."""
-
-    def __init__(self, plain, fast):
-        self.functions, self.fused = (plain, fast), False
-        cpu = torch.device("cpu")
-        arguments = self, Allreduces(OneProcess(), cpu), cpu, "auto"
-        self.runner = runner.StepRunner(*arguments, graphs=False, fused=True)
-
-    def run(self, inputs, phase):
-        self.gradient = self.functions[self.fused](inputs["x"])
-        return {"gradient_norm": self.gradient.norm()}
-
-    def gradients(self, phase):
-        return {"gradient": self.gradient / self.gradient.norm().clamp(min=1)}
-
-    def use_fused_kernels(self, fused):
-        self.fused = fused
-
-    def reseed(self):
-        pass
-
-    def tensors(self):
-        return {}
-
-
-def sensitive(x):
-    """Magnifies a rounding error, and ignores a gain."""
-    return 0.01 + (x / x.mean() / torch.linspace(2 / 3, 4 / 3, 100)).log()
-
-
-def chaotic(x):
-    return (1e5 * x).sin()
-
-
-@pytest.mark.parametrize(
-    ("plain", "fast", "problem"),
-    [
-        (lambda x: x, lambda x: x.flip(0) if x[0] == 1 else x, None),
-        (sensitive, lambda x: sensitive(x) + 1e-3 * (-1) ** torch.arange(100), None),
-        (lambda x: x, lambda x: 1.2 * x, "gradient_norm differs"),
-        (chaotic, torch.zeros_like, "gradient differs from the plain step's by 100.0%"),
-    ],
-    ids=["a code flips once", "rounding", "a scale that clipping hides", "zero beside noise"],
-)
-def test_what_the_check_allows(plain, fast, problem):
-    step, x = Scripted(plain, fast), torch.linspace(1, 2, 100)
-    step.runner({"x": x}, 0)
-    assert problem in step.runner.problem if problem else step.runner.is_fast
-    assert step.gradient.equal((plain if problem else fast)(x))
-
-
-def test_the_check_waits_for_a_batch_that_is_finite():
-    step = Scripted(torch.clone, torch.neg)
-    step.runner({"x": torch.full([9], torch.nan)}, 0)
-    assert not step.fused and not step.runner.problem
-    step.runner({"x": torch.ones(9)}, 0)
-    assert not step.fused and "differs" in step.runner.problem
 
 
 def test_all_ranks_give_up_the_fast_step_if_one_does(store):

@@ -24,6 +24,7 @@ class Batches:
     ) -> None:
         self._excerpts, self._codec, self._context = excerpts, codec, context
         self._dropout = quantizer_dropout if codec.scalable else 0
+        self.micro_batch = context.compute.micro_batch
         self._upsampling = codec.output_rate // codec.sample_rate
         self._input_length = math.ceil(excerpts.length / self._upsampling)
         self.frames = codec.padded_length(self._input_length) // codec.hop_length
@@ -42,7 +43,7 @@ class Batches:
     def split(self, tensors: Tensors) -> list[Batch]:
         """Returns the micro-batches, as views."""
         examples = len(tensors["audio"])
-        size, batches = self._context.compute.micro_batch or examples, []
+        size, batches = self.micro_batch or examples, []
         for start in range(0, examples, size):
             own = {name: tensor[start : start + size] for name, tensor in tensors.items()}
             draws = {k.removeprefix("draws/"): own.pop(k) for k in list(own) if "/" in k}

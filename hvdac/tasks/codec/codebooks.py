@@ -90,7 +90,7 @@ class CodebookTracker:
                 share(self._context.cluster, self._context.batch_size),
             )
             self._queries = own.new_zeros(self._context.batch_size, *own.shape[1:])
-            self._queries[rows.start : rows.stop] = own
+            self._queries[rows.start : rows.start + len(own)] = own
             self._allreduces.start("queries", self._queries)
 
     @torch.no_grad()

@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -293,12 +294,8 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         if phase.adversarial and self._not_yet_frozen:
             self._optimizers["generator"].freeze(freeze(self.generator, self._not_yet_frozen))
             self._not_yet_frozen = ()
-        for name, first in self._first_steps.items():  # a schedule counts from the first update
-            self._optimizers[name].set_step(max(step - first, 0), self.steps - first)
-        self._step.codebooks.set_step(step)
-        self._step_number = step
         alternate = phase._replace(discriminator=not phase.discriminator)
-        scalars = self.runner(batch, phase, alternate)
+        scalars = self.runner(step, batch, phase, alternate)
 
         share = len(batch["audio"]) / self.context.batch_size
         metrics = {  # a loss is this rank's part of the batch's; the other scalars are global
@@ -315,6 +312,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         }
         if self.device.type == "cuda":
             metrics["memory/gpu_gib"] = Mean(torch.cuda.max_memory_allocated() / 2**30)
+            metrics["memory/gpu_reserved_gib"] = Mean(torch.cuda.max_memory_reserved() / 2**30)
         return metrics
 
     def _phase_at(self, step: int) -> Phase:
@@ -350,22 +348,44 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
     def run(self, inputs: Tensors, phase: Phase) -> Tensors:
         return self._step(self._batches.split(inputs), phase)
 
-    def reseed(self) -> None:
-        """This is for modules that use torch's own random numbers, as dropout does."""
-        seed, rank = self.context.seed, self.context.cluster.rank
-        seed_torch(keyed(seed, "torch", self._step_number, rank), self.device)
+    def set_step(self, step: int) -> None:
+        for name, first in self._first_steps.items():  # a schedule counts from the first update
+            self._optimizers[name].set_step(max(step - first, 0), self.steps - first)
+        self._step.codebooks.set_step(step)
+        # This is for modules that use torch's own random numbers, as dropout does.
+        seed_torch(keyed(self.context.seed, "torch", step, self.context.cluster.rank), self.device)
+
+    def hold_discriminator(self) -> None:
+        if "discriminator" in self._optimizers:
+            self._optimizers["discriminator"].hold()
 
     def use_fused_kernels(self, fused: bool) -> None:
-        self.options = self._step.options = dataclasses.replace(self.options, fused=fused)
+        self._use(dataclasses.replace(self.options, fused=fused))
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        options, micro_batch = self.options, self._batches.micro_batch
+        # The plain step in fp32 takes about three times the fast step's memory for an example.
+        held = min(micro_batch or math.inf, len(self.context.positions(0)))
+        self._batches.micro_batch = 2 if held >= 6 else 1
+        self._use(Options(recompute=options.recompute))
+        try:
+            yield
+        finally:
+            self._batches.micro_batch = micro_batch
+            self._use(options)
+
+    def _use(self, options: Options) -> None:
+        self.options = self._step.options = options
         for model in (self.generator, self.discriminator, self.losses):
-            set_options(model, self.options)
+            set_options(model, options)
 
     def gradients(self, phase: Phase) -> Tensors:
         return {
-            f"gradient for the {name}'s {kind}": gradient
+            f"{name}/{key}": gradient
             for name, optimizer in self._optimizers.items()
             if getattr(phase, name)
-            for kind, gradient in optimizer.gradients().items()
+            for key, gradient in optimizer.gradients().items()
         }
 
     def tensors(self) -> dict[str, Tensor]:

@@ -163,7 +163,7 @@ class WeightTable:
         self.parameters, self.dtype = [one for pair in pairs for one in pair], dtype
         self.shapes = [v.movedim(1, -1).shape for v, _ in pairs]
         sizes = [v.numel() for v, _ in pairs]
-        self.offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        self.offsets = aligned_offsets(sizes)
         entries = []
         for (v, g), *offsets in zip(
             pairs, self.offsets, itertools.accumulate([0, *sizes]), strict=False
@@ -179,6 +179,11 @@ class WeightTable:
     def weights(self) -> tuple[Tensor, ...]:
         result: tuple[Tensor, ...] = _NormaliseWeights.apply(self, *self.parameters)
         return result
+
+
+def aligned_offsets(sizes: Sequence[int]) -> list[int]:
+    """Returns where each weight starts in a flat buffer, and last the buffer's length."""
+    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
 class _NormaliseWeights(torch.autograd.Function):

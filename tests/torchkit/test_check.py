@@ -1,0 +1,232 @@
+"""The fast step's check accepts a right step and catches planted faults.
+
+On a GPU it meets the real kernels and graphs. Elsewhere each kernel's formula stands in for it, and
+a recording for the graphs.
+"""
+
+import pytest
+import torch
+from support import LIGHT, make_task
+
+from hvdac.engine.checkpoints import digest
+from hvdac.tasks.codec.batches import Batches
+from hvdac.torchkit import check, replay, runner
+from hvdac.torchkit.kernels import formulas, fused
+from hvdac.torchkit.optimizer import Optimizer
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMALL = [f"device={DEVICE}", "batch_size=3", "micro_batch=2", "precision=bf16", "steps=50"]
+SMALL += ["optimizer.warmup=20", "average=0.99", "codebooks.revive_after=2"]
+SMALL += ["model={encoder_rates: [5], decoder_rates: [5], decoder_dim: 8, n_codebooks: 2}"]
+SMALL += ["discriminator={fft_sizes: [], stft: {fft_sizes: [128], channels: 4}}"]
+SMALL += ["loss.mel={weight: 15, fft_sizes: [64, 256], bands: [5, 20]}"]
+KERNELS = "activate", "activate_backward", "weight_norm", "weight_norm_backward", "l1_distances"
+
+
+def replace_kernel(monkeypatch, name, after=lambda *arguments: None):
+    """Runs the kernel, or on a CPU its formula, and then `after`."""
+    operator = getattr(fused, f"_{name}")
+
+    def kernel(*arguments):
+        if DEVICE == "cuda":
+            operator._init_fn(*arguments)
+        else:
+            for output, values in getattr(formulas, name)(*arguments):
+                adds = name == "weight_norm_backward" or (
+                    name == "activate_backward" and any(output is x for x in arguments[6:8])
+                )
+                output.add_(values) if adds else output.copy_(values)
+        after(*arguments)
+
+    monkeypatch.setitem(operator._backend_fns, None, kernel)
+
+
+@pytest.fixture
+def checked(store, monkeypatch):
+    """Makes a task whose step meets the check that a GPU's does."""
+    for name in KERNELS:
+        replace_kernel(monkeypatch, name)
+
+    def make(*changes, graphs=True, fused=True):
+        task = make_task(store, *SMALL, *changes)
+        task.steps = 50
+        arguments = task, task.allreduces, task.device, "auto"
+        task.runner = runner.StepRunner(*arguments, graphs=graphs, fused=fused)
+        return task
+
+    return make
+
+
+def problem(task, step=0):
+    task.train_batch(step, task.batch(step))
+    assert task.runner.is_fast == (task.runner.problem is None)
+    return task.runner.problem
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [[], ["optimizer.type=muon", "recompute=true", "micro_batch=null"]],
+    ids=["AdamW", "Muon"],
+)
+def test_a_right_step_passes(checked, changes):
+    task = checked(*changes)
+    assert problem(task) is None
+    assert [type(one) for one in task.runner.prepared.values()] == [replay.Replay]
+
+
+def test_a_gradient_that_is_only_rounding_error_is_no_fault(checked):
+    task = checked("phases.reconstruction=null", "precision=fp32", graphs=False)
+    first = task.generator.encoder.block  # the norm takes away the bias of the layer before it
+    first.insert(1, torch.nn.InstanceNorm1d(2))
+    assert problem(task) is None
+
+
+def test_the_check_leaves_the_state_untouched(checked):
+    tasks = [checked("phases.reconstruction=null", "device=cpu", fused=False) for _ in range(2)]
+    tasks[1].runner.is_fast = False
+    for task in tasks:
+        for step in range(2):
+            task.train_batch(step, task.batch(step))
+    assert tasks[0].runner.is_fast and digest(tasks[0].state()) == digest(tasks[1].state())
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("activate", lambda a: a[5]),
+        ("activate_backward", lambda a: a[7]),
+        ("weight_norm", lambda a: a[2]),
+        ("weight_norm_backward", lambda a: a[3][-1]),
+        ("l1_distances", lambda a: a[3][0]),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_in_bf16_is_named(checked, monkeypatch, name, output):
+    def spoil(*arguments):
+        if task.options.dtype == torch.bfloat16 and output(arguments) is not None:
+            output(arguments).mul_(1.02)
+
+    task = checked()
+    monkeypatch.setattr(check.Check, "wiring", lambda *_: None)
+    replace_kernel(monkeypatch, name, spoil)
+    assert f"the kernel {name} differs from its formula" in problem(task)
+
+
+def test_any_one_gradient_that_is_zeroed_or_scaled_is_named(checked, monkeypatch):
+    """Each fault is planted in the results of the same real trials, which are slow to repeat."""
+    compare, named = check.Check._compare, []
+
+    def with_each_fault(self, pairs, message):
+        pairs = list(pairs)
+        for name in (name for name in pairs[0][0] if name.startswith("gradient for")):
+            for factor in (0, 1.1):
+                wrong = [(found | {name: factor * found[name]}, plain) for found, plain in pairs]
+                with pytest.raises(check.Mismatch, match=name):
+                    compare(self, wrong, message)
+            named.append(name)
+        compare(self, pairs, message)
+
+    monkeypatch.setattr(check.Check, "_compare", with_each_fault)
+    task = checked(graphs=False)
+    assert problem(task) is None
+    assert len(named) == len([*task.generator.parameters(), *task.discriminator.parameters()])
+
+
+def test_a_bias_that_the_fused_step_leaves_out_gives_the_plain_step(checked, monkeypatch, capsys):
+    task, grad_of = checked("phases.reconstruction=null"), fused._grad_of
+    bias = task.generator.decoder.model[0].bias
+    monkeypatch.setattr(fused, "_grad_of", lambda p: p.grad.clone() if p is bias else grad_of(p))
+    assert "gradient for generator/decoder.model.0.bias differs" in problem(task)
+    assert capsys.readouterr().err.count("is using the plain step") == 1
+    assert not task.options.fused and task.options.dtype == torch.bfloat16 and bias.grad.any()
+
+
+def ignores_its_inputs(task, monkeypatch):
+    task.kept = {name: x.to(DEVICE) for name, x in task.batch(0).items()}
+    monkeypatch.setattr(task._batches, "split", lambda _: Batches.split(task._batches, task.kept))
+
+
+def freezes_the_rate(task, monkeypatch):
+    optimizer = task._optimizers["generator"]
+    task.kept = torch.tensor(optimizer._settings.rate(1, 50), device=DEVICE)  # the next step's
+    monkeypatch.setattr(optimizer, "_learning_rate", task.kept)
+
+
+def never_updates(model):
+    def plant(task, monkeypatch):
+        monkeypatch.setattr(task._optimizers[model], "_adamw", lambda *_: None)
+
+    return plant
+
+
+def drops_a_micro_batch(task, monkeypatch):
+    monkeypatch.setattr(task._batches, "split", lambda x: Batches.split(task._batches, x)[:1])
+
+
+def forgets_the_ema(task, monkeypatch):
+    monkeypatch.setattr(task._optimizers["generator"], "_ema_decay", None)
+
+
+def scales_one_gradient(task, monkeypatch):
+    step, alpha = Optimizer.step, task.generator.encoder.block[2].alpha
+    monkeypatch.setattr(Optimizer, "step", lambda *a, **k: (alpha.grad.mul_(1.1), step(*a, **k))[1])
+
+
+@pytest.mark.parametrize(
+    ("plant", "changes", "named"),
+    [
+        (ignores_its_inputs, [], "gradient for generator/"),
+        (freezes_the_rate, [], "change to generator/"),
+        (never_updates("generator"), [], "change to generator/"),
+        (never_updates("discriminator"), ["phases.reconstruction=0"], "change to discriminator"),
+        (drops_a_micro_batch, [], "gradient for generator/"),
+        (forgets_the_ema, [], "change to generator_adamw/average/"),
+        (scales_one_gradient, [], "gradient for generator/encoder.block.2.alpha"),
+    ],
+)
+def test_a_wrong_replay_is_named(checked, monkeypatch, plant, changes, named):
+    task = checked("phases.reconstruction=99", *changes, fused=False)
+
+    class Faulty(replay.Replay):
+        def __init__(self, *arguments):
+            with pytest.MonkeyPatch.context() as patch:
+                plant(task, patch)
+                super().__init__(*arguments)
+
+    monkeypatch.setattr(runner, "Replay", Faulty)
+    assert f"the replay's {named}" in problem(task)
+
+
+def test_a_read_from_the_device_gives_the_plain_step(checked, store):
+    reads = "loss.where={type: 'own_parts:Located', weight: 0}", "phases.reconstruction=null"
+    assert "the fast step failed (RuntimeError" in problem(checked(*reads, fused=False))
+    with pytest.raises(RuntimeError, match=r"reads from the device|synchronizing"):
+        problem(make_task(store, f"device={DEVICE}", *reads, *LIGHT, "fast_step=true"))
+
+
+def test_a_failure_between_micro_batches_gives_the_plain_step(checked):
+    task = checked("phases.reconstruction=null")
+    tracker = task._step.codebooks
+
+    def observe(output, observe=tracker.observe):
+        observe(output)
+        if task.options.fused:
+            raise torch.OutOfMemoryError
+
+    tracker.observe = observe
+    assert "failed (OutOfMemoryError)" in problem(task)
+    assert task.state()["generator_adamw/updates"] == 1 and task._batches.micro_batch == 2
+
+
+def test_a_batch_that_is_not_finite_proves_nothing(checked, monkeypatch):
+    task = checked("phases.reconstruction=null")
+    batch, spoiled = task.batch, {0, 1}
+
+    def read(step):
+        return batch(step) | {"audio": batch(step)["audio"] * (torch.nan if step in spoiled else 1)}
+
+    task.batch = read
+    assert problem(task) is None
+    task = checked("phases.reconstruction=null")
+    task.batch, spoiled = read, range(50)
+    assert "not finite" in problem(task)
