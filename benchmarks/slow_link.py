@@ -15,11 +15,11 @@ from pathlib import Path
 from hvdac import Schedule, Store, Trainer
 from hvdac.cluster.launcher import joined
 from hvdac.config.loading import load_config
+from hvdac.runs.plan import make_context
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.device import choose_device
 from hvdac.torchkit.optimizer import Optimizer
 from hvdac.workflows.benchmark import time_stock
-from hvdac.workflows.train import make_context
 
 WARM_UP, PAIRS = 2, 4
 overlapping = Optimizer.reduce_during_backward

@@ -27,8 +27,8 @@ from hvdac.config.loading import load_config
 from hvdac.corpus.recipe import Recipe, groups_of
 from hvdac.engine import checkpoints
 from hvdac.extraction.extract import extract_here
+from hvdac.runs.plan import make_context
 from hvdac.util.settings import parse
-from hvdac.workflows.train import make_context
 
 ROOT = Path(__file__).parents[1]
 TOY = ROOT / "tests/toy.yaml"

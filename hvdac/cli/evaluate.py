@@ -8,22 +8,10 @@ import click
 from hvdac.cli.options import COUNT, PATH, as_json, checkpoint, device, overwrite, trust
 from hvdac.cluster.launcher import joined
 from hvdac.report import tables
+from hvdac.scores.table import DEFAULT_RECOGNISER, SCORES
 from hvdac.util.console import table
 
-_SCORES = (
-    "mel_distance",
-    "stft_distance",
-    "si_sdr",
-    "stoi",
-    "pesq",
-    "visqol",
-    "visqol_speech",
-    "speaker_similarity",
-    "dnsmos",
-    "wer",
-    "cer",
-    "stereo_error",
-)
+_USUAL = ", ".join(name for name, score in SCORES.items() if score.is_default)
 
 
 @click.command()
@@ -32,9 +20,9 @@ _SCORES = (
 @click.option(
     "--metric",
     "metrics",
-    type=click.Choice(_SCORES),
+    type=click.Choice(SCORES),
     multiple=True,
-    help="A score to compute. May be repeated.  [default: the first six, if they are installed]",
+    help=f"A score to compute. May be repeated.  [default: {_USUAL}, where they can be computed]",
 )
 @click.option(
     "--codebooks",
@@ -44,7 +32,7 @@ _SCORES = (
 )
 @click.option(
     "--recogniser",
-    default="openai/whisper-small",
+    default=DEFAULT_RECOGNISER,
     show_default=True,
     help="The Whisper or CTC model that listens for wer and cer: a hub name or a folder.",
 )
@@ -93,15 +81,11 @@ def _describe(result: dict[str, Any], models: tuple[str, ...]) -> str:
     return "\n\n".join([*(table(rows) for rows in found if rows), "\n".join(tables.notes(result))])
 
 
-def _by_group(summary: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    groups = list(summary["groups"].items())
-    return [("all", summary), *groups] if len(groups) != 1 else groups
-
-
 def _describe_recogniser(summary: dict[str, Any]) -> str:
+    groups = [*summary["groups"].items()]
     rows = [
         [group, str(one["recordings"]), *(f"{one[name]:.2%}" for name in ("cer", "wer"))]
-        for group, one in _by_group(summary)
+        for group, one in (groups if len(groups) == 1 else [("all", summary), *groups])
         if one["recordings"]
     ]
     lines = [table([["group", "recordings", "cer", "wer"], *rows])]

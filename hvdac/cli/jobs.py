@@ -99,7 +99,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     from hvdac.cluster import slurm
     from hvdac.config.loading import load_config
     from hvdac.engine.services import named_tracker
-    from hvdac.workflows.request import Request
+    from hvdac.runs.request import Request
     from hvdac.workflows.submit import job_script
 
     if arguments[0] == "train":
@@ -107,7 +107,7 @@ def submit(arguments: tuple[str, ...], stage: str | None, dry_run: bool, **resou
     for_train, for_sbatch = _separated(arguments)
     with train.train.make_context("hvdac train", list(for_train)) as parsed:
         flags = dict(parsed.params)
-    request = Request.of(*(flags.pop(name) for name in Request._fields))
+    request = Request(*(flags.pop(name) for name in Request._fields))
     del flags["profile"], flags["tracker_audio"]
     for name in flags.pop("trackers"):
         named_tracker(name)  # which refuses one that is not installed

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from hvdac.cli.options import COUNT, PATH, checkpoint, device, overwrite, trust
+from hvdac.formats.table import WRITTEN
 
 _codebooks = click.option(
     "--codebooks", type=COUNT, help="Decode from only the first so many codebooks.  [default: all]"
@@ -41,7 +42,7 @@ def tokenize(**arguments: Any) -> None:
 @click.option("--out", required=True, type=PATH, help="The file or folder to write.")
 @click.option(
     "--format",
-    type=click.Choice(["dac", "transformers", "snac", "diffusers", "voxcpm", "hvdac"]),
+    type=click.Choice(WRITTEN),
     help="The library that is to read it.  [default: hvdac for a .safetensors file, and otherwise "
     "that of the model's family]",
 )

@@ -23,7 +23,7 @@ def status(run: Path, as_json: bool) -> None:
 
 
 def _describe(run: Path, found: dict[str, Any]) -> str:
-    from hvdac.engine.run import describe_ancestor
+    from hvdac.engine.definition import describe_ancestor
 
     line = f"{run}: {found['state']}, step {found['step']:,}"
     if found["steps"]:

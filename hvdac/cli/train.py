@@ -9,6 +9,7 @@ import click
 
 from hvdac.cli.options import COUNT, PATH, Duration, as_json, checkpoint
 from hvdac.cluster.launcher import joined
+from hvdac.formats.table import CHOICES
 from hvdac.util.console import table
 from hvdac.util.errors import INTERRUPTED
 
@@ -59,8 +60,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--init",
     metavar="WEIGHTS",
-    help="Fine-tune these weights: a run, a released model such as dac-44khz, or the file, folder "
-    "or hub name of a DAC, SNAC, Oobleck or VoxCPM VAE, or of any export.",
+    help=f"Fine-tune these weights. {CHOICES}",
 )
 @click.option(
     "--partial-init",

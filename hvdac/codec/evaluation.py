@@ -20,7 +20,8 @@ from hvdac.sampling.sampler import SCORING_LOUDNESS, Sampling
 from hvdac.scores.alignment import find_delay, find_gain, overlap
 from hvdac.scores.intervals import estimate, paired_difference
 from hvdac.scores.languages import stated_language
-from hvdac.scores.scorer import STEREO, Row, Scorer, counted, is_silent, pieces
+from hvdac.scores.scorer import Row, Scorer, counted, is_silent, pieces
+from hvdac.scores.table import need_stereo
 from hvdac.store.store import Store
 from hvdac.util.console import Progress
 
@@ -111,7 +112,7 @@ def _score_recording(
             counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
         for kept, spent in coded.bits.items():
             bits[kept].append(spent)
-        if STEREO in scorer.metrics:  # a mono system is compared with both channels too
+        if need_stereo(scorer.metrics):  # a mono system is compared with both channels too
             stored = stored_audio(store, number, 2, start, stop)
         if is_silent(stored, rate):
             continue

@@ -15,10 +15,10 @@ from hvdac.codec.arrays import check_scale
 from hvdac.codec.inference import codes_in_chunks
 from hvdac.codec.levels import gain_to, stored_blocks, stored_gain
 from hvdac.codec.trained import TrainedCodec, full_precision
-from hvdac.codec.weights import Weights
 from hvdac.extraction.build import StoreBuild
 from hvdac.extraction.extract import AsStored
 from hvdac.extraction.jobs import Job
+from hvdac.formats.weights import Weights
 from hvdac.store.index import COLUMNS
 from hvdac.store.store import Store
 from hvdac.store.writer import Column, new_hdf5

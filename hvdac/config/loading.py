@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from hvdac.engine.schedule import Schedule
 from hvdac.tasks.context import Stream
+from hvdac.tasks.planner import Planner
 from hvdac.torchkit.compute import Compute
 from hvdac.util import imports
 from hvdac.util.errors import UserError
@@ -28,9 +29,6 @@ ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 _PRESETS = Path(__file__).parent / "presets"
 _TASKS = {"codec": "hvdac.tasks.codec.task:CodecTask", "ctc": "hvdac.tasks.ctc.task:CtcTask"}
 
-# Compute settings that came after release 0.1.0. A task with a key of the same name keeps it.
-_YIELDING_KEYS = {"fast_step"}
-
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -47,9 +45,11 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """Returns every setting."""
-        definition = self.definition()
-        compute = {k: v for k, v in plain(self.compute).items() if k not in definition}
-        return definition | plain(self.schedule) | compute
+        return self.definition() | plain(self.schedule) | plain(self.compute)
+
+    @property
+    def planner(self) -> Planner:
+        return getattr(self.task_class, "run_planner", Planner())
 
     def definition(self) -> dict[str, Any]:
         """Returns the settings that a resume may not change."""
@@ -127,7 +127,6 @@ def _merge_layers(layers: Sequence[Mapping[str, Any]], kind: Any, origin: str) -
 def _parse_parts(values: Mapping[str, Any], task: str, task_class: Any, origin: str) -> list[Any]:
     kinds: list[Any] = [Stream, task_class.Config, Schedule, Compute]
     names = [[field.name for field in dataclasses.fields(kind)] for kind in kinds]
-    names[3] = [name for name in names[3] if name not in _YIELDING_KEYS & set(names[1])]
     keys = [name for own in names for name in own]
     if taken := {key for key in keys if keys.count(key) > 1}:
         raise UserError(f"{task}'s Config has the key {min(taken)}, which is hvdac's. Rename it.")

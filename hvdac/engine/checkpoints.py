@@ -14,6 +14,7 @@ import safetensors.numpy
 import xxhash
 
 from hvdac.engine.task import State
+from hvdac.engine.upgrade import upgraded
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, remove_partials, writing
@@ -23,7 +24,7 @@ _NAME = re.compile(r"step-(\d+)(?:\.best-(-?\d+\.\d+))?(?:\.milestone-([\w-]+))?
 _UNREADABLE = safetensors.SafetensorError, ValueError, KeyError, TypeError
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """A checkpoint's file is cut short or does not match its digest."""
 
 
@@ -37,7 +38,7 @@ class Checkpoint:
     state: State  # the task's state
 
 
-class Saved(NamedTuple):
+class CheckpointFile(NamedTuple):
     """A checkpoint's file, and what its name says."""
 
     step: int
@@ -117,9 +118,9 @@ def read(path: Path) -> Checkpoint:
         if digest(loaded | {"": metadata["hvdac"]}) != metadata["digest"]:
             raise ValueError("it does not match its digest")
         facts = json.loads(metadata["hvdac"])
-        return Checkpoint(**facts | {"state": facts["state"] | loaded})
+        return _checkpoint(facts, loaded)
     except _UNREADABLE as error:
-        raise Damaged(f"The checkpoint {path} is damaged ({error}).") from error
+        raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({error}).") from error
 
 
 def peek(path: Path) -> Checkpoint | None:
@@ -128,8 +129,21 @@ def peek(path: Path) -> Checkpoint | None:
         newest_first = (peek(saved.path) for saved in reversed(Checkpoints(path).list()))
         return next(filter(None, newest_first), None)
     with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
-        return Checkpoint(**json.loads(file.metadata()["hvdac"]))
+        return _checkpoint(json.loads(file.metadata()["hvdac"]), {})
     return None
+
+
+def _checkpoint(facts: dict[str, Any], arrays: State) -> Checkpoint:
+    definition, state = upgraded(facts["definition"], facts["state"] | arrays)
+    return Checkpoint(facts["step"], definition, facts["history"], state)
+
+
+def is_newest_intact(run: Path) -> bool:
+    """Tells whether a run's newest checkpoint matches its digest."""
+    try:
+        return bool(read(choose(run, "latest")))
+    except DamagedCheckpoint:
+        return False
 
 
 def choose(path: Path, which: str) -> Path:
@@ -147,10 +161,12 @@ class Checkpoints:
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
 
-    def list(self) -> Sequence[Saved]:
+    def list(self) -> Sequence[CheckpointFile]:
         found = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted(
-            Saved(int(name[1]), self.folder / name[0], float(name[2]) if name[2] else None, name[3])
+            CheckpointFile(
+                int(name[1]), self.folder / name[0], float(name[2]) if name[2] else None, name[3]
+            )
             for name in found
             if name
         )
@@ -161,15 +177,15 @@ class Checkpoints:
         for left in self.folder.glob(".tmp??????"):
             left.unlink()
 
-    def best(self) -> Saved | None:
+    def best(self) -> CheckpointFile | None:
         return next((one for one in reversed(self.list()) if one.best is not None), None)
 
-    def find(self, which: str) -> Saved:
+    def find(self, which: str) -> CheckpointFile:
         """Returns the checkpoint named by latest, best, a step or a milestone's name."""
         saved = self.list()
         if not saved:
             raise UserError(f"{self.folder.parent} holds no checkpoint. Check the run's path.")
-        choices: dict[str | None, Saved | None] = {one.milestone: one for one in saved}
+        choices: dict[str | None, CheckpointFile | None] = {one.milestone: one for one in saved}
         choices |= {str(one.step): one for one in saved}
         choices |= {"latest": saved[-1], "best": self.best()}
         if found := choices.get(str(int(which)) if which.isdecimal() else which):
@@ -183,7 +199,7 @@ class Checkpoints:
         for saved in reversed(self.list()):
             try:
                 return read(saved.path)
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 renamed = saved.path.with_name(saved.path.name + ".damaged")
                 with writing(self.folder) as folder:
                     (folder / saved.path.name).replace(folder / renamed.name)

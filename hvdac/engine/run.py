@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 
 from hvdac.engine import metrics
 from hvdac.engine.checkpoints import Checkpoint, Checkpoints, peek
+from hvdac.engine.definition import LINEAGE, changes, refuse_resume
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.task import Audio, State
 from hvdac.engine.trackers import Guarded, Tracker
@@ -28,7 +28,6 @@ from hvdac.util.outputs import check_apart
 
 METRICS, LOG, PROGRESS, STOP = "metrics.jsonl", "train.log", "progress.json", "stop"
 EVALUATION, TEST_SCORES = "evaluation.json", "test.json"
-LINEAGE = "--branch"  # the key of a definition that lists a branch's ancestors
 _SIGNALLED = ".signalled"  # by which the batch script of `hvdac submit` passes on Slurm's signal
 _COLUMNS = 100  # of a log line, which drops the memory if it would be longer
 
@@ -51,7 +50,8 @@ class RunWriter:
         self._held.enter_context(locked(self._folder))
         checkpoint = self.checkpoints.newest_good()
         if checkpoint:
-            self._check_same_run(checkpoint.definition, json.loads(json.dumps(definition)))
+            # Only the saved keys count, since a caller may have gained settings.
+            refuse_resume(self._folder, changes(checkpoint.definition, definition, definition))
         elif metrics.shows_training(self._folder / METRICS, first_step):
             raise UserError(
                 f"{self._folder} holds a {METRICS}, but its checkpoints are gone. Restore "
@@ -157,11 +157,6 @@ class RunWriter:
                 checkpoint.state[name] = memory.reshape(value.shape)
         self.checkpoints.save(checkpoint, best, self._schedule.milestones, self._schedule.keep)
 
-    def _check_same_run(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        # Only the saved keys count: a run may gain --valid, and a later release may add settings.
-        if changed := {key: value for key, value in saved.items() if given.get(key) != value}:
-            raise different_run(self._folder, changed, given)
-
     def _check_space(self, state: State) -> None:
         size = sum(value.nbytes for value in state.values() if isinstance(value, np.ndarray))
         # A run holds its last few, its best, its milestones, and the one being written.
@@ -173,28 +168,6 @@ class RunWriter:
                 f"MiB more, and {free / 2**20:,.1f} MiB are free. Free some space, choose another "
                 "--out, or keep fewer with --set keep=1."
             )
-
-
-def different_run(folder: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> UserError:
-    """Returns the refusal of a resume that has changed the `saved` settings."""
-    changes = "".join(
-        f"  {key}: {json.dumps(value)} in the run, {json.dumps(given.get(key))} now\n"
-        for key, value in saved.items()
-    )
-    return UserError(
-        f"{folder} holds a different run:\n{changes}"
-        "Give the same settings and stores to resume it, or choose a new --out. To carry on with "
-        f"other rates, losses, batch or stores, also add --branch {shlex.quote(str(folder))}."
-    )
-
-
-def refuse_added_settings(
-    folder: Path, begun: Checkpoint, given: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> None:
-    """A resume compares the keys that its checkpoint has. Any other must have its default."""
-    newer = (key for key in given if key not in begun.definition)
-    if added := {key: defaults.get(key) for key in newer if given[key] != defaults.get(key)}:
-        raise different_run(folder, added, given)
 
 
 @contextmanager
@@ -233,6 +206,11 @@ def read_status(folder: Path) -> dict[str, Any]:
     }
 
 
+def planned_steps(folder: Path) -> int | None:
+    """Returns the length that a run was last given, if its folder says."""
+    return (_read_progress(folder / PROGRESS) or {}).get("steps")
+
+
 def _read_progress(path: Path) -> dict[str, Any] | None:
     try:
         found = json.loads(path.read_bytes())
@@ -259,12 +237,6 @@ def _check_new_folder(folder: Path) -> None:
                 f"{folder} holds no run, but has a {name}, which a run would replace. Choose a "
                 "new --out, or move that file."
             )
-
-
-def describe_ancestor(entry: Mapping[str, Any]) -> str:
-    """Puts an entry of a lineage into words."""
-    changes = ", ".join(entry["changed"]) or "no setting"
-    return f"Branched from step {entry['step']:,} of {entry['run']}, changing {changes}."
 
 
 def ask_to_stop(folder: Path) -> None:

@@ -17,7 +17,7 @@ from hvdac.engine.prefetch import prefetched
 from hvdac.engine.run import run_writer
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.stragglers import Stragglers
-from hvdac.engine.task import Mean, Metrics, State, Task
+from hvdac.engine.task import Mean, Metrics, Task
 from hvdac.engine.trackers import Tracker
 from hvdac.util import signals
 from hvdac.util.errors import UserError
@@ -49,9 +49,8 @@ class Trainer:
     `definition` holds JSON values that identify the run, such as its settings: a resume with other
     values is refused. `clock` returns the seconds that `save_minutes` and `max_time` count.
     `trackers` are sent the metrics, as TensorBoard always is.
+    A new run starts at `first_step`, as a branch does.
     """
-
-    _first_step = 0
 
     def __init__(
         self,
@@ -63,11 +62,12 @@ class Trainer:
         definition: Mapping[str, Any] | None = None,
         clock: Callable[[], float] | None = None,
         trackers: Sequence[Tracker] = (),
+        first_step: int = 0,
     ) -> None:
         began = time.monotonic()
         self._task, self._folder, self._schedule = task, Path(folder), schedule
         self._cluster = cluster or OneProcess()
-        self._trackers = trackers
+        self._trackers, self._first_step = trackers, first_step
         self._definition = dict(definition or {})
         self._clock = clock or (lambda: time.monotonic() - began)
         self._steps = schedule.length(task.steps_per_epoch)
@@ -122,9 +122,7 @@ class Trainer:
         checkpoint = writer.open(self._definition, self._first_step) if writer else None
         resumed = cluster.broadcast(checkpoint is not None)
         if not resumed and writer:
-            checkpoint = Checkpoint(
-                self._first_step, {}, asdict(self._history), self._first_state()
-            )
+            checkpoint = Checkpoint(self._first_step, {}, asdict(self._history), self._task.state())
         checkpoint = cluster.broadcast(checkpoint)
         assert checkpoint
         self._task.restore(checkpoint.state)
@@ -143,9 +141,6 @@ class Trainer:
             if writer:
                 writer.wait()
         return checkpoint.step
-
-    def _first_state(self) -> State:
-        return self._task.state()
 
     def _agree(self, step: int) -> tuple[str | None, bool]:
         """Returns any rank's reason to stop, and whether rank 0 calls for a save of this step."""
@@ -287,15 +282,3 @@ class Trainer:
             else:
                 writer.note(f"Finished at step {step}.")
         return self._cluster.broadcast(Outcome(step, finished))
-
-
-class BranchTrainer(Trainer):
-    """A trainer whose run begins at a later step, from a `state` that only rank 0 needs."""
-
-    def __init__(self, step: int, state: State, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._first_step, self._state = step, state
-
-    def _first_state(self) -> State:
-        state, self._state = self._state, {}  # so that it is not held for the whole run
-        return state

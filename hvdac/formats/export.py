@@ -6,102 +6,116 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from hvdac.formats import families, own, voxcpm
-from hvdac.formats.common import NOTES, Model, Reloaded, read_json
-from hvdac.formats.dac import package_file
+from hvdac.formats.files import NOTES, read_json
+from hvdac.formats.load import load_weights
+from hvdac.formats.table import FORMATS, WRITTEN
+from hvdac.formats.weights import Format, Origin, Reloaded, Weights
 from hvdac.models.conv.codecs import ConvCodec
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
 from hvdac.util.files import checksum, move_files, staging_folder
 from hvdac.util.outputs import Outputs, check_apart
 
-OWN = "hvdac"
-FORMATS = *families.FAMILIES, OWN
 _ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads"
-# For the formats that are one file.
-_IS_EXPORT = {"dac": package_file.is_export, "voxcpm": voxcpm.is_export, OWN: own.is_export}
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
 _TOLERANCE = 1e-3
 
 
-def choose_format(codec: Codec, out: Path) -> str:
-    """Returns hvdac's own format for a safetensors file, and else that of the model's family."""
-    if out.suffix == ".safetensors":
-        return "voxcpm" if out.stem == voxcpm.STEM else OWN
-    if name := families.family_of(codec):
-        return name
-    owners = (families.FAMILIES[name] for name in ("dac", "snac", "diffusers", "voxcpm"))
-    reasons = "".join(f"  for {one.OWNER}, {families.misfit(codec, one)}\n" for one in owners)
+def export(weights: Weights, out: Path, name: str | None, outputs: Outputs) -> tuple[str, str]:
+    """Writes a codec in the named format, or in the one that suits it and `out`.
+
+    Returns that format's name, and what was found when the result was loaded again.
+    """
+    codec = weights.build()
+    name = name or _default_format(codec, out)
+    check_destination(out, name, outputs, weights.origin)
+    kind = FORMATS[name].load()
+    if problem := kind.misfit(codec):
+        other = next((key for key, misfit in _misfits(codec).items() if not misfit), None)
+        cure = f"Use --format {other}" if other else _ANY_MODEL
+        raise UserError(f"The model does not fit {kind.owner}: {problem}. {cure}.")
+    tensors = {key: tensor.contiguous().clone() for key, tensor in weights.generator.items()}
+    weights = Weights(weights.model, tensors, weights.loudness)
+    new = _new_folder(out) if kind.files else _new_file(out)
+    with new as temporary, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch
+        assert kind.write
+        kind.write(weights, temporary)
+        if kind.reload:
+            assert isinstance(codec, ConvCodec)
+            return name, _compare(codec, kind.reload(temporary, weights))
+        if kind.read(temporary, None).digest() != weights.digest():
+            raise UserError("Nothing was exported: read again, the weights were others.")
+    return name, "the same settings and weights"
+
+
+def check_destination(out: Path, name: str, outputs: Outputs, origin: Origin | None) -> None:
+    """Refuses an export that would destroy anything, such as the `origin` of its own run."""
+    kind = FORMATS[name].load()
+    if kind.files:
+        _check_folder(out, kind, outputs)
+    else:
+        kind.check_name(out)
+        outputs.check(out, f"an export of the format {name}", partial(_is_export, kind))
+    if origin and out.exists():
+        try:
+            present = load_weights(out)
+        except UserError:  # a damaged export is nobody's start
+            return
+        if present.digest() == origin.digest:
+            outputs.refuse(out, "holds the weights that the run started from, its --init")
+
+
+def _default_format(codec: Codec, out: Path) -> str:
+    """Returns the format that the name `out` calls for, and else that of the codec's family."""
+    for name in reversed(WRITTEN):  # hvdac's own comes last, since it takes a whole suffix
+        if FORMATS[name].load().is_default_for(out):
+            return name
+    reasons = ""
+    for name, misfit in _misfits(codec).items():
+        if not misfit:
+            return name
+        reasons += f"  for {FORMATS[name].load().owner}, {misfit}\n"
     raise UserError(f"No other library's format fits this model:\n{reasons}{_ANY_MODEL}.")
 
 
-def check_destination(out: Path, format_name: str, outputs: Outputs) -> bool:
-    """Refuses a place that a format may not be written to. Returns whether anything is there."""
-    if format_name not in _IS_EXPORT:
-        return _check_folder(out, families.FAMILIES[format_name], outputs)
-    if out.is_dir():
-        name = "weights.pth" if format_name == "dac" else f"{voxcpm.STEM}.pth"
-        example = out / ("model.safetensors" if format_name == OWN else name)
-        raise UserError(f"{out} is a folder. Give a file's name, such as {example}.")
-    if format_name == "dac" and out.suffix == ".safetensors":
-        raise UserError(
-            f"{out} would not be a safetensors file. Name it .pth, or use --format transformers."
-        )
-    if out.name == f"{voxcpm.STEM}.pth" and (first := out.with_suffix(".safetensors")).exists():
-        raise UserError(f"VoxCPM would read {first}, and not {out}. Export to that name.")
-    outputs.check(out, f"an export of the format {format_name}", _IS_EXPORT[format_name])
-    return out.exists()
+def _misfits(codec: Codec) -> dict[str, str | None]:
+    """Returns why each format of another library cannot hold the codec, or None if it can."""
+    kinds = {name: FORMATS[name].load() for name in WRITTEN}
+    return {name: kind.misfit(codec) for name, kind in kinds.items() if kind.reload}
 
 
-def _check_folder(folder: Path, family: families.Family, outputs: Outputs) -> bool:
-    """A folder is hvdac's if its notes say so, and each file is if they have its checksum.
+def _is_export(kind: Format, path: Path) -> bool:
+    try:
+        return kind.is_export(path)
+    except UserError:  # it is damaged, or of another kind
+        return False
 
-    The mark alone would not do: another program may since have saved its own weights there.
+
+def _check_folder(folder: Path, kind: Format, outputs: Outputs) -> None:
+    """Refuses a folder without hvdac's notes, or with a file whose checksum they lack.
+
+    The notes alone would not do: another program may since have saved its own weights there.
     """
     check_apart(folder)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, and this format is a folder. Choose another name.")
     if not any(folder.glob("[!.]*")):
-        return False
+        return
     if not (folder / NOTES).exists():
         outputs.refuse(folder, "holds something other than an export from hvdac")
     written = read_json(folder / NOTES).get("checksums", [])
-    for name in family.FILES:
+    for name in kind.files:
         outputs.check(folder / name, "an export", lambda path: checksum(path) in written)
-    if (folder / "config.json").exists() and family.locate(folder) != folder:
+    if (folder / "config.json").exists() and kind.locate(folder) != folder:
         outputs.refuse(folder, "holds an export of another format")
-    return True
-
-
-def export(codec: Codec, model: Model, out: Path, format_name: str) -> str:
-    """Writes a codec, whose tensors and settings `model` has, and returns what the check found.
-
-    `check_destination` comes first.
-    """
-    if format_name == OWN:
-        with _new_file(out) as temporary:
-            own.write(model, temporary)
-            own.read(temporary)  # which compares it with the checksum of the model in memory
-        return "the same settings and weights"
-    family = families.FAMILIES[format_name]
-    if problem := families.misfit(codec, family):
-        other = families.family_of(codec)
-        cure = f"Use --format {other}" if other else _ANY_MODEL
-        raise UserError(f"The model does not fit {family.OWNER}: {problem}. {cure}.")
-    assert isinstance(codec, ConvCodec)
-    arguments = family.to_arguments(codec.architecture)
-    tensors = {name: tensor.contiguous() for name, tensor in codec.state_dict().items()}
-    new = _new_folder(out) if family.FILES else _new_file(out)
-    with new as temporary, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-        warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch
-        family.write(arguments, tensors, model.loudness, temporary)
-        return _compare(codec, family.reload(temporary, arguments))
 
 
 @contextmanager

@@ -11,16 +11,16 @@ import safetensors.torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.audio.loudness import LevelRule
-from hvdac.formats import common
-from hvdac.formats.dac.transformers_folder import layer_names
+from hvdac.audio.loudness import UNLEVELLED
+from hvdac.formats import files
+from hvdac.formats.dac_transformers import layer_names
+from hvdac.formats.translation import Translation
+from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import VaeConfig
 from hvdac.util.settings import parse, plain
 
-OWNER, BOTTLENECK = "diffusers", VaeConfig
 _CLASS = "AutoencoderOobleck"
 _WEIGHTS = "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
-FILES = _WEIGHTS[0], "config.json"
 
 
 @dataclass(frozen=True)
@@ -71,58 +71,77 @@ def to_settings(arguments: Arguments) -> dict[str, Any]:
     }
 
 
+TRANSLATION = Translation(VaeConfig, to_arguments, to_settings)
+
+
 def locate(path: Path) -> Path | None:
     """Also finds the VAE within a whole pipeline's folder."""
     folders = [path.parent] if path.name in (*_WEIGHTS, "config.json") else [path, path / "vae"]
     for folder in folders:
-        if common.read_json(folder / "config.json").get("_class_name") == _CLASS:
+        if files.read_json(folder / "config.json").get("_class_name") == _CLASS:
             return folder
     return None
 
 
-def read(folder: Path, sample_rate: int | None) -> common.Model:
-    saved, keys = common.read_json(folder / "config.json"), dataclasses.asdict(Arguments())
+def hub_files(folder: Path) -> list[str]:
+    found = locate(folder)
+    return [str(found.relative_to(folder) / name) for name in _WEIGHTS] if found else []
+
+
+def read(folder: Path, sample_rate: int | None) -> Weights:
+    saved, keys = files.read_json(folder / "config.json"), dataclasses.asdict(Arguments())
     own = {key: value for key, value in saved.items() if key in keys}  # as diffusers does
     arguments = parse(Arguments, own, folder / "config.json")
     names = {theirs: ours for ours, theirs in _names(arguments).items()}
-    return common.Model(
+    return Weights(
         {"type": "vae"} | to_settings(arguments),
-        _with_layers_renamed(common.read_tensors(folder, *_WEIGHTS), names),
-        common.noted_loudness(common.read_json(folder / common.NOTES), folder / common.NOTES),
+        _with_layers_renamed(files.read_tensors(folder, *_WEIGHTS), names),
+        files.read_json(folder / files.NOTES).get("loudness", UNLEVELLED),
     )
 
 
-def write(
-    arguments: Arguments, tensors: dict[str, Tensor], loudness: LevelRule, folder: Path
-) -> None:
-    theirs = _with_layers_renamed(tensors, _names(arguments))
+def write(weights: Weights, folder: Path) -> None:
+    arguments = TRANSLATION.arguments(weights)
+    theirs = _with_layers_renamed(weights.generator, _names(arguments))
     (folder / _WEIGHTS[0]).write_bytes(safetensors.torch.save(theirs, {"format": "pt"}))
     config = {"_class_name": _CLASS} | plain(arguments)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    (folder / common.NOTES).write_text(json.dumps({"loudness": loudness}))
+    (folder / files.NOTES).write_text(json.dumps({"loudness": weights.loudness}))
 
 
 def build(arguments: Arguments) -> Any:
     """Returns diffusers' own module, with random weights."""
-    return common.import_owner("diffusers").AutoencoderOobleck(**plain(arguments))
+    return files.import_owner("diffusers").AutoencoderOobleck(**plain(arguments))
 
 
-def reload(folder: Path, arguments: Arguments) -> common.Reloaded:
-    kind = common.import_owner("diffusers").AutoencoderOobleck
+def reload(folder: Path, weights: Weights) -> Reloaded:
+    kind = files.import_owner("diffusers").AutoencoderOobleck
     model = kind.from_pretrained(folder, low_cpu_mem_usage=False)  # which would need accelerate
 
     def encode(audio: Tensor) -> Tensor:
         padded = F.pad(audio, (0, -audio.shape[2] % model.hop_length))
         return model.encode(padded).latent_dist.mode()
 
-    return common.Reloaded(encode, lambda latents: model.decode(latents).sample)
+    return Reloaded(encode, lambda latents: model.decode(latents).sample)
 
 
 def _names(arguments: Arguments) -> dict[str, str]:
-    """Oobleck's layers have the names of those of transformers' DAC."""
+    """Returns diffusers' name for each of our layers, which is that of transformers' DAC."""
     return layer_names(len(arguments.downsampling_ratios))
 
 
 def _with_layers_renamed(tensors: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
     parts = ((*name.rpartition("."), tensor) for name, tensor in tensors.items())
     return {f"{names.get(layer, layer)}.{kind}": tensor for layer, _, kind, tensor in parts}
+
+
+FORMAT = Format(
+    locate,
+    read,
+    hub_files=hub_files,
+    write=write,
+    files=(_WEIGHTS[0], "config.json"),
+    misfit=TRANSLATION.misfit,
+    owner="diffusers",
+    reload=reload,
+)

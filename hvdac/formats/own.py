@@ -7,9 +7,8 @@ import safetensors
 import safetensors.torch
 
 from hvdac.audio.loudness import as_rule
-from hvdac.engine.checkpoints import digest
-from hvdac.formats.common import Model
-from hvdac.torchkit.arrays import to_numpy
+from hvdac.formats.files import digest_of
+from hvdac.formats.weights import Format, Weights
 from hvdac.util.errors import UserError
 
 _FORMAT = 1
@@ -24,35 +23,34 @@ def locate(path: Path) -> Path | None:
         return None
 
 
-def is_export(path: Path) -> bool:
-    """Tells a file that is as hvdac wrote it from one that has been changed since."""
-    try:
-        return bool(locate(path) and read(path))
-    except UserError:
-        return False
-
-
-def read(path: Path, sample_rate: int | None = None) -> Model:
+def read(path: Path, sample_rate: int | None = None) -> Weights:
     try:
         with safetensors.safe_open(path, "pt") as file:
             facts = json.loads(file.metadata()[_KEY])
         if facts["format"] > _FORMAT:
             raise UserError(f"{path} is from a later hvdac. Upgrade hvdac.")
-        model = Model(facts["model"], safetensors.torch.load_file(path), as_rule(facts["loudness"]))
-        if _digest(model) != facts["digest"]:
+        weights = Weights(facts["model"], safetensors.torch.load_file(path), facts["loudness"])
+        if _digest(weights) != facts["digest"]:
             raise ValueError("it does not match its checksum")
     except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is damaged ({error}). Fetch or export it again.") from error
-    return model
+    return weights
 
 
-def write(model: Model, path: Path) -> None:
-    facts = {"format": _FORMAT, "model": model.section, "loudness": model.loudness}
-    metadata = {_KEY: json.dumps(facts | {"digest": _digest(model)})}
-    tensors = {name: tensor.contiguous().clone() for name, tensor in model.tensors.items()}
-    path.write_bytes(safetensors.torch.save(tensors, metadata))
+def write(weights: Weights, path: Path) -> None:
+    facts = {"format": _FORMAT, "model": weights.model, "loudness": weights.loudness}
+    metadata = {_KEY: json.dumps(facts | {"digest": _digest(weights)})}
+    path.write_bytes(safetensors.torch.save(weights.generator, metadata))
 
 
-def _digest(model: Model) -> str:
-    arrays = {name: to_numpy(tensor) for name, tensor in model.tensors.items()}
-    return digest(arrays | {"": [model.section, as_rule(model.loudness)]})
+def _digest(weights: Weights) -> str:
+    return digest_of(weights.generator, {"": [weights.model, as_rule(weights.loudness)]})
+
+
+FORMAT = Format(
+    locate,
+    read,
+    write=write,
+    is_export=lambda path: bool(locate(path) and read(path)),
+    is_default_for=lambda path: path.suffix == ".safetensors",
+)

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import LevelRule
-from hvdac.formats import common
-from hvdac.formats.dac.tensors import parametrized, save_torch
+from hvdac.audio.loudness import UNLEVELLED
+from hvdac.formats import files
+from hvdac.formats.repository import TRANSFORMERS_FILES
+from hvdac.formats.translation import Translation
+from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.attention import rotary_frequencies
 from hvdac.models.conv.config import RvqConfig
 from hvdac.util.settings import parse, plain
 
-OWNER, BOTTLENECK = "the `snac` package", RvqConfig
 _WEIGHTS = "pytorch_model.bin"
-FILES = _WEIGHTS, "config.json"
 _FREQUENCIES = "rel_pos.inv_freq"  # a constant that the package saves with each attention layer
 
 
@@ -67,38 +67,42 @@ def to_settings(arguments: Arguments) -> dict[str, Any]:
     }
 
 
+TRANSLATION = Translation(RvqConfig, to_arguments, to_settings)
+
+
 def locate(path: Path) -> Path | None:
     folder = path.parent if path.name in (_WEIGHTS, "config.json") else path
-    return folder if "vq_strides" in common.read_json(folder / "config.json") else None
+    return folder if "vq_strides" in files.read_json(folder / "config.json") else None
 
 
-def read(folder: Path, sample_rate: int | None) -> common.Model:
-    arguments = parse(Arguments, common.read_json(folder / "config.json"), folder / "config.json")
-    tensors = common.read_tensors(folder, _WEIGHTS, "model.safetensors")
-    return common.Model(
+def read(folder: Path, sample_rate: int | None) -> Weights:
+    arguments = parse(Arguments, files.read_json(folder / "config.json"), folder / "config.json")
+    tensors = files.read_tensors(folder, _WEIGHTS, "model.safetensors")
+    return Weights(
         {"type": "rvq"} | to_settings(arguments),
         {name: tensor for name, tensor in tensors.items() if not name.endswith(_FREQUENCIES)},
-        common.noted_loudness(common.read_json(folder / common.NOTES), folder / common.NOTES),
+        files.read_json(folder / files.NOTES).get("loudness", UNLEVELLED),
     )
 
 
-def write(
-    arguments: Arguments, tensors: dict[str, Tensor], loudness: LevelRule, folder: Path
-) -> None:
+def write(weights: Weights, folder: Path) -> None:
+    arguments, tensors = TRANSLATION.arguments(weights), weights.generator
+    for new, old in files.PARAMETRIZED.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     attentions = [name.removesuffix("to_qkv.weight") for name in tensors if "to_qkv" in name]
     constants = {prefix + _FREQUENCIES: rotary_frequencies() for prefix in attentions}
-    save_torch(parametrized(tensors) | constants, folder / _WEIGHTS)
+    files.save_torch(tensors | constants, folder / _WEIGHTS)
     (folder / "config.json").write_text(json.dumps(plain(arguments), indent=2))
-    (folder / common.NOTES).write_text(json.dumps({"loudness": loudness}))
+    (folder / files.NOTES).write_text(json.dumps({"loudness": weights.loudness}))
 
 
 def build(arguments: Arguments) -> Any:
     """Returns the package's own module, with random weights."""
-    return common.import_owner("snac").SNAC(**plain(arguments))
+    return files.import_owner("snac").SNAC(**plain(arguments))
 
 
-def reload(folder: Path, arguments: Arguments) -> common.Reloaded:
-    model = common.import_owner("snac").SNAC.from_pretrained(str(folder))
+def reload(folder: Path, weights: Weights) -> Reloaded:
+    model = files.import_owner("snac").SNAC.from_pretrained(str(folder))
 
     def encode(audio: Tensor) -> Tensor:
         pairs = zip(model.encode(audio), model.vq_strides, strict=True)
@@ -107,4 +111,16 @@ def reload(folder: Path, arguments: Arguments) -> common.Reloaded:
     def decode(codes: Tensor) -> Tensor:
         return model.decode([codes[:, i, ::stride] for i, stride in enumerate(model.vq_strides)])
 
-    return common.Reloaded(encode, decode)
+    return Reloaded(encode, decode)
+
+
+FORMAT = Format(
+    locate,
+    read,
+    hub_files=lambda folder: TRANSFORMERS_FILES if locate(folder) else (),
+    write=write,
+    files=(_WEIGHTS, "config.json"),
+    misfit=TRANSLATION.misfit,
+    owner="the `snac` package",
+    reload=reload,
+)

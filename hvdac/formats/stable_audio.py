@@ -5,40 +5,40 @@ import re
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import UNLEVELLED
-from hvdac.formats import common, oobleck
-from hvdac.formats.dac.tensors import renamed
+from hvdac.formats import files, oobleck
+from hvdac.formats.weights import Format, Weights
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
 _FIRST_LAYER = "encoder.layers.0.bias"
 _CONFIG = "model_config.json"
+_FILES = "model.safetensors", "model.ckpt"
 
 
 def locate(path: Path) -> Path | None:
     """Finds the file in a model's folder, and knows it by its tensors."""
     if (path / _CONFIG).exists():
-        path = next(filter(Path.exists, (path / "model.safetensors", path / "model.ckpt")), path)
-    return path if any(name.endswith(_FIRST_LAYER) for name in _contents(path)[0]) else None
+        path = next((path / name for name in _FILES if (path / name).exists()), path)
+    return path if any(name.endswith(_FIRST_LAYER) for name in files.tensor_names(path)) else None
 
 
-def read(path: Path, sample_rate: int | None) -> common.Model:
-    saved, config = _contents(path)
+def read(path: Path, sample_rate: int | None) -> Weights:
+    contents = files.read_saved(path)
+    saved, config = contents["state_dict"], contents.get("model_config", {})  # as in a checkpoint
     prefixes = [name.removesuffix(_FIRST_LAYER) for name in saved if name.endswith(_FIRST_LAYER)]
     # A training checkpoint has an EMA, which is what the library's own unwrapping takes.
     prefix = min(prefixes, key=lambda one: ("ema_model." not in one, len(one)))
     own = {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}
     tensors = {
         _our_name(name): tensor.view(1, -1, 1) if name.endswith(("alpha", "beta")) else tensor
-        for name, tensor in renamed(own).items()
+        for name, tensor in files.renamed(own).items()
         if name.startswith(("encoder.", "decoder."))
     }
     for beside in (f"{path.stem}_config.json", _CONFIG):
-        config = config or common.read_json(path.with_name(beside))
+        config = config or files.read_json(path.with_name(beside))
     rate = config.get("sample_rate", sample_rate)
     try:
         arguments = _shown_by(tensors, rate or oobleck.Arguments.sampling_rate)
@@ -49,10 +49,7 @@ def read(path: Path, sample_rate: int | None) -> common.Model:
             "its output as decoded:FOLDER."
         ) from error
     if rate is None and arguments != oobleck.Arguments():
-        raise UserError(
-            f"{path} does not state its sample rate. Put its {_CONFIG} beside it, or give it to "
-            "--init, which uses the config's rate, or to `export --sample-rate HZ`."
-        )
+        files.assumed_rate(path, None, _CONFIG)  # which refuses it
     if not config:
         say(
             f"{path} has no {_CONFIG} beside it, so it is taken to be for "
@@ -62,19 +59,7 @@ def read(path: Path, sample_rate: int | None) -> common.Model:
     if has_tanh:  # before which our last layer has a bias
         last = f"decoder.model.{len(arguments.downsampling_ratios) + 2}.bias"
         section["decoder_head"], tensors[last] = "tanh", torch.zeros(arguments.audio_channels)
-    return common.Model(section, tensors, UNLEVELLED)
-
-
-def _contents(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Returns a file's tensors, mapped and not yet read, and a training checkpoint's own config."""
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path), {}
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        tensors = {str(name): value for name, value in saved.get("state_dict", saved).items()}
-        return tensors, dict(saved.get("model_config", {}))
-    except Exception:  # the reader of DAC's files says what is wrong with it
-        return {}, {}
+    return Weights(section, tensors)
 
 
 def _our_name(name: str) -> str:
@@ -82,10 +67,8 @@ def _our_name(name: str) -> str:
 
 
 def _shown_by(tensors: dict[str, Tensor], rate: int) -> oobleck.Arguments:
-    """Returns the arguments that the shapes give. A strided kernel is twice its stride."""
-    shapes: list[Any] = []
-    while (name := f"encoder.block.{len(shapes) + 1}.block.4.weight_v") in tensors:
-        shapes.append(tensors[name].shape)
+    """Returns the arguments that the shapes give."""
+    shapes = files.shapes(tensors, "encoder.block.{}.block.4.weight_v", 1)
     width, channels, _ = tensors["encoder.block.0.weight_v"].shape
     latents = tensors["decoder.model.0.weight_v"].shape[1]
     if len(tensors[f"encoder.block.{len(shapes) + 2}.bias"]) != 2 * latents:
@@ -112,3 +95,8 @@ def _has_tanh(config: dict[str, Any]) -> bool:
     if tanhs > 1 or autoencoder.get("bottleneck", {"type": "vae"})["type"] != "vae":
         raise ValueError("hvdac has no such layers")
     return bool(tanhs)
+
+
+FORMAT = Format(
+    locate, read, hub_files=lambda folder: _FILES if (folder / _CONFIG).exists() else ()
+)

@@ -1,6 +1,5 @@
 """VoxCPM's causal VAE: the `audiovae.pth` or `audiovae.safetensors` beside its language model."""
 
-import contextlib
 import functools
 import importlib.util
 import json
@@ -13,16 +12,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import LevelRule
-from hvdac.formats import common
-from hvdac.formats.dac.tensors import renamed, save_torch
+from hvdac.audio.loudness import UNLEVELLED
+from hvdac.formats import files
+from hvdac.formats.translation import Translation
+from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import VaeConfig
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
-OWNER, BOTTLENECK, FILES = "VoxCPM", VaeConfig, ()
-STEM = "audiovae"
+_FILES = "audiovae.safetensors", "audiovae.pth"  # in the order in which the package looks
 _HEADS = "encoder.fc_mu", "encoder.fc_logvar"  # which are the two halves of our last layer
 _KINDS = "weight_v", "weight_g", "bias"
 _NOTES = "hvdac_notes"
@@ -53,25 +52,24 @@ def to_settings(arguments: Arguments) -> dict[str, Any]:
     return settings
 
 
+TRANSLATION = Translation(VaeConfig, to_arguments, to_settings)
+
+
 def locate(path: Path) -> Path | None:
-    """Finds the file in VoxCPM's folder, in that package's order, or knows it by its tensors."""
+    """Finds the file in VoxCPM's folder, or knows it by its tensors."""
     if path.is_dir():
-        files = (path / f"{STEM}{suffix}" for suffix in (".safetensors", ".pth"))
-        return next(filter(Path.is_file, files), None)
-    with contextlib.suppress(UserError):  # the reader of DAC's files says what is wrong with it
-        if f"{_HEADS[0]}.bias" in _contents(path)[0]:
-            return path
-    return None
+        return next((path / name for name in _FILES if (path / name).is_file()), None)
+    return path if f"{_HEADS[0]}.bias" in files.tensor_names(path) else None
 
 
-def is_export(path: Path) -> bool:
-    """Tells a file that hvdac wrote from VoxCPM's own, which may be a training checkpoint."""
-    return bool(locate(path)) and common.is_as_exported(*_contents(path)[::-1])
+def check_name(path: Path) -> None:
+    if path.name == _FILES[1] and (first := path.with_name(_FILES[0])).exists():
+        raise UserError(f"VoxCPM would read {first}, and not {path}. Export to that name.")
 
 
-def read(path: Path, sample_rate: int | None) -> common.Model:
-    tensors, notes = _contents(path)
-    tensors = renamed(tensors)
+def read(path: Path, sample_rate: int | None) -> Weights:
+    notes, tensors = _contents(path)
+    tensors = files.renamed(tensors)
     if any("sr_cond_model" in name for name in tensors):
         raise UserError(
             f"{path} is VoxCPM 2's VAE, whose decoder is conditioned on a sample rate. hvdac has "
@@ -84,34 +82,26 @@ def read(path: Path, sample_rate: int | None) -> common.Model:
             tensors[f"{_last_layer(arguments)}.{kind}"] = torch.cat(halves)
     except (LookupError, RuntimeError) as error:
         raise UserError(f"{path} lacks part of VoxCPM's VAE ({error}). Fetch it again.") from error
-    rate, beside = notes.get("sample_rate"), common.read_json(path.with_name("config.json"))
+    rate, beside = notes.get("sample_rate"), files.read_json(path.with_name("config.json"))
     if rate is None and ("audio_vae_config" in beside or (beside and arguments == Arguments())):
         rate = (beside.get("audio_vae_config") or {}).get("sample_rate", Arguments.sample_rate)
-    if rate is None:
-        rate = sample_rate or (Arguments.sample_rate if arguments == Arguments() else None)
-        if rate is None:
-            raise UserError(
-                f"{path} does not state its sample rate. Put VoxCPM's config.json beside it, or "
-                "give it to --init, which uses the config's rate, or to `export --sample-rate HZ`."
-            )
-        say(f"{path} does not state its sample rate, so it is taken to be {rate} Hz.")
+    usual = Arguments.sample_rate if arguments == Arguments() else None
+    rate = rate or files.assumed_rate(path, sample_rate or usual, "config.json")
     section = {"type": "vae"} | to_settings(replace(arguments, sample_rate=rate))
-    return common.Model(section, tensors, common.noted_loudness(notes, path))
+    return Weights(section, tensors, notes.get("loudness", UNLEVELLED))
 
 
-def write(
-    arguments: Arguments, tensors: dict[str, Tensor], loudness: LevelRule, path: Path
-) -> None:
-    theirs = dict(tensors)
+def write(weights: Weights, path: Path) -> None:
+    arguments, theirs = TRANSLATION.arguments(weights), dict(weights.generator)
     for kind in _KINDS:
         halves = theirs.pop(f"{_last_layer(arguments)}.{kind}").chunk(2)
         theirs |= {f"{h}.{kind}": half.clone() for h, half in zip(_HEADS, halves, strict=True)}
-    facts = {"loudness": loudness, "sample_rate": arguments.sample_rate}
-    notes = {_NOTES: json.dumps(facts | {"digest": common.digest_of(theirs)})}
+    facts = {"loudness": weights.loudness, "sample_rate": arguments.sample_rate}
+    notes = {_NOTES: json.dumps(facts | {"digest": files.digest_of(theirs)})}
     if path.suffix == ".safetensors":
         path.write_bytes(safetensors.torch.save(theirs, notes))
     else:
-        save_torch({"state_dict": theirs} | notes, path)
+        files.save_torch({"state_dict": theirs} | notes, path)
 
 
 def build(arguments: Arguments) -> Any:
@@ -120,13 +110,13 @@ def build(arguments: Arguments) -> Any:
     return module.AudioVAE(module.AudioVAEConfig(**plain(arguments)))
 
 
-def reload(path: Path, arguments: Arguments) -> common.Reloaded:
-    if arguments != Arguments():
+def reload(path: Path, weights: Weights) -> Reloaded:
+    if (arguments := TRANSLATION.arguments(weights)) != Arguments():
         needed = json.dumps({"audio_vae_config": plain(arguments)})
         say(f"This VAE does not have VoxCPM's default sizes, so its config.json needs: {needed}")
     model = build(arguments).eval()
-    model.load_state_dict(_contents(path)[0])
-    return common.Reloaded(lambda audio: model.encode(audio, arguments.sample_rate), model.decode)
+    model.load_state_dict(_contents(path)[1])
+    return Reloaded(lambda audio: model.encode(audio, arguments.sample_rate), model.decode)
 
 
 @functools.cache
@@ -142,18 +132,13 @@ def _import_vae() -> Any:
     return module
 
 
-def _contents(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Returns the file's tensors, which are mapped and not yet read, and an export's notes."""
-    saved: dict[str, Any]
+def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns an export's notes, and the file's tensors."""
+    saved = files.read_saved(path)
     try:
-        if path.suffix == ".safetensors":
-            with safetensors.safe_open(path, "pt") as file:
-                saved = {"state_dict": safetensors.torch.load_file(path)} | (file.metadata() or {})
-        else:
-            saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return dict(saved.get("state_dict", saved)), dict(json.loads(saved.get(_NOTES, "{}")))
-    except Exception as error:  # what a damaged pickle raises has no common type
-        raise UserError(f"{path} is not a whole file of weights. Fetch it again.") from error
+        return dict(json.loads(saved.get(_NOTES, "{}"))), saved["state_dict"]
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Fetch it again.") from error
 
 
 def _last_layer(arguments: Arguments) -> str:
@@ -161,22 +146,29 @@ def _last_layer(arguments: Arguments) -> str:
 
 
 def _shown_by(tensors: dict[str, Tensor]) -> Arguments:
-    """Returns every argument but the sample rate, from the shapes. A kernel is twice its stride."""
-
-    def strides(pattern: str, first: int) -> tuple[int, ...]:
-        found: list[int] = []
-        while (name := pattern.format(first + len(found))) in tensors:
-            found.append(tensors[name].shape[2] // 2)
-        return tuple(found)
-
+    """Returns every argument but the sample rate, from the shapes."""
     depthwise = "decoder.model.1.weight_v" in tensors
     first_block = 2 if depthwise else 1
     return Arguments(
         encoder_dim=len(tensors["encoder.block.0.bias"]),
-        encoder_rates=strides("encoder.block.{}.block.4.weight_v", 1),
+        encoder_rates=files.strides(tensors, "encoder.block.{}.block.4.weight_v", 1),
         latent_dim=len(tensors[f"{_HEADS[0]}.bias"]),
         decoder_dim=len(tensors[f"decoder.model.{first_block - 1}.bias"]),
-        decoder_rates=strides("decoder.model.{}.block.1.weight_v", first_block),
+        decoder_rates=files.strides(tensors, "decoder.model.{}.block.1.weight_v", first_block),
         depthwise=depthwise,
         use_noise_block=any(".linear." in name for name in tensors),
     )
+
+
+FORMAT = Format(
+    locate,
+    read,
+    hub_files=lambda folder: _FILES,
+    write=write,
+    is_export=lambda path: files.is_as_exported(*_contents(path)),
+    check_name=check_name,
+    is_default_for=lambda path: path.name == _FILES[0],
+    misfit=TRANSLATION.misfit,
+    owner="VoxCPM",
+    reload=reload,
+)

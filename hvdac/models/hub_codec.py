@@ -2,12 +2,10 @@
 
 import functools
 import inspect
-import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hvdac.models.interfaces import Codec, CodecOutput
-from hvdac.util.errors import UserError, first_line
+from hvdac.util.errors import UserError
 from hvdac.util.hub import import_transformers
 
 TYPE = f"{__name__}:HubCodec"
-MODEL_TYPES = "mimi", "encodec"
 
 
 class HubCodec(Codec):
@@ -118,36 +115,3 @@ class Memory:
             return outputs, self._state
         result.last_hidden_state = outputs.transpose(0, 1)
         return result
-
-
-def recognises(path: Path) -> bool:
-    """Tells whether a folder holds one of these codecs."""
-    try:
-        return json.loads((path / "config.json").read_bytes())["model_type"] in MODEL_TYPES
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-
-
-def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Returns the `model` section and the state_dict of a `HubCodec`."""
-    try:
-        with torch.random.fork_rng(devices=[]):
-            model, loading = import_transformers().AutoModel.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-        if missing := loading["missing_keys"]:
-            raise ValueError(f"{min(missing)} is missing")
-    except Exception as error:  # transformers, safetensors and torch share no type of error
-        cause = first_line(error)
-        raise UserError(f"{folder} is not a whole model ({cause}). Fetch it again.") from error
-    config = model.config
-    has_scales = getattr(config, "normalize", False) or getattr(config, "chunk_length_s", None)
-    has_scales = has_scales or getattr(config, "norm_type", None) == "time_group_norm"
-    if config.audio_channels != 1 or (config.model_type == "encodec" and has_scales):
-        raise UserError(
-            f"{folder} is stereo, or needs a scale beside its codes. Decode the recordings with it "
-            "yourself, and score them as decoded:FOLDER."
-        )
-    settings = json.loads((folder / "config.json").read_bytes())
-    section = {"type": TYPE, "sample_rate": config.sampling_rate, "settings": settings}
-    return section, {f"model.{name}": tensor for name, tensor in model.state_dict().items()}

@@ -10,7 +10,6 @@ import numpy as np
 from hvdac.report import plots, tables
 from hvdac.report.history import Curve, Run, read_run
 from hvdac.report.page import Chart, Clip, clip_name, fill_template
-from hvdac.sampling.sampler import EARLIER_DEFAULTS
 from hvdac.util.console import clock
 from hvdac.util.errors import UserError
 
@@ -28,10 +27,7 @@ def read_runs(folders: Sequence[Path]) -> dict[str, Run]:
 
 def summarise(runs: dict[str, Run]) -> dict[str, Any]:
     """Returns each run's progress, best score and curves, and the settings that differ."""
-    settings = {
-        name: (EARLIER_DEFAULTS if run.codec else {}) | run.saved.definition
-        for name, run in runs.items()
-    }
+    settings = {name: dict(run.saved.definition) for name, run in runs.items()}
     for name, run in runs.items():
         settings[name]["steps"] = run.status["steps"]
     differing = {}

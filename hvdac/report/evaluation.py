@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from hvdac.report import plots, tables
-
-_LOWER_IS_BETTER = "mel_distance", "stft_distance", "wer", "cer", "stereo_error"
+from hvdac.scores.table import ERROR_RATES, SCORES
 
 
 def plot_scores(result: tables.Result, kind: str, metrics: list[str] | None = None) -> bytes:
@@ -25,14 +24,14 @@ def plot_scores(result: tables.Result, kind: str, metrics: list[str] | None = No
                 _plot_model(axes, summary, metric, plots.colour(number))
                 for number, summary in enumerate(result["models"].values())
             ]
-            better = "lower" if metric in _LOWER_IS_BETTER else "higher"
+            better = "lower" if SCORES[metric].lower_is_better else "higher"
             axes.set(xscale="log", xlabel="kbit/s", ylabel=f"{metric} ({better} is better)")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
             low, high = axes.get_xlim()
             axes.set_xlim(low / 1.6, high * 1.6)  # so that there are always two ticks
-            if metric in ("wer", "cer"):
+            if metric in ERROR_RATES:
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
                 axes.set_ylim(0)
         labels = [plots.shortened(name) for name in result["models"]]

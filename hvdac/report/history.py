@@ -13,6 +13,7 @@ from hvdac.engine.checkpoints import Checkpoint, peek
 from hvdac.engine.metrics import read_lines
 from hvdac.engine.run import EVALUATION, METRICS, read_status
 from hvdac.engine.tensorboard import EVENTS, read_sounds
+from hvdac.engine.upgrade import holds_codec
 from hvdac.report import tables
 from hvdac.util.errors import UserError
 
@@ -123,20 +124,10 @@ def _read_history(run: Path, first_step: int, best_step: int) -> History:
 
 
 def _codec_facts(state: dict[str, Any]) -> CodecFacts | None:
-    if not {"model", "discriminator", "origin"} <= state.keys():
+    if not holds_codec(state):
         return None
-    model = state["model"]
-    if "hop_length" in state:
-        hop, sizes = state["hop_length"], state["codebook_sizes"]
-    else:  # release 0.1.0 trained only DAC, and saved only its arguments
-        hop, sizes = (
-            math.prod(model["encoder_rates"]),
-            [model["codebook_size"]] * model["n_codebooks"],
-        )
-    strides = state.get("codebook_strides", [1] * len(sizes))
-    return CodecFacts(
-        model["sample_rate"], hop, sizes, strides, state.get("code_width", len(sizes))
-    )
+    keys = "hop_length", "codebook_sizes", "codebook_strides", "code_width"
+    return CodecFacts(state["model"]["sample_rate"], *(state[key] for key in keys))
 
 
 def _read_evaluation(run: Path) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 
 from hvdac import __version__
-from hvdac.engine.run import LINEAGE, describe_ancestor
+from hvdac.engine.definition import LINEAGE, describe_ancestor
 from hvdac.report import plots, tables
 from hvdac.report.evaluation import plot_scores
 from hvdac.report.history import CodecFacts, History, Run, read_run, verdict

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hvdac.scores.table import ERROR_RATES
+
 Result = Mapping[str, Any]  # with each model's summary under "models"
 
 PLOT_MARK = "hvdac evaluate"  # in a plot's metadata, by which a later plot may replace it
-_PERCENTAGES = "wer", "cer", "bitrate_efficiency"
+_PERCENTAGES = *ERROR_RATES, "bitrate_efficiency"
 
 
 def formatted(metric: str, mean: float | None, interval: Any = None, sign: str = "") -> str:

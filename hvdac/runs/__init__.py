@@ -1,1 +1,1 @@
-"""What a run starts from, and what it records of each launch."""
+"""Plans a run, builds its task and trainer, and records each launch."""

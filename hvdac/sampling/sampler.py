@@ -20,8 +20,6 @@ from hvdac.util import host
 from hvdac.util.settings import Count, Decibels, Repeats, Seconds, Weight
 
 SCORING_LOUDNESS = -16.0  # in LUFS; the spectral distances depend on the level
-# The defaults of release 0.2.0 that have changed since. Its runs, and their branches, keep them.
-EARLIER_DEFAULTS = {"data.by": "recording", "data.valid_by": "recording"}
 
 _READERS = 16  # threads, which mostly wait for the file system
 _SLOW_READ_SECONDS = 0.001  # of waiting, for one excerpt

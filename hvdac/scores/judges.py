@@ -1,7 +1,6 @@
 """Pretrained models that listen: a speech recogniser, a speaker encoder and a quality predictor."""
 
 import functools
-import importlib.metadata
 import json
 import warnings
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import torch
 import xxhash
 
 from hvdac.scores.languages import language_code
+from hvdac.scores.table import SCORES
 from hvdac.scores.words import is_latin, plain_text
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, first_line
@@ -22,25 +22,28 @@ from hvdac.util.hub import import_transformers
 
 T = TypeVar("T")
 
-DEFAULT_RECOGNISER = "openai/whisper-small"
 _RATE = 16000  # of all three
 _MOST_TOKENS = 440  # Whisper's context, without its prompt
 
 
-def remembered(judge: str, samples: np.ndarray, rate: int, compute: Callable[[], T]) -> T:
-    """Returns what `compute` says of an original, from the cache on disk if it is there."""
+def remembered(
+    judge: str | None, compute: Callable[[np.ndarray, int], T], samples: np.ndarray, rate: int
+) -> T:
+    """Returns what `compute` says of an original. A named `judge` has a cache on disk."""
+    if judge is None:
+        return compute(samples, rate)
     name = f"{xxhash.xxh3_128_hexdigest(samples.tobytes())}-{rate}.json"
     path = cache_folder() / "judges" / fingerprint(judge) / name
     with suppress(OSError, ValueError):
         cached: T = json.loads(path.read_bytes())
         return cached
-    result = compute()
+    result = compute(samples, rate)
     with suppress(UserError):  # a cache that cannot be written only costs time
         write_json(path, result)
     return result
 
 
-class Recogniser:
+class Transcriber:
     """A Whisper or a CTC model, such as wav2vec2, from the Hugging Face hub or a folder."""
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -101,9 +104,8 @@ class Recogniser:
     ) -> tuple[str, str | None]:
         """Returns the words and their language, which Whisper detects if it is None."""
         judge = f"{self._identity} {language}"
-        text, language = remembered(
-            judge, samples, rate, lambda: self._hear(samples, rate, language)
-        )
+        hear = functools.partial(self._hear, language=language)
+        text, language = remembered(judge, hear, samples, rate)
         return text, language
 
     def hear(self, samples: np.ndarray, rate: int, original: str, language: str | None) -> str:
@@ -153,23 +155,18 @@ class Recogniser:
         return EnglishTextNormalizer(spellings or {})
 
 
-def speaker_encoder_name() -> str:
-    return f"Resemblyzer {importlib.metadata.version('resemblyzer')}"
-
-
 def speaker_similarity(fake: np.ndarray, real: np.ndarray, rate: int) -> float:
     """Returns the cosine between the two signals' speaker embeddings."""
     if len(real) < 0.4 * rate:
         return np.nan
 
-    def embed(samples: np.ndarray) -> list[float]:
+    def embed(samples: np.ndarray, rate: int) -> list[float]:
         encoder, preprocess = _resemblyzer()
         audio = preprocess(soxr.resample(samples, rate, _RATE))  # levels it, and trims silences
         return [float(value) for value in encoder.embed_utterance(audio)]
 
-    return float(
-        np.dot(embed(fake), remembered(speaker_encoder_name(), real, rate, lambda: embed(real)))
-    )
+    original = remembered(SCORES["speaker_similarity"].judge_name(), embed, real, rate)
+    return float(np.dot(embed(fake, rate), original))
 
 
 @functools.cache
@@ -179,10 +176,6 @@ def _resemblyzer() -> tuple[Any, Any]:
         from resemblyzer import VoiceEncoder, preprocess_wav
 
         return VoiceEncoder("cpu", verbose=False), preprocess_wav
-
-
-def quality_predictor_name() -> str:
-    return f"DNSMOS P.835 of speechmos {importlib.metadata.version('speechmos')}"
 
 
 def dnsmos(samples: np.ndarray, rate: int) -> float:

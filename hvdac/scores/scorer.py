@@ -11,50 +11,30 @@ import numpy as np
 import torch
 
 from hvdac.audio.signals import as_mono
-from hvdac.scores import judges, signals
+from hvdac.scores import judges
 from hvdac.scores.alignment import overlap
 from hvdac.scores.intervals import Counted
+from hvdac.scores.table import ERROR_RATES, SCORES
 from hvdac.scores.words import count_errors, evenly_vowelled
 from hvdac.util.errors import UserError
 
 Row = dict[str, Any]
 
-_ERROR_RATES = "wer", "cer"
-_PAIRED = signals.SCORES | {"speaker_similarity": judges.speaker_similarity}
-STEREO = "stereo_error"
-METRICS = [*_PAIRED, "dnsmos", *_ERROR_RATES, STEREO]
-_DEFAULT = "mel_distance", "stft_distance", "si_sdr", "stoi", "pesq", "visqol"
-_EXTRAS = {  # the module that a metric needs, and what pip installs for it
-    "pesq": ("pesq", "pesq"),
-    "visqol": ("visqol", "'visqol-python[accel]'"),
-    "visqol_speech": ("visqol", "'visqol-python[accel]'"),
-    "speaker_similarity": ("resemblyzer", "resemblyzer"),
-    "dnsmos": ("speechmos", "speechmos onnxruntime"),
-    "wer": ("transformers", "'transformers>=5'"),
-    "cer": ("transformers", "'transformers>=5'"),
-}
 # Longer recordings are scored in equal pieces, since PESQ holds only 50 utterances of 0.4 s.
 _PIECE_SECONDS = 20
-# What a reconstruction that is all zeros gets, which would otherwise drop out of the mean.
-_FLOORS = {
-    "si_sdr": -60.0,
-    "pesq": 1.0,
-    "visqol": 1.0,
-    "visqol_speech": 1.0,
-    "speaker_similarity": 0.0,
-}
 _SILENT_RANGE = 3 / 32768  # an offset, with 16-bit dither on it
 
 
 def choose_metrics(asked: Sequence[str], stereo: bool = False) -> tuple[list[str], str | None]:
     """Returns the metrics asked for, or else the usual ones and a notice of any not installed."""
-    if unknown := [name for name in asked if name not in METRICS]:
-        raise UserError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(METRICS)}.")
-    usual = (*_DEFAULT, STEREO) if stereo else _DEFAULT
-    wanted = {*asked, *_ERROR_RATES} if set(asked) & set(_ERROR_RATES) else asked or usual
-    names = [name for name in METRICS if name in wanted]
-    missing = [n for n in names if n in _EXTRAS and not importlib.util.find_spec(_EXTRAS[n][0])]
-    cure = f"`pip install {' '.join(dict.fromkeys(_EXTRAS[name][1] for name in missing))}`"
+    if unknown := [name for name in asked if name not in SCORES]:
+        raise UserError(f"There is no metric {unknown[0]!r}. Choose from: {', '.join(SCORES)}.")
+    usual = [k for k, one in SCORES.items() if one.is_default and (stereo or one.kind != "stereo")]
+    wanted = {*asked, *ERROR_RATES} if set(asked) & set(ERROR_RATES) else asked or usual
+    names = [name for name in SCORES if name in wanted]
+    extras = {name: needs for name in names if (needs := SCORES[name].needs)}
+    missing = [name for name, (module, _) in extras.items() if not importlib.util.find_spec(module)]
+    cure = f"`pip install {' '.join(dict.fromkeys(extras[name][1] for name in missing))}`"
     if asked and missing:
         raise UserError(f"What {missing[0]} needs is not installed. Run {cure}.")
     notice = f"For {' and '.join(missing)} too, run {cure}." if missing else None
@@ -78,7 +58,7 @@ def counted(row: Row, name: str) -> Counted:
     """Returns a row's score as the total and count that a mean over recordings adds up."""
     if row[name] is None:
         return None
-    length = row[f"{name[-3:]}_length"] if name[-3:] in _ERROR_RATES else 1
+    length = row.get(f"{name.removeprefix('original_')}_length", 1)  # an error rate has one
     return row[name] * length, length
 
 
@@ -95,15 +75,13 @@ class Scorer:
         self.metrics, self.judges, self._recogniser = list(metrics), {}, None
         self._language = None
         if "wer" in metrics:
-            self._recogniser = judges.Recogniser(recogniser, device)
+            self._recogniser = judges.Transcriber(recogniser, device)
             self.judges["recogniser"] = recogniser
             self._language = self._recogniser.language_for(language, is_asked=True)
-        if "speaker_similarity" in metrics:
-            self.judges["speaker_encoder"] = judges.speaker_encoder_name()
-        if "dnsmos" in metrics:
-            self.judges["quality_predictor"] = judges.quality_predictor_name()
+        self._scores = {name: SCORES[name] for name in metrics if name not in ERROR_RATES}
+        self.judges |= {x.judge[0]: x.judge_name() for x in self._scores.values() if x.judge}
         # The scores that an original has too, which show what a perfect codec would get.
-        self.of_originals = [name for name in metrics if name in ("dnsmos", *_ERROR_RATES)]
+        self.of_originals = [k for k in metrics if SCORES[k].kind in ("no reference", "words")]
 
     def language(self, stated: str | None = None) -> str | None:
         """Returns the language to listen for: the one asked for, or else the one that is stated."""
@@ -134,26 +112,22 @@ class Scorer:
             heard = self._recogniser.hear(spoken, rate, words, language)
             piece |= {"heard": heard, "heard_in_original": words, "language": language}
         fake, real = overlap(fake, real, delay)
-        if STEREO in self.metrics:
-            piece[STEREO] = signals.stereo_error(fake, real, rate)
-        fake, real = as_mono(fake), as_mono(real)
-        floors = {} if fake.any() else _FLOORS
-        piece |= {
-            name: floors[name] if name in floors else _PAIRED[name](fake, real, rate)
-            for name in self.metrics
-            if name in _PAIRED
-        }
-        if "dnsmos" in self.metrics:
-            judge = self.judges["quality_predictor"]
-            original = judges.remembered(judge, real, rate, lambda: judges.dnsmos(real, rate))
-            piece |= {"dnsmos": judges.dnsmos(fake, rate), "original_dnsmos": original}
+        for name, score in self._scores.items():
+            function = score.load()
+            own, original = (x if score.kind == "stereo" else as_mono(x) for x in (fake, real))
+            if score.kind == "no reference":
+                piece[name] = function(own, rate)
+                judge = score.judge_name() if score.judge else None
+                piece[f"original_{name}"] = judges.remembered(judge, function, original, rate)
+            elif score.floor is not None and not own.any():
+                piece[name] = score.floor
+            else:
+                piece[name] = function(own, original, rate)
         return piece
 
     def row(self, scored: Sequence[Row], transcript: str) -> Row:
         """Returns each score of a recording, or None for one that none of its pieces has."""
-        names = [name for name in self.metrics if name not in _ERROR_RATES]
-        if "dnsmos" in names:
-            names.append("original_dnsmos")
+        names = [*self._scores, *(f"original_{k}" for k in self.of_originals if k in self._scores)]
         row = {name: _mean(piece[name] for piece in scored) for name in names}
         return row | self._errors(scored, transcript) if self._recogniser else row
 
@@ -171,7 +145,7 @@ class Scorer:
             for text in (given, heard, original)
         )
         row: Row = {}
-        for name in _ERROR_RATES:
+        for name in ERROR_RATES:
             row |= {name: None, f"original_{name}": None, f"{name}_length": 0}
         if reference and scored:
             errors, own = (count_errors(*evenly_vowelled(reference, x)) for x in (heard, original))

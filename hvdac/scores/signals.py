@@ -6,7 +6,6 @@ The audio is mono, except for `stereo_error`.
 import functools
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -122,9 +121,3 @@ def _visqol_meter(mode: str) -> Any:
     # The library would choose speech mode's mapping to a score by what else is installed.
     api.create(mode=mode, use_lattice_model=False)
     return api
-
-
-SCORES: dict[str, Callable[[np.ndarray, np.ndarray, int], float]] = {
-    score.__name__: score
-    for score in (mel_distance, stft_distance, si_sdr, stoi, pesq, visqol, visqol_speech)
-}

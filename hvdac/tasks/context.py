@@ -1,12 +1,14 @@
 """What a task is built from, besides its own settings."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
 from pydantic import Field
 
 from hvdac.cluster.protocol import Cluster, share
+from hvdac.engine.schedule import Schedule
 from hvdac.store.store import Store
 from hvdac.torchkit.compute import Compute
 from hvdac.util.settings import Count, Whole
@@ -33,6 +35,7 @@ class Context:
     compute: Compute = Compute()
     first_position: int = 0
     """Shifts `positions`, so that a branch with another batch size repeats and skips nothing."""
+    schedule: Schedule | None = None
 
     def positions(self, step: int) -> range:
         """Returns this rank's examples at a step, as positions in the run's stream of examples."""
@@ -42,10 +45,6 @@ class Context:
         )
         return range(first + own.start, first + own.stop)
 
-
-class Init(NamedTuple):
-    """What the user has asked of a task that can fine-tune."""
-
-    source: str | None  # the weights of --init, if it was given
-    partial: bool  # whether to keep the config's architecture, and load only what fits it
-    overridden: dict[str, Any]  # the settings that the user gave on the command line
+    def run_length(self, steps_per_epoch: int) -> int:
+        """Returns the run's length in steps. With no schedule, it has no end."""
+        return self.schedule.length(steps_per_epoch) if self.schedule else sys.maxsize

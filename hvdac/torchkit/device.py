@@ -133,7 +133,10 @@ def choose_dtype(
     """`auto` is bf16 only if every rank has it in hardware, since emulation is slow."""
     on_gpu = device.type == "cuda"
     here = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
-    at_risk = not on_gpu and cpu_has_amx() and not all(map(_is_safe_on_amx, models.modules()))
+    here |= device.type == "meta"  # which stands in for a GPU
+    at_risk = (
+        device.type == "cpu" and cpu_has_amx() and not all(map(_is_safe_on_amx, models.modules()))
+    )
     if at_risk and compute.precision == "bf16" and cluster.local_rank == 0:
         say(
             "Warning: on this CPU, torch computes some strided convolutions wrongly in bf16, and "

@@ -159,11 +159,6 @@ class Optimizer:
                 if self._ema_decay:
                     parameter.data.copy_(self._state["average"][key])
 
-    def restart_ema(self) -> None:
-        """Sets the EMA to the present weights."""
-        if self._ema_decay:
-            self._ema.copy_(self._weights)
-
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
         """Gives the model the EMA as its weights within the block, if an EMA is kept."""

@@ -25,6 +25,7 @@ from hvdac.engine import checkpoints
 from hvdac.engine.metrics import gather
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
+from hvdac.runs.plan import make_context
 from hvdac.store.store import Store
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import check_allreduce
@@ -35,7 +36,6 @@ from hvdac.torchkit.settings import default_settings
 from hvdac.util.errors import UserError, summary
 from hvdac.workflows.benchmark import GPU_BATCH, noise_store
 from hvdac.workflows.common import workflow
-from hvdac.workflows.train import make_context
 
 # `tiny` with both kinds of discriminator from its first step, on short excerpts of whole frames.
 _SMALL = [

@@ -27,6 +27,7 @@ from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
 from hvdac.extraction.extract import extract_here
+from hvdac.runs.plan import check_batch, make_context
 from hvdac.sampling.sampler import Excerpts
 from hvdac.store.store import Store
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
@@ -39,7 +40,6 @@ from hvdac.torchkit.device import choose_device, choose_threads, processor
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, is_out_of_memory
 from hvdac.workflows.common import workflow
-from hvdac.workflows.train import make_context
 
 GPU_BATCH = 9  # examples for each rank: the paper's batch of 72 on 8 GPUs
 _CPU_BATCH = 4
@@ -65,7 +65,8 @@ def benchmark(
         folder = Path(scratch)
         rate, stereo = config.settings.data_rate(), config.settings.is_stereo()
         with Store(store or noise_store(folder, rate, stereo)) as opened:
-            CodecTask.check_stores(config.settings, [opened], [])
+            check_batch(config, cluster.size)
+            config.planner.check_stores(config.settings, [opened], [])
             context = make_context(cluster, config, [opened], None)
             stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
             with explaining_out_of_memory(config.compute.micro_batch or len(context.positions(0))):

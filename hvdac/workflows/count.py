@@ -19,7 +19,6 @@ from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
 from hvdac.torchkit.counting import WorkCounter
 from hvdac.torchkit.kernels.compiled import Kernel
-from hvdac.torchkit.layers import Options
 from hvdac.torchkit.replay import Replay
 from hvdac.workflows.benchmark import (
     GPU_BATCH,
@@ -70,23 +69,13 @@ def count(
 
 def task_on_meta(config: Config, store: Store) -> CodecTask:
     """Builds the config's task on the meta device, where it takes the paths of a GPU."""
-    compute = config.compute
-    dtype = torch.float32 if compute.precision == "fp32" else torch.bfloat16
-
-    class OnMeta(config.task_class):  # type: ignore[name-defined]
-        def _set_up_device(self) -> torch.device:
-            return _META
-
-        def _choose_options(self, models: torch.nn.Module) -> Options:
-            return Options(dtype, compute.compile, compute.recompute)
-
     context = Context(
         cluster=OneOfTwoNodes(),
         train=[store],
         batch_size=2 * config.stream.batch_size,
-        compute=dataclasses.replace(compute, fast_step=False),
+        compute=dataclasses.replace(config.compute, fast_step=False),
     )
-    return OnMeta(adversarial_settings(config.settings), context)
+    return CodecTask(adversarial_settings(config.settings), context, device=_META)
 
 
 def _count_hvdac(task: CodecTask, batch: dict[str, Tensor]) -> dict[str, dict[str, int]]:

@@ -18,9 +18,10 @@ from hvdac.codec.systems import Decoded, Neural, Opus, System
 from hvdac.codec.trained import TrainedCodec
 from hvdac.engine import checkpoints
 from hvdac.engine.run import EVALUATION
+from hvdac.formats import dac_trainer
 from hvdac.report.tables import PLOT_MARK
-from hvdac.scores.judges import DEFAULT_RECOGNISER
-from hvdac.scores.scorer import STEREO, Row, Scorer, choose_metrics
+from hvdac.scores.scorer import Row, Scorer, choose_metrics
+from hvdac.scores.table import DEFAULT_RECOGNISER, need_stereo
 from hvdac.store.store import Store
 from hvdac.tasks.codec.config import check_stereo
 from hvdac.tasks.ctc.evaluation import evaluate_recogniser, from_checkpoint, is_recogniser
@@ -102,14 +103,14 @@ def evaluate(
         has_channels = opened.header["channels"] == "keep"
         stereo = has_channels and bool(opened.column("channels").max() == 2)
         wanted, notice = on_rank_zero(cluster, lambda: choose_metrics(metrics, stereo))
-        if STEREO in wanted:
+        if need_stereo(wanted):
             check_stereo(opened)
         if notice and cluster.rank == 0:
             say(notice)
         # Every model is read before any is scored, so that a mistake in the last shows at once.
         makers = {}
         for name in names:
-            has_choices = name in runs or any(Path(name).glob("*/dac/weights.pth"))  # Descript's
+            has_choices = name in runs or dac_trainer.locate(Path(name))
             own_checkpoint = checkpoint if has_choices or not runs else "latest"
             neural = functools.partial(
                 _neural, cluster, name, own_checkpoint, trust, codebooks, is_several

@@ -1,10 +1,10 @@
 """Writes a trained codec in the format of its family's own library, or in hvdac's."""
 
 from pathlib import Path
-from typing import Literal
 
-from hvdac.codec.weights import check_replaceable, load_weights
-from hvdac.formats import export as formats
+from hvdac.formats.export import export as export_weights
+from hvdac.formats.load import load_weights
+from hvdac.formats.table import FORMATS, WRITTEN
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.outputs import Outputs
@@ -17,7 +17,7 @@ def export(
     out: PathLike,
     *,
     checkpoint: str | int = "latest",
-    format: Literal["dac", "transformers", "snac", "diffusers", "voxcpm", "hvdac"] | None = None,
+    format: str | None = None,
     sample_rate: int | None = None,
     overwrite: bool = False,
     trust: PathLike | None = None,
@@ -28,30 +28,26 @@ def export(
 
     Args:
         model: The codec. It, `checkpoint` and `trust` are as for `load`.
-        out: The file to write, or for transformers, snac and diffusers the folder.
-        format: The library that is to read it. By default, that is hvdac for a .safetensors file,
-            and otherwise the library of the model's family.
+        out: The file or folder to write.
+        format: A choice of `hvdac export --format`. By default, it is hvdac for a .safetensors
+            file, and otherwise the library of the model's family.
         sample_rate: The rate of weights whose file does not state one.
         overwrite: Replaces `out` even if hvdac did not write it, or if it is the model itself or
             the weights that the run started from.
     """
     with workflow() as cluster:
-        if format not in (None, *formats.FORMATS):
-            choices = ", ".join(formats.FORMATS)
-            raise UserError(f"There is no format {format!r}. Choose from: {choices}.")
+        if format not in (None, *WRITTEN):
+            raise UserError(f"There is no format {format!r}. Choose from: {', '.join(WRITTEN)}.")
         if cluster.rank == 0:
             import_trusted(trust)
             weights = load_weights(model_name(model), str(checkpoint), sample_rate)
             if sample_rate not in (None, stated := weights.model["sample_rate"]):
                 raise UserError(f"{model} is a model for {stated} Hz. Leave --sample-rate out.")
-            codec = weights.build()
-            chosen = format or formats.choose_format(codec, Path(out))
             is_run = weights.step is not None  # whose own files `check_apart` guards
             inputs = [] if is_run else [Path(model), *Path(model).glob("*")]
-            check_replaceable(Path(out), chosen, Outputs(inputs, overwrite), weights.origin)
-            found = formats.export(codec, weights.as_model(), Path(out), chosen)
+            chosen, found = export_weights(weights, Path(out), format, Outputs(inputs, overwrite))
             say(f"Wrote {out}. Loaded again with {chosen}, it gives {found}.")
-            if chosen != formats.OWN and not isinstance(weights.loudness, tuple):
+            if FORMATS[chosen].load().reload and not isinstance(weights.loudness, tuple):
                 say(
                     f"Its own `encode` does not set the level: bring audio to {weights.loudness:g} "
                     "LUFS first, or use hvdac.load, to get the codes of a token store."

@@ -7,8 +7,9 @@ import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.codec.trained import TrainedCodec
-from hvdac.codec.weights import Weights, load_weights
 from hvdac.config.loading import load_config, presets
+from hvdac.formats.load import load_weights
+from hvdac.formats.weights import Weights
 from hvdac.torchkit.compute import Compute
 from hvdac.torchkit.device import set_up_device
 from hvdac.util import imports
@@ -27,9 +28,7 @@ def load(
     """Loads a codec that can `encode` audio and `decode` tokens.
 
     Args:
-        model: A run's folder or one of its checkpoint files; an export; the file, folder or hub
-            name of a DAC, SNAC, Oobleck or VoxCPM; a folder of Descript's trainer; or a released
-            name, as "dac-44khz".
+        model: A run's folder, an export, or anything else that `hvdac train --init` takes.
         checkpoint: Of a run: "latest", "best", a step, or a milestone's name.
         device: Any torch device. "auto" is a GPU if there is one.
         trust: For a codec of your own class, unless its module is already imported: the run's

@@ -15,8 +15,8 @@ from hvdac.codec.levels import gain_to
 from hvdac.codec.trained import Array
 from hvdac.sampling.sampler import SCORING_LOUDNESS
 from hvdac.scores.alignment import find_delay
-from hvdac.scores.judges import DEFAULT_RECOGNISER
-from hvdac.scores.scorer import STEREO, Scorer, choose_metrics, is_silent, pieces
+from hvdac.scores.scorer import Scorer, choose_metrics, is_silent, pieces
+from hvdac.scores.table import DEFAULT_RECOGNISER, need_stereo
 from hvdac.util.errors import UserError
 from hvdac.workflows.common import sheltered
 
@@ -49,7 +49,7 @@ def score(
         keep_level: Scores the signals at their own level, on which the distances depend.
     """
     names, _ = choose_metrics([metrics] if isinstance(metrics, str) else metrics)
-    channels = 2 if STEREO in names else 1
+    channels = 2 if need_stereo(names) else 1
     fake, real = as_audio(reconstruction, channels), as_audio(original, channels)
     if fake.shape != real.shape:
         raise UserError(

@@ -3,16 +3,18 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from hvdac.cluster import build, slurm
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import Config
+from hvdac.runs.plan import plan_run
+from hvdac.runs.request import Request
 from hvdac.store.folder import read_header
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint
-from hvdac.workflows.request import Request, check_request
 
 _STORE_FLAGS = "--train", "--valid", "--test"
 
@@ -29,7 +31,8 @@ def job_script(
 
     The request is checked first, so that a mistake shows now and not after a day in the queue.
     """
-    check_request(config, request, OneProcess(), job.nodes * (job.gpus or job.ranks or 1))
+    with ExitStack() as stores:
+        plan_run(config, request, OneProcess(), job.nodes * (job.gpus or job.ranks or 1), stores)
     if job.gpus and config.compute.device != "cpu" and not build.has_nccl():
         problem = "GPU ranks need a Horovod with NCCL. Run `hvdac install-horovod --nccl` first."
         if not dry_run:

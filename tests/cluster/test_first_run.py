@@ -12,7 +12,6 @@ from hvdac import UserError
 from hvdac.cluster import build, gpus
 from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags
-from hvdac.config.loading import load_config
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.workflows import acceptance, benchmark
 
@@ -141,17 +140,6 @@ def test_the_benchmark_goes_on_if_a_baseline_does_not_fit(capsys, monkeypatch):
     assert lines[-2].startswith("hvdac fp32") and "out of memory" in lines[-1]
 
 
-def test_a_task_keeps_a_key_that_hvdac_has_since_taken():
-    Path("older.py").write_text(
-        "from dataclasses import dataclass\n"
-        "class Task:\n    @dataclass\n    class Config:\n        fast_step: int = 1\n"
-    )
-    config = load_config({"task": "older:Task", "batch_size": 1, "steps": 1, "fast_step": 7})
-    assert (config.settings.fast_step, config.values()["fast_step"]) == (7, 7)
-    assert config.compute.fast_step == "auto"
-
-
-# Other tests cover the period discriminator, which has millions of weights, and torch.compile.
 SMALLER = ["discriminator.periods=[]", "model={encoder_dim: 2, decoder_dim: 16}"]
 
 

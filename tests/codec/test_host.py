@@ -157,3 +157,15 @@ def test_what_neighbours_hand_over_is_taken_or_refused_with_what_to_pass(weights
     ]:
         with pytest.raises(UserError, match=message):
             call()
+
+
+@pytest.mark.slow
+def test_loading_and_using_a_codec_imports_neither_horovod_nor_mpi(store):
+    hvdac.train(MICRO, train=store, out="run", steps=1, overrides=LIGHT)
+    code = """
+import sys, numpy as np, hvdac
+codec = hvdac.load("run")
+codec.decode(codec.encode(np.ones(800, np.float32) / 9, 16000))
+print([name for name in ("horovod", "mpi4py", "hvdac.tasks.codec.task") if name in sys.modules])
+"""
+    assert run(sys.executable, "-c", code).splitlines()[-1] == "[]"

@@ -11,7 +11,7 @@ from support import MICRO, as_ours, cli, mpirun, run, stock_model, voice
 from hvdac import Store, UserError
 from hvdac.audio.loudness import loudness
 from hvdac.codec import inference, tokens
-from hvdac.codec.weights import load_weights as load
+from hvdac.formats.load import load_weights as load
 from hvdac.workflows import tokenize as tokenizing
 
 

@@ -1,5 +1,6 @@
 """SNAC, Oobleck and VoxCPM's VAE beside their owners' code, and in and out of their files."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -12,9 +13,9 @@ from families import FULL, OPTIONS, SMALL, duet, saved_by_owner
 from support import LIGHT, MICRO, cli, flip_a_byte, logged, voice
 
 import hvdac
-from hvdac.codec.weights import load_weights
 from hvdac.config.loading import load_config
-from hvdac.formats import families, oobleck, snac, voxcpm
+from hvdac.formats import dac_file, oobleck, snac, voxcpm
+from hvdac.formats.load import load_weights
 from hvdac.tasks.codec import owners
 
 pytestmark = pytest.mark.slow
@@ -110,11 +111,12 @@ def test_an_export_that_the_owner_computes_otherwise_is_not_kept(family, part, m
     name, write = family.__name__.rpartition(".")[2], family.write
     _, folder = saved_by_owner(name, SMALL[name])
 
-    def write_badly(arguments, tensors, *others):
+    def write_badly(weights, path):
+        tensors = weights.generator
         spoilt = {k: -v for k, v in tensors.items() if k.startswith(part) and "weight_g" in k}
-        write(arguments, tensors | dict([spoilt.popitem()]), *others)
+        write(weights._replace(generator=tensors | dict([spoilt.popitem()])), path)
 
-    monkeypatch.setattr(family, "write", write_badly)
+    monkeypatch.setattr(family, "FORMAT", dataclasses.replace(family.FORMAT, write=write_badly))
     with pytest.raises(hvdac.UserError, match="Nothing was exported"):
         hvdac.export(folder, "out")
     assert list(Path().iterdir()) == [folder]
@@ -157,9 +159,9 @@ def test_a_model_that_a_format_cannot_hold_is_refused_with_the_reason(name, form
 
 
 def test_a_dac_is_known_under_either_type():
-    for changes, wanted in (("output_padding: false", "dac"), ("causal: true", None)):
+    for changes, wanted in (("output_padding: false", True), ("causal: true", False)):
         config = load_config(MICRO, [f"model={{type: rvq, {changes}}}"])
-        assert families.family_of(config.settings.codec_part().build()) == wanted
+        assert (dac_file.FORMAT.misfit(config.settings.codec_part().build()) is None) == wanted
 
 
 @pytest.mark.parametrize("option", OPTIONS)

@@ -21,8 +21,8 @@ import hvdac
 from hvdac import UserError
 from hvdac.codec import inference
 from hvdac.codec.trained import TrainedCodec
-from hvdac.codec.weights import load_weights
-from hvdac.formats.dac.transformers_folder import layer_names
+from hvdac.formats.dac_transformers import layer_names
+from hvdac.formats.load import load_weights
 from hvdac.models.hub_codec import HubCodec
 
 QUIET = np.round(0.1 * speech(0.73) * 32768).astype(np.float32) / 32768  # it ends within a frame
@@ -170,7 +170,7 @@ def test_a_token_store_has_transformers_codes_and_a_levelled_one_still_decodes(c
         hvdac.tokenize("encodec", store, "new").codes(0), in_one_pass(model, QUIET)[0].T
     )
     with monkeypatch.context() as patch:  # as release 0.2.0 wrote it
-        patch.setattr("hvdac.codec.weights.UNLEVELLED", -16.0)
+        patch.setattr("hvdac.formats.load.as_rule", lambda _: -16.0)
         gain = hvdac.tokenize("encodec", store, "old").column("gain")[0]
     cli(capsys, "decode", "encodec", "old", "--out", "out")
     wanted = in_one_pass(model, QUIET * np.float32(gain))[1][: len(QUIET)] / gain

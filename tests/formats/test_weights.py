@@ -1,6 +1,7 @@
 """Codecs from the files of Descript's package and of transformers, and back."""
 
 import collections
+import dataclasses
 import inspect
 import json
 import os
@@ -16,8 +17,8 @@ from dac.model import Discriminator
 from support import MICRO, as_ours, cli, final_state, saved, sets, stock_model, voice
 
 from hvdac import UserError
-from hvdac.codec.weights import load_weights as load
-from hvdac.formats.dac import package_file, transformers_folder
+from hvdac.formats import dac_file, dac_transformers
+from hvdac.formats.load import load_weights as load
 
 AUDIO = torch.from_numpy(voice(0.5))[None, None]
 
@@ -29,7 +30,7 @@ class Trap:
 
 @pytest.fixture
 def transformers():
-    return transformers_folder.import_transformers()
+    return dac_transformers.import_transformers()
 
 
 def hub_model(transformers):
@@ -170,7 +171,7 @@ def test_weights_with_no_architecture_need_only_a_sample_rate(name, store, capsy
     torch.save(tensors, "bare.pth")
     torch.save({"epoch": 3, "generator": tensors, "optimizer": {"lr": 1.0}}, "nested.pt")
     said = cli(capsys, "evaluate", name, store, status=2).err
-    assert "weights but no architecture" in said and "--sample-rate" in said
+    assert "does not state its sample rate" in said and "--sample-rate" in said
     assert "damaged" not in said and "not a whole" not in said
 
     cli(capsys, "export", name, "--sample-rate", 16000, "--out", "new.pth")
@@ -195,7 +196,7 @@ def test_a_run_of_descripts_trainer_hands_on_both_models(source, store, capsys):
     for prefix, model in zip(("generator", "discriminator"), models.values(), strict=True):
         for name, tensor in model.state_dict().items():
             assert torch.equal(torch.from_numpy(state[f"{prefix}/{name}"]), tensor)
-    assert "no architecture" in cli(capsys, "evaluate", source, store, status=2).err
+    assert "state its sample rate" in cli(capsys, "evaluate", source, store, status=2).err
 
 
 def test_a_git_lfs_pointer_is_named():
@@ -249,13 +250,13 @@ def test_an_export_overwrites_no_other_folder(weights, capsys):
 def test_an_export_that_computes_something_else_is_not_kept(
     weights, kind, part, capsys, monkeypatch
 ):
-    module = package_file if kind == "dac" else transformers_folder
-    write = module.write
+    module = dac_file if kind == "dac" else dac_transformers
 
-    def write_badly(model, tensors, *others):
+    def write_badly(weights, path, write=module.write):
+        tensors = weights.generator
         spoilt = {k: -v for k, v in tensors.items() if k.startswith(part) and "weight_g" in k}
-        write(model, tensors | dict([spoilt.popitem()]), *others)
+        write(weights._replace(generator=tensors | dict([spoilt.popitem()])), path)
 
-    monkeypatch.setattr(module, "write", write_badly)
+    monkeypatch.setattr(module, "FORMAT", dataclasses.replace(module.FORMAT, write=write_badly))
     said = cli(capsys, "export", weights, "--format", kind, "--out", "out", status=2).err
     assert "Nothing was exported" in said and not list(Path().iterdir())

@@ -14,9 +14,9 @@ import hvdac
 from hvdac import Store, TrainedCodec
 from hvdac.audio.loudness import loudness
 from hvdac.codec import inference
-from hvdac.codec.weights import load_weights
 from hvdac.config.loading import load_config
 from hvdac.engine.checkpoints import digest
+from hvdac.formats.load import load_weights
 from hvdac.models.losses import MelLoss
 from hvdac.models.quantizer import ScalarQuantizer
 from hvdac.sampling.sampler import Clips, Excerpts, Sampling

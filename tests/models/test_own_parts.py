@@ -27,9 +27,9 @@ from support import (
 )
 
 import hvdac
-from hvdac.codec.weights import load_weights
 from hvdac.config.loading import load_config
-from hvdac.scores.signals import SCORES
+from hvdac.formats.load import load_weights
+from hvdac.scores.signals import stft_distance
 from hvdac.torchkit import device
 
 pytestmark = pytest.mark.slow
@@ -124,7 +124,7 @@ def test_the_extra_losses_are_what_they_say_and_have_their_weights(store):
     padded = torch.nn.functional.pad(batch["audio"], (0, 20))
     fake = task.generator(padded, {}).audio.detach().numpy()[:, 0, : real.shape[1]]
     found = {k: float(v.total) for k, v in task.train_batch(0, batch).items()}
-    distances = [SCORES["stft_distance"](*pair, 16000) for pair in zip(fake, real, strict=True)]
+    distances = [stft_distance(*pair, 16000) for pair in zip(fake, real, strict=True)]
     assert found["loss/stft"] == pytest.approx(np.mean(distances), rel=1e-4)
     assert found["loss/waveform"] == pytest.approx(np.abs(fake - real).mean(), rel=1e-4)
     plain = make_task(store, "quantizer_dropout=0")

@@ -7,9 +7,9 @@ from support import LIGHT, logged, make_store, make_task, voice, write
 
 import hvdac
 from hvdac.codec import inference
-from hvdac.codec.weights import Weights
 from hvdac.config.loading import load_config
 from hvdac.engine.checkpoints import digest
+from hvdac.formats.weights import Weights
 from hvdac.scores.spectral import mel_distance
 from hvdac.torchkit.spectra import InvertibleStft
 

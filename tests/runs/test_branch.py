@@ -89,7 +89,7 @@ def test_a_branch_of_a_fine_tuned_run_needs_no_init(store, weights):
     Path("start.pth").unlink()
     train(store, "child", *changes, branch="tuned", checkpoint=2, steps=3)
     assert final_digest("child") == final_digest("tuned")
-    with pytest.raises(hvdac.UserError, match=r"cannot change model\.n_codebooks"):
+    with pytest.raises(hvdac.UserError, match=r"model\.n_codebooks is 2, but the checkpoint has 3"):
         train(store, "other", "model.n_codebooks=2", branch="tuned", steps=9)
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from support import cli, make_store, mpirun, run, voice, write
 from hvdac import Store
 from hvdac.audio.loudness import loudness
 from hvdac.codec.levels import stored_gain
-from hvdac.scores.signals import SCORES
+from hvdac.scores.table import SCORES
 from hvdac.tasks.codec.stock import stock_mel_distance
 
 
@@ -47,8 +46,10 @@ def test_the_distances_and_si_sdr_are_the_packages(rate):
         "si_sdr": -loss.SISDRLoss()(*signals(rate, real, fake)),
     }
     for name, value in wanted.items():
-        assert SCORES[name](fake, real, rate) == pytest.approx(float(value), rel=1e-4), name
-    assert 10 < SCORES["si_sdr"](fake, real, rate) < SCORES["si_sdr"](real, real, rate)
+        assert SCORES[name].load()(fake, real, rate) == pytest.approx(float(value), rel=1e-4), name
+    assert (
+        10 < SCORES["si_sdr"].load()(fake, real, rate) < SCORES["si_sdr"].load()(real, real, rate)
+    )
 
 
 @pytest.mark.slow
@@ -69,20 +70,9 @@ def test_the_perceptual_scores_are_their_librarys_at_its_own_rate():
         "visqol": meter.measure_from_arrays(*at(48000), 48000).moslqo,
     }
     for name, value in wanted.items():
-        found = SCORES[name](fake, real, 44100)
+        found = SCORES[name].load()(fake, real, 44100)
         assert found == pytest.approx(value, rel=0.02), name
-        assert found < SCORES[name](real, real, 44100)
-
-
-@pytest.mark.parametrize("name", SCORES)
-@pytest.mark.parametrize("samples", [np.zeros(1), voice(0.01), np.zeros(16000)], ids=len)
-def test_what_cannot_be_scored_is_nan(name, samples):
-    samples = samples.astype(np.float32)
-    found = SCORES[name](samples + 0.01, samples, 16000)
-    if name == "si_sdr" and samples.any():
-        assert found > 100
-    else:
-        assert math.isnan(found)
+        assert found < SCORES[name].load()(real, real, 44100)
 
 
 @torch.no_grad()
@@ -109,7 +99,7 @@ def test_a_store_by_group_and_codebooks_alone_and_on_ranks(weights, capsys):
     rows = list(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))
     assert len(rows) == 9 and rows[0]["id"] == "'=1+1.wav" and rows[3]["mel_distance"] == ""
     for kept, output in outputs.items():
-        wanted = SCORES["mel_distance"](output["audio"][0, 0].numpy(), real, 16000)
+        wanted = SCORES["mel_distance"].load()(output["audio"][0, 0].numpy(), real, 16000)
         talk = found["codebooks"][str(kept)]["groups"]["talk"]
         assert talk["mel_distance"] == pytest.approx(wanted, rel=1e-4)
         assert float(rows[kept - 1]["mel_distance"]) == talk["mel_distance"]

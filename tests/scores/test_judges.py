@@ -48,8 +48,10 @@ def test_a_recogniser_hears_which_words_are_kept(recogniser, utterance, monkeypa
     assert cut["original_wer"] + 0.25 < cut["wer"] < 0.9 and 0.2 < cut["cer"] < 0.8
     assert cut["original_wer"] < 0.35 and cut["reference"].islower()
 
-    heard, hear = [], judges.Recogniser._hear
-    monkeypatch.setattr(judges.Recogniser, "_hear", lambda *a: heard.append(a) or hear(*a))
+    heard, hear = [], judges.Transcriber._hear
+    monkeypatch.setattr(
+        judges.Transcriber, "_hear", lambda *a, **k: heard.append(a) or hear(*a, **k)
+    )
     same = hvdac.score(real, real, rate, **options)
     assert (same["wer"], same["original_wer"], same["transcribed"]) == (0, None, False)
     assert len(heard) == 1  # the original's words came from the cache

@@ -19,7 +19,7 @@ from families import OPTIONS, make_stereo_store  # noqa: E402
 from support import HVDAC, LIGHT, MICRO, losses, run  # noqa: E402
 
 import hvdac  # noqa: E402
-from hvdac.codec.weights import load_weights  # noqa: E402
+from hvdac.formats.load import load_weights  # noqa: E402
 
 RECIPE = *LIGHT, "optimizer={type: muon, schedule: cosine}", "keep=1", "steps=3"
 MODELS = OPTIONS | {

@@ -10,8 +10,8 @@ from support import ROOT, cli, logged, losses, spell
 
 import hvdac
 from hvdac import Store
-from hvdac.codec.weights import load_weights
 from hvdac.engine import checkpoints
+from hvdac.formats.load import load_weights
 from hvdac.store import folder
 
 VERSIONS = sorted((ROOT / "tests/stored").glob("v*"))

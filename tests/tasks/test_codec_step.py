@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
-from hvdac.codec.weights import load_weights
 from hvdac.engine.checkpoints import digest
+from hvdac.formats.load import load_weights
 from hvdac.sampling.mix import keyed
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask

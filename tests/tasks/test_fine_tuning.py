@@ -23,8 +23,8 @@ from support import (
     voice,
 )
 
-from hvdac.codec.weights import load_weights as load
 from hvdac.engine.metrics import gather
+from hvdac.formats.load import load_weights as load
 from hvdac.tasks.codec.codebooks import replacements
 
 pytestmark = pytest.mark.slow
@@ -141,10 +141,7 @@ def test_an_architecture_that_was_asked_for_is_never_replaced(train, weights):
 
 def test_a_subclass_of_the_task_is_treated_like_the_built_in_one(train, weights, store, capsys):
     Path("own_task.py").write_text(
-        "from hvdac.tasks.codec.task import CodecTask\n"
-        "class Own(CodecTask):\n"
-        "    def __init__(self, config, context):\n"
-        "        super().__init__(config, context)\n"
+        "from hvdac.tasks.codec.task import CodecTask\nclass Own(CodecTask): ...\n"
     )
     flags = "--freeze", "encoder", "--steps", 1, *sets(task="own_task:Own")
     assert "Give --init too" in train("run", *flags, status=2)

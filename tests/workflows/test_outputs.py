@@ -31,7 +31,7 @@ from support import (
 
 import hvdac
 from hvdac.cli import main
-from hvdac.codec.weights import load_weights
+from hvdac.formats.load import load_weights
 from hvdac.store.names import file_names
 from hvdac.util import files, locks
 

@@ -1,5 +1,5 @@
 # The paper's model, with the settings that made small ones learn sooner on CPUs. At this size it
-# has taken only a few steps: docs/quality.md says what stands behind each setting.
+# has taken only a few steps: docs/architecture.md says what stands behind each setting.
 base: dac-44khz
 optimizer:
   type: muon

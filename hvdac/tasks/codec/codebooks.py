@@ -1,5 +1,7 @@
 """Counts the codes that training uses, and revives dead codes."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import pinned
 from hvdac.torchkit.optimizer import Optimizer
+from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
 _COUNT_DECAY = 0.99  # multiplies the counts of recent codes at every step
@@ -54,6 +57,13 @@ class CodebookTracker:
             len(codec.codebook_sizes), context.batch_size * frames, dtype=torch.long, device=device
         )
         self._observed: list[tuple[Tensor, Tensor | None]] = []
+        heard = frames * context.batch_size / max(strides_of(codec), default=1)
+        enough = math.ceil(4 * shape[1] / heard)
+        if context.cluster.rank == 0 and self.revive_after and self.revive_after < enough:
+            say(
+                "Warning: with so few frames in a step, codes in use will be taken for dead. Raise "
+                f"codebooks.revive_after to {enough} or more, or set it to null."
+            )
 
     def set_step(self, step: int) -> None:
         """Draws the order in which this step's frames are handed to dead codes."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdac.codec.weights import Origin
+from hvdac.formats.weights import Origin
 from hvdac.models import parts
 from hvdac.models.dac.discriminator import DacDiscriminator
 from hvdac.models.interfaces import Codec, Discriminator, Loss
@@ -195,7 +195,11 @@ class CodecConfig:
         return weights
 
     def first_steps(self, origin: Origin | None) -> dict[str, int]:
-        """Returns the first step at which each of the run's models is updated."""
+        """Returns the first step at which each of the run's models is updated.
+
+        With `phases.discriminator` at 1,000, an --init whose discriminator has had 400 updates
+        leaves it 600 steps alone.
+        """
         if self.phases.reconstruction is None:
             return {"generator": 0}
         if origin is None:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hvdac.formats import oobleck, snac, voxcpm
-from hvdac.formats.families import config_misfit
 from hvdac.models.conv.config import ConvConfig
 
 Outputs = dict[str, Tensor]  # "audio", and each loss by its name in a config
@@ -65,7 +64,7 @@ def owner_of(config: object) -> Any:
     """Returns the format whose package has a model of these settings, if one but DAC's does."""
     if not isinstance(config, ConvConfig):
         return None
-    return next((family for family in _OWNERS if not config_misfit(config, family)), None)
+    return next((one for one in _OWNERS if not one.TRANSLATION.config_misfit(config)), None)
 
 
 def owners_module(config: ConvConfig) -> nn.Module:

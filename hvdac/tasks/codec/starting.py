@@ -1,159 +1,92 @@
-"""Decides what a run starts from: random weights, those of --init, or a checkpoint."""
+"""Decides what a codec's run starts from: random weights, or those of --init."""
 
 import dataclasses
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic_core import to_jsonable_python
-from torch import nn
 
 from hvdac.audio.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
-from hvdac.cluster.protocol import Cluster
-from hvdac.codec.weights import Origin, Weights, build_codec, is_codec, load_weights, misfits
-from hvdac.engine.checkpoints import Checkpoint, peek
-from hvdac.engine.run import LINEAGE, refuse_added_settings
+from hvdac.engine.checkpoints import Checkpoint
+from hvdac.formats.load import load_weights
+from hvdac.formats.weights import Origin, Weights, build_codec, misfits
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
-from hvdac.sampling.sampler import EARLIER_DEFAULTS, Sampling
+from hvdac.sampling.sampler import Sampling
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, data_rate, state_name
-from hvdac.tasks.context import Init
+from hvdac.tasks.planner import Init
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.settings import dotted, parse, plain
+from hvdac.util.settings import parse, plain
 
 _LISTED = 12  # tensors that are named in a message
 _CONVOLUTIONAL = "dac", "rvq", "fsq", "vae"
-# Settings for whose sake a config is chosen, so that other weights may not silently undo them.
-_PURPOSES = {"causal": False, "audio_channels": 1, "channelwise": False, "output_rate": None}
+# A config is chosen for the sake of these, so --init may not undo them. Each has its usual value.
+_KEYS_KEPT_FROM_CONFIG = {
+    "causal": False,
+    "audio_channels": 1,
+    "channelwise": False,
+    "output_rate": None,
+}
 
 
-@dataclass(frozen=True)
-class Start:
-    """The config with the architecture to train, and the weights to begin with."""
+def find_start(
+    config: CodecConfig, init: Init, earlier: Checkpoint | None
+) -> tuple[CodecConfig, Origin | None, Weights | None]:
+    """Loads --init, and returns the config with its architecture, its record, and its weights.
 
-    config: CodecConfig
-    origin: Origin | None = None
-    weights: Weights | None = None  # only on rank 0, and only until the run has begun
-    partial: bool = False
-
-    @property
-    def definition(self) -> dict[str, Any]:
-        """Returns what a resume may not change, besides the config and the stores."""
-        return {"--init": self.origin and self.origin.digest}
-
-    def load_into(self, codec: nn.Module, discriminator: nn.Module, losses: nn.Module) -> None:
-        """Gives the modules their starting weights. A loss takes those that still fit it."""
-        assert self.weights
-        codec.load_state_dict(self.weights.generator, strict=not self.partial)
-        discriminator.load_state_dict(self.weights.discriminator or {}, strict=False)
-        learned = self.weights.losses or {}
-        unfit = misfits(losses, learned)
-        losses.load_state_dict({k: v for k, v in learned.items() if k not in unfit}, strict=False)
-
-
-def plan_start(
-    config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None, cluster: Cluster
-) -> Start:
-    """Only rank 0 reads the run and the weights, since the other nodes may not see them."""
-    start = _plan(config, init, run, parent) if cluster.rank == 0 else Start(config)
-    origin, model, data = cluster.broadcast((start.origin, start.config.model, start.config.data))
-    if cluster.rank == 0:
-        return start
-    # Only what rank 0 may have changed is taken over, so that any other difference is noticed.
-    keys = [key.removeprefix("data.") for key in EARLIER_DEFAULTS]
-    keys += ["loudness", "loudness_range"] if origin else []
-    own = dataclasses.replace(config.data, **{key: getattr(data, key) for key in keys})
-    config = dataclasses.replace(config, data=own)
-    return Start(_with_model(config, model, origin.source) if origin else config, origin)
-
-
-def _plan(config: CodecConfig, init: Init, run: Path, parent: Checkpoint | None) -> Start:
-    begun = peek(run)
-    if earlier := begun or parent:
-        config = _with_earlier_defaults(config, earlier, init)
-    is_branch = parent is not None or (begun is not None and LINEAGE in begun.definition)
-    source = init.source
-    if source is None and is_branch and earlier and earlier.state.get("origin"):
-        source = earlier.state["origin"]["source"]  # a branch need not repeat it
-    if source is None and not is_branch:
-        if config.freeze:
-            raise UserError("A frozen part would keep its random weights. Give --init too.")
-        if config.phases.adversarial_freeze and config.phases.reconstruction == 0:
-            raise UserError(
-                "The parts in phases.adversarial_freeze would keep their random weights. Set "
-                "phases.reconstruction to the steps in which they learn, or give --init."
-            )
-    if begun:
-        _refuse_added_settings(config, begun, run, has_init=source is not None)
-    return _find_origin(config, source, init, earlier, run) if source else Start(config)
-
-
-def _with_earlier_defaults(config: CodecConfig, earlier: Checkpoint, init: Init) -> CodecConfig:
-    """Returns the config with a run's own rules, where it has only today's defaults for them."""
-    kept: dict[str, Any] = {}
-    for key, old in EARLIER_DEFAULTS.items():
-        name = key.removeprefix("data.")
-        is_default = getattr(config.data, name) == getattr(Sampling, name)
-        is_asked = name in init.overridden.get("data", {})
-        if is_default and not is_asked and earlier.definition.get(key, old) == old:
-            kept[name] = old
-            say(
-                f"The checkpoint has {key}={old}, which is kept. A branch can change it with --set."
-            )
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **kept))
-
-
-def _refuse_added_settings(
-    config: CodecConfig, begun: Checkpoint, run: Path, has_init: bool
-) -> None:
-    if not is_codec(begun.state):  # the engine refuses the run of another task
-        return
-    defaults = dotted(plain(CodecConfig())) | EARLIER_DEFAULTS
-    for field in dataclasses.fields(config.codec_part().config):  # a user's class may have grown
-        if field.default is not dataclasses.MISSING:
-            defaults[f"model.{field.name}"] = to_jsonable_python(field.default)
-    sections: tuple[str, ...] = ("loss.", "discriminator.", "data.", "phases.")
-    if not has_init:  # with --init, the model is that of the checkpoint
-        sections += ("model.",)
-    given = {key: value for key, value in dotted(plain(config)).items() if key.startswith(sections)}
-    refuse_added_settings(run, begun, given, defaults)
-
-
-def _find_origin(
-    config: CodecConfig, source: str, init: Init, begun: Checkpoint | None, run: Path
-) -> Start:
-    """A run that has begun needs its source no more, which may since have gone or trained on."""
-    state = begun.state if begun else {}
-    saved = Origin(**state["origin"]) if state.get("origin") else None
-    is_default = config.data.level_rule() in (Sampling.loudness, UNLEVELLED)
-    given = init.overridden.get("data", {}).keys()
-    takes_loudness = is_default and not given & {"loudness", "loudness_range"}
-    if config.data.loudness_range and init.partial and "encoder" not in config.freeze:
-        takes_loudness = False  # a new model, such as a causal one, keeps its own rule
-    weights = None
-    if not (saved and saved.source == source):
+    A run that carries on from an `earlier` checkpoint uses that checkpoint's record instead, since
+    the file may have gone or trained on.
+    """
+    saved = earlier.state.get("origin") if earlier else None
+    origin = Origin(**saved) if saved else None
+    source = init.source or (origin.source if origin and init.is_branch else None)
+    if source is None:
+        if not init.is_branch:
+            _check_nothing_stays_random(config)
+        return config, None, None
+    if not (earlier and origin and origin.source == source):
         weights = load_weights(source, sample_rate=config.model["sample_rate"])
-    if saved and (weights is None or weights.digest() == saved.digest):
-        if begun and takes_loudness:
-            rule = begun.definition.get("data.loudness_range") or begun.definition["data.loudness"]
-            if as_rule(rule) != config.data.level_rule():
-                say(f"The checkpoint was trained at {describe_rule(as_rule(rule))}, which is kept.")
-            config = _with_loudness(config, as_rule(rule))
-        if init.partial:
-            return Start(config, saved)
-        resumed = _with_model(config, state["model"], run)
-        # Release 0.1.0 began runs whose `--set model.KEY` had no effect, and those must resume.
-        _check_architecture(resumed.model, config, set(), "the checkpoint")
-        return Start(resumed, saved)
-    assert weights
+        if not (earlier and origin and origin.digest == weights.digest()):
+            return _fine_tuned(config, init, weights, source)
+    rule = as_rule(earlier.state["loudness"])
+    if _takes_loudness(config, init) and rule != config.data.level_rule():
+        say(f"The checkpoint was trained at {describe_rule(rule)}, which is kept.")
+        config = _with_loudness(config, rule)
+    if not init.partial:
+        carried_on = _with_model(config, earlier.state["model"], "the checkpoint")
+        cure = "start a new run with --init and --partial-init"
+        _check_architecture(carried_on.model, config, init, "the checkpoint", cure)
+        config = carried_on
+    return config, origin, None
+
+
+def _check_nothing_stays_random(config: CodecConfig) -> None:
+    if config.freeze:
+        raise UserError("A frozen part would keep its random weights. Give --init too.")
+    if config.phases.adversarial_freeze and config.phases.reconstruction == 0:
+        raise UserError(
+            "The parts in phases.adversarial_freeze would keep their random weights. Set "
+            "phases.reconstruction to the steps in which they learn, or give --init."
+        )
+
+
+def _takes_loudness(config: CodecConfig, init: Init) -> bool:
+    """Tells whether the run levels its audio as its starting weights were trained to expect."""
+    if config.data.loudness_range and init.partial and "encoder" not in config.freeze:
+        return False  # a new model, such as a causal one, keeps its own rule
+    is_asked = init.overridden.get("data", {}).keys() & {"loudness", "loudness_range"}
+    return config.data.level_rule() in (Sampling.loudness, UNLEVELLED) and not is_asked
+
+
+def _fine_tuned(
+    config: CodecConfig, init: Init, weights: Weights, source: str
+) -> tuple[CodecConfig, Origin, Weights]:
+    """Fits the config and the weights to each other, for a new run."""
     if weights.model["type"] == hub_codec.TYPE:
         raise UserError(f"hvdac can score and tokenize with {source}, but cannot train it.")
-
     if weights.loudness != config.data.level_rule():
         trained = f"{source} was trained at {describe_rule(weights.loudness)}"
-        if takes_loudness:
+        if _takes_loudness(config, init):
             say(f"{trained}, so this run is too.")
             config = _with_loudness(config, weights.loudness)
         elif not config.data.loudness_range or "encoder" in config.freeze:
@@ -162,7 +95,8 @@ def _find_origin(
     if init.partial:
         weights = _what_fits(weights, config, source)
     else:
-        _check_architecture(weights.model, config, set(init.overridden.get("model", {})), source)
+        cure = "add --partial-init to load only the weights that fit"
+        _check_architecture(weights.model, config, init, source, cure)
         config = _with_model(config, weights.model, source)
     if not config.is_adversarial():
         weights = weights._replace(discriminator=None, discriminator_updates=0)
@@ -171,17 +105,18 @@ def _find_origin(
     updates = weights.discriminator_updates
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained
         updates = config.phases.discriminator
-    return Start(config, Origin(source, digest, updates), weights, init.partial)
+    return config, Origin(source, digest, updates), weights
 
 
 def _check_architecture(
-    model: dict[str, Any], config: CodecConfig, asked: set[str], source: str
+    model: dict[str, Any], config: CodecConfig, init: Init, source: str, cure: str
 ) -> None:
-    """The source's `model` replaces the config's, unless that undoes a key that was `asked` for."""
+    """Says how the source's `model` differs from the config's. Refuses to undo what was asked."""
+    asked = set(init.overridden.get("model", {}))
     differing = {k: v for k, v in model.items() if config.model.get(k) != v}
     for key in asked - model.keys():  # as a DAC lacks `noise`
         differing[key] = "no such setting"
-    for key, usual in _PURPOSES.items():
+    for key, usual in _KEYS_KEPT_FROM_CONFIG.items():
         if config.model.get(key, usual) not in (usual, model.get(key, usual)):
             differing = {key: model.get(key, usual)} | differing
             asked = asked | {key}
@@ -194,7 +129,7 @@ def _check_architecture(
         if names_own_class or key in asked:
             raise UserError(
                 f"model.{key} is {config.model.get(key)}, but {source} has {value}. Leave "
-                "that setting out, or add --partial-init to load only the weights that fit."
+                f"that setting out, or {cure}."
             )
     if differing:
         changes = ", ".join(f"{key} {value}" for key, value in differing.items())

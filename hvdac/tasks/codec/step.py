@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hvdac.codec import checks
+from hvdac.models import checks
 from hvdac.models.interfaces import Batch, Codec, CodecOutput, Discriminator, Loss
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.torchkit.allreduce import Allreduces
@@ -44,8 +44,7 @@ class AdversarialStep:
     discriminators: Sequence[Discriminator]
     losses: Mapping[str, Loss]
     loss_weights: Mapping[str, float]
-    generator_optimizer: Optimizer
-    discriminator_optimizer: Optimizer | None  # a run may have no discriminator
+    optimizers: Mapping[str, Optimizer]  # the generator's, and any discriminator's
     codebooks: CodebookTracker
     buffers: SharedBuffers
     allreduces: Allreduces
@@ -77,14 +76,14 @@ class AdversarialStep:
         self, micro_batches: Sequence[Batch], phase: Phase, log: Log
     ) -> CodecOutput:
         """Returns the codec's output for the last micro-batch, whose graph is kept for reuse."""
-        assert self.discriminator_optimizer
-        self.discriminator_optimizer.zero_grad()
+        optimizer = self.optimizers["discriminator"]
+        optimizer.zero_grad()
         for batch in micro_batches:
             is_last = batch is micro_batches[-1]
             with torch.set_grad_enabled(is_last and phase.generator):
                 output = self._reconstruct(batch)
             if is_last:
-                self.discriminator_optimizer.reduce_during_backward()
+                optimizer.reduce_during_backward()
             real_and_fake = torch.cat([batch.audio, output.audio.detach()])
             targets = torch.arange(1, -1, -1, device=batch.audio.device)[:, None]  # 1 real, 0 fake
             for discriminator in self.discriminators:
@@ -94,15 +93,16 @@ class AdversarialStep:
                     loss, gradient = _least_squares(scores - targets, 2 * self._share(batch))
                     scores.backward(gradient)
                     log["loss/discriminator"].append(loss)
-        log["gradient_norm/discriminator"].append(self.discriminator_optimizer.step())
+        log["gradient_norm/discriminator"].append(optimizer.step())
         return output
 
     def _update_generator(
         self, micro_batches: Sequence[Batch], output: CodecOutput | None, phase: Phase, log: Log
     ) -> Tensor:
         """Only measures the losses, outside its phase. Returns whether all gradients are finite."""
+        optimizer = self.optimizers["generator"]
         if phase.generator:
-            self.generator_optimizer.zero_grad()
+            optimizer.zero_grad()
         for batch in reversed(micro_batches):
             if output is None or batch is not micro_batches[-1]:
                 output = self._reconstruct(batch)
@@ -115,7 +115,7 @@ class AdversarialStep:
                 gradients.append(self._adversarial_gradient(discriminator, fake, batch, log))
             if phase.generator:
                 if batch is micro_batches[0]:
-                    self.generator_optimizer.reduce_during_backward()
+                    optimizer.reduce_during_backward()
                 torch.autograd.backward(roots, gradients)  # one pass through the codec
             self.codebooks.observe(output)
 
@@ -129,7 +129,7 @@ class AdversarialStep:
         if not phase.generator:
             self.allreduces.wait()
             return all_finite
-        norm = self.generator_optimizer.step(allowed=all_finite)
+        norm = optimizer.step(allowed=all_finite)
         log["gradient_norm/generator"].append(norm)
         return all_finite & norm.isfinite()
 

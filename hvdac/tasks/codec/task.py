@@ -1,67 +1,55 @@
-"""The task that trains a codec: it builds the models, and feeds, logs and saves the step."""
+"""The task that trains a codec: it feeds, logs and saves the step."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hvdac.cluster.protocol import Cluster
-from hvdac.codec import checks
 from hvdac.codec.usage import strides_of
-from hvdac.codec.weights import Origin, check_replaceable, load_weights
-from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import Mean, Metrics, State
-from hvdac.formats.export import export
-from hvdac.models.dac.model import DAC
-from hvdac.models.interfaces import Codec
 from hvdac.sampling.mix import keyed
-from hvdac.sampling.sampler import EARLIER_DEFAULTS, Clips, Excerpts
+from hvdac.sampling.sampler import Clips, Excerpts
 from hvdac.scores.spectral import LONGEST_WINDOW
-from hvdac.store.store import Store
+from hvdac.tasks.codec import building
 from hvdac.tasks.codec.batches import Batches, Tensors
-from hvdac.tasks.codec.branching import branch_state
-from hvdac.tasks.codec.codebooks import CodebookTracker
-from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, check_store, state_name
-from hvdac.tasks.codec.freezing import check_freezing, freeze
-from hvdac.tasks.codec.starting import Start, plan_start
-from hvdac.tasks.codec.step import AdversarialStep, Phase
+from hvdac.tasks.codec.config import CodecConfig
+from hvdac.tasks.codec.freezing import freeze
+from hvdac.tasks.codec.planner import CodecPlanner
+from hvdac.tasks.codec.step import Phase
 from hvdac.tasks.codec.validation import PREVIEWS, validate
-from hvdac.tasks.context import Context, Init
-from hvdac.tasks.hooks import BuiltInTask, ChecksStores, FineTunes
+from hvdac.tasks.context import Context
+from hvdac.tasks.planner import Start
 from hvdac.torchkit.allreduce import Allreduces
-from hvdac.torchkit.buffers import SharedBuffers
-from hvdac.torchkit.device import choose_dtype, seed_torch, set_up_device
-from hvdac.torchkit.kernels.pointwise import compile_kernels
+from hvdac.torchkit.device import seed_torch, set_up_device
 from hvdac.torchkit.layers import Options, set_options
-from hvdac.torchkit.muon import weight_matrices
-from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
-from hvdac.torchkit.optimizer_config import OptimizerConfig
-from hvdac.torchkit.runner import StepRunner
+from hvdac.torchkit.optimizer import from_state, to_state
 from hvdac.util.console import say
-from hvdac.util.outputs import Outputs
 from hvdac.util.settings import plain
 
-_EXPORT = "weights.pth"
 
-
-class CodecTask(ChecksStores, FineTunes, BuiltInTask):
+class CodecTask:
     """Trains any `Codec` against discriminators, with the losses that the config names."""
 
     Config = CodecConfig
+    run_planner = CodecPlanner()
     score = "mel_distance"
-    fixed_in_branch = (*BuiltInTask.fixed_in_branch, "--init")
-    earlier_defaults = EARLIER_DEFAULTS
 
-    def __init__(self, config: CodecConfig, context: Context) -> None:
-        self.config, self.context = config, context
-        self.check_stores(config, context.train, [context.valid] if context.valid else [])
+    def __init__(
+        self,
+        config: CodecConfig,
+        context: Context,
+        start: Start | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """By default the weights are random, and the context's settings choose the device."""
+        self.config, self.context, start = config, context, start or Start()
+        self._origin, self._first_steps = start.origin, config.first_steps(start.origin)
+        self._not_yet_frozen = config.phases.adversarial_freeze
         self._excerpts = Excerpts(context.train, config.data, context.seed, config.is_stereo())
         self._clips = None
         if context.valid:
@@ -70,141 +58,30 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         self._clip_names = [context.valid.recording(i).id for i in previews if context.valid]
         samples_per_step = self._excerpts.length * context.batch_size
         self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / samples_per_step)
-
-        self.device = self._set_up_device()
-        self.allreduces = Allreduces(context.cluster, self.device)
-        self._build_models()
-        self._batches = Batches(self._excerpts, self.generator, config.quantizer_dropout, context)
-        self._step = self._build_step()
-        self.runner = self._build_runner()
-        self._set_origin(None)
-        self._warn_of_hasty_revival()
-
-    def _set_up_device(self) -> torch.device:
-        return set_up_device(self.context.cluster, self.context.compute)
-
-    def _choose_options(self, models: nn.Module) -> Options:
-        cluster, compute, device = self.context.cluster, self.context.compute, self.device
-        dtype = choose_dtype(cluster, compute, device, models)
-        # A CPU replays by recording torch's operations, and a compiled kernel is not one of them.
-        is_recorded = device.type == "cpu" and compute.fast_step is True
-        compiled = compute.compile and not is_recorded
-        with_beta = self.config.model.get("activation") == "snake_beta"
-        compiled = compiled and compile_kernels(device, dtype, cluster.local_rank > 0, with_beta)
-        return Options(dtype, compiled, compute.recompute)
-
-    def _build_models(self) -> None:
-        config, rate = self.config, self.config.data_rate()
-        seed_torch(keyed(self.context.seed, "weights"), self.device)
-        self.generator: Codec = config.codec_part().build()
-        checks.check_codec(self.generator)
-        named = self._build_discriminators()
-        self._discriminators = [one for one in named.values() if one.scales()]
-        if named:
-            named[DAC_DISCRIMINATOR] = named[DAC_DISCRIMINATOR].discriminators
-        self.discriminator = nn.ModuleDict({state_name(name): one for name, one in named.items()})
-        self._losses = {name: part.build(rate) for name, part in config.loss_parts().items()}
-        self.losses = nn.ModuleDict({state_name(name): one for name, one in self._losses.items()})
-        under_autocast = nn.ModuleList([self.generator, self.discriminator])
-        self.options = self._choose_options(under_autocast)
-        for model in (self.generator, self.discriminator, self.losses):
-            set_options(model.to(self.device), self.options)
-        check_freezing(self.generator, config)
-        freeze(self.generator, config.freeze)
-        self._not_yet_frozen = config.phases.adversarial_freeze
-
-    def _build_discriminators(self) -> dict[str, Any]:
-        """Returns the discriminators by name, or none if the run has no adversarial phase."""
-        config = self.config
-        # A user's loss is built next, and may freeze random weights that no checkpoint holds. So
-        # that it gets the same ones in every branch, their random numbers are drawn in any case.
-        has_users_loss = any(":" in part.name for part in config.loss_parts().values())
-        if not (config.is_adversarial() or has_users_loss):
-            return {}
-        parts = config.discriminator_parts().items()
-        built = {name: part.build(config.data_rate()) for name, part in parts}
-        return built if config.is_adversarial() else {}
-
-    def _build_step(self) -> AdversarialStep:
-        config, allreduces = self.config, self.allreduces
-        generator_parameters = [
-            *self.generator.named_parameters(remove_duplicate=False),
-            *self.losses.named_parameters("losses"),
-        ]
-        matrices = weight_matrices(self.generator, self.discriminator, self.losses)
-        self._optimizers = {
-            name: Optimizer(
-                name,
-                parameters,
-                config.optimizer.of(name),
-                max_norm,
-                allreduces,
-                ema_decay,
-                matrices=matrices - set(self.generator.codebooks()),
-                dtype=self.options.dtype,
-            )
-            for name, parameters, max_norm, ema_decay in (
-                ("generator", generator_parameters, config.clip.generator, config.average),
-                (
-                    "discriminator",
-                    self.discriminator.named_parameters(),
-                    config.clip.discriminator,
-                    None,
-                ),
-            )
-            if name == "generator" or config.is_adversarial()
-        }
-        codebooks = CodebookTracker(
-            self.generator,
-            config.codebooks.revive_after,
-            self._batches.frames,
-            self.context,
-            self._optimizers["generator"],
-            allreduces,
-        )
-        return AdversarialStep(
-            codec=self.generator,
-            discriminators=self._discriminators,
-            losses=self._losses,
-            loss_weights=config.loss_weights(),
-            generator_optimizer=self._optimizers["generator"],
-            discriminator_optimizer=self._optimizers.get("discriminator"),
-            codebooks=codebooks,
-            buffers=SharedBuffers([self.generator, self.discriminator, self.losses], allreduces),
-            allreduces=allreduces,
-            options=self.options,
-            batch_size=self.context.batch_size,
-            checks_codes=":" in config.model["type"] and self.device.type != "meta",
-        )
-
-    def _build_runner(self) -> StepRunner:
-        compute, on_gpu = self.context.compute, self.device.type == "cuda"
-        modules = [self.generator, *self._discriminators, *self._losses.values()]
-        eager = [type(one).__name__ for one in modules if not vars(type(one)).get("replayable")]
-        if eager and on_gpu and compute.fast_step == "auto" and self.context.cluster.rank == 0:
-            say(f"The step is not replayed as CUDA graphs, since {eager[0]} is not `replayable`.")
-        return StepRunner(
-            self,
-            self.allreduces,
-            self.device,
-            compute.fast_step,
-            graphs=compute.fast_step is True or (on_gpu and not eager),
-            fused=on_gpu and compute.compile and not compute.deterministic,
-        )
-
-    def _set_origin(self, origin: Origin | None) -> None:
-        self._origin, self._first_steps = origin, self.config.first_steps(origin)
+        self.steps = context.run_length(self.steps_per_epoch)
         self.learns_from = self._first_steps["generator"]
 
-    def _warn_of_hasty_revival(self) -> None:
-        codec = self.generator
-        frames = self._batches.frames * self.context.batch_size / max(strides_of(codec), default=1)
-        enough = math.ceil(4 * max(codec.codebook_sizes, default=0) / frames)
-        revive_after = self._step.codebooks.revive_after
-        if self.context.cluster.rank == 0 and revive_after and revive_after < enough:
+        self.device = device = device or set_up_device(context.cluster, context.compute)
+        self.allreduces = Allreduces(context.cluster, device)
+        self._models = models = building.build_models(config, context.seed, device, start.weights)
+        self.generator, self.discriminator, self.losses = (
+            models.generator,
+            models.discriminator,
+            models.losses,
+        )
+        self._batches = Batches(self._excerpts, self.generator, config.quantizer_dropout, context)
+        options = building.choose_options(config, context, device, models)
+        self._step = building.build_step(
+            config, context, models, options, self.allreduces, self._batches.frames
+        )
+        self._optimizers = self._step.optimizers
+        self._use(options)
+        self.runner = building.build_runner(self, context, models, self.allreduces, device)
+        if self._origin and context.cluster.rank == 0 and self.steps <= self.learns_from:
             say(
-                "Warning: with so few frames in a step, codes in use will be taken for dead. Raise "
-                f"codebooks.revive_after to {enough} or more, or set it to null."
+                f"Warning: the run ends within the {self.learns_from:,} steps in which the "
+                "discriminator learns alone, so the codec will not change. Train for longer, or "
+                "lower phases.discriminator."
             )
 
     def __str__(self) -> str:
@@ -230,54 +107,6 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
         if parts := self.config.phases.adversarial_freeze:
             text += f" The adversarial phase does not train: {', '.join(parts)}."
         return text
-
-    # What `hvdac train` may ask of a task. See hvdac/tasks/hooks.py.
-
-    @staticmethod
-    def check_stores(config: CodecConfig, train: Sequence[Store], scored: Sequence[Store]) -> None:
-        for store in (*train, *scored):
-            check_store(store, config)
-
-    @staticmethod
-    def plan_start(
-        config: CodecConfig,
-        init: Init,
-        run: Path,
-        parent: Checkpoint | None,
-        cluster: Cluster,
-    ) -> Start:
-        return plan_start(config, init, run, parent, cluster)
-
-    def start_from(self, start: Start, steps: int) -> None:
-        self._set_origin(start.origin)
-        if start.weights:
-            start.load_into(self.generator, self.discriminator, self.losses)
-            self._optimizers["generator"].restart_ema()
-        if start.origin and self.context.cluster.rank == 0 and steps <= self.learns_from:
-            say(
-                f"Warning: the run ends within the {self.learns_from:,} steps in which the "
-                "discriminator learns alone, so the codec will not change. Train for longer, or "
-                "lower phases.discriminator."
-            )
-
-    def optimizers(self) -> dict[str, tuple[OptimizerConfig, int]]:
-        settings = self.config.optimizer
-        return {name: (settings.of(name), first) for name, first in self._first_steps.items()}
-
-    def branch_state(self, parent: Checkpoint) -> State:
-        return branch_state(self.config, self.state(), parent)
-
-    @staticmethod
-    def check_export(start: Start, run: Path) -> None:
-        if start.config.model["type"] == "dac":
-            check_replaceable(run / _EXPORT, "dac", Outputs(), start.origin)
-
-    def export(self, checkpoint: Path, run: Path) -> None:
-        if type(self.generator) is DAC:
-            weights = load_weights(checkpoint)
-            check_replaceable(run / _EXPORT, "dac", Outputs(), weights.origin)
-            export(weights.build(), weights.as_model(), run / _EXPORT, "dac")
-            say(f"Exported it to {run / _EXPORT}.")
 
     # What the engine asks of every task. See `hvdac.Task`.
 
@@ -377,7 +206,7 @@ class CodecTask(ChecksStores, FineTunes, BuiltInTask):
 
     def _use(self, options: Options) -> None:
         self.options = self._step.options = options
-        for model in (self.generator, self.discriminator, self.losses):
+        for model in self._models.all():
             set_options(model, options)
 
     def gradients(self, phase: Phase) -> Tensors:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +20,14 @@ from hvdac.tasks.ctc.evaluation import check_store, totals, transcribe
 from hvdac.tasks.ctc.inputs import Features, Utterances, mel_statistics
 from hvdac.tasks.ctc.model import Recogniser, padded, stride
 from hvdac.tasks.ctc.text import BLANK, normalised, read_vocabulary
-from hvdac.tasks.hooks import BuiltInTask, ChecksStores
+from hvdac.tasks.planner import Planner, Start
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import choose_dtype, pinned, seed_torch, set_up_device
 from hvdac.torchkit.muon import weight_matrices
 from hvdac.torchkit.optimizer import Optimizer, from_state, to_state
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
-from hvdac.util.settings import plain
+from hvdac.util.settings import dotted, plain
 
 _SAMPLES = 3  # decodes shown at each validation
 
@@ -42,7 +42,7 @@ class MicroBatch(NamedTuple):
     lengths: Tensor  # [utterances]: their characters
 
 
-class Batch(NamedTuple):
+class CtcBatch(NamedTuple):
     """This rank's utterances, with the totals of the global batch."""
 
     parts: list[MicroBatch]  # none, if the batch has fewer utterances than there are ranks
@@ -50,16 +50,41 @@ class Batch(NamedTuple):
     frames: np.ndarray  # of each utterance in the global batch
 
 
-class CtcTask(ChecksStores, BuiltInTask):
+class CtcPlanner(Planner):
+    """Answers what planning asks about a recogniser's run."""
+
+    fixed_in_branch = "model.", "optimizer.type", "average"
+
+    def defaults(self, settings: CtcConfig) -> dict[str, Any]:
+        return dotted(plain(CtcConfig()))
+
+    def example_seconds(self, settings: CtcConfig) -> float:
+        return 1  # a whole utterance is seldom shorter
+
+    def check_stores(
+        self, settings: CtcConfig, train: Sequence[Store], scored: Sequence[Store]
+    ) -> None:
+        features = Features.of(train[0])
+        for store in train:
+            features.check(store)
+        for store in scored:
+            check_store(features, store)
+
+    def optimizers(
+        self, settings: CtcConfig, start: Start
+    ) -> dict[str, tuple[OptimizerConfig, int]]:
+        return {"recogniser": (settings.optimizer, 0)}
+
+
+class CtcTask:
     """Trains a small recogniser on log-mel frames or on a codec's codes."""
 
     Config = CtcConfig
+    run_planner = CtcPlanner()
     score = "cer"
-    fixed_in_branch = (*BuiltInTask.fixed_in_branch, "average")
 
     def __init__(self, config: CtcConfig, context: Context) -> None:
         self.config, self.context, cluster = config, context, context.cluster
-        self.check_stores(config, context.train, [context.valid] if context.valid else [])
         features = Features.of(context.train[0])
         file = config.vocabulary
         given = on_rank_zero(cluster, lambda: read_vocabulary(Path(file))) if file else None
@@ -68,6 +93,7 @@ class CtcTask(ChecksStores, BuiltInTask):
         )
         self._buckets = Buckets(self._utterances.frames, context.batch_size, context.seed)
         self.steps_per_epoch = self._buckets.steps_per_epoch
+        self.steps = context.run_length(self.steps_per_epoch)
 
         self.device = set_up_device(cluster, context.compute, fixed_shapes=False)
         seed_torch(keyed(context.seed, "weights"), self.device)
@@ -88,14 +114,6 @@ class CtcTask(ChecksStores, BuiltInTask):
         )
         self._labels = {character: i for i, character in enumerate(model.vocabulary, 1)}
 
-    @staticmethod
-    def check_stores(config: CtcConfig, train: Sequence[Store], scored: Sequence[Store]) -> None:
-        features = Features.of(train[0])
-        for store in train:
-            features.check(store)
-        for store in scored:
-            check_store(features, store)
-
     def __str__(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters()) / 1e6
         return (
@@ -104,10 +122,7 @@ class CtcTask(ChecksStores, BuiltInTask):
             f"left out: {self._utterances.left_out()}."
         )
 
-    def optimizers(self) -> dict[str, tuple[OptimizerConfig, int]]:
-        return {"recogniser": (self.config.optimizer, 0)}
-
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> CtcBatch:
         chosen = self._buckets[step]
         places = [self._utterances[index] for index in chosen]
         texts = [normalised(store.recording(number).text) for store, number in places]
@@ -120,7 +135,7 @@ class CtcTask(ChecksStores, BuiltInTask):
             lengths = [len(texts[row]) for row in rows]
             arrays = padded(inputs), padded(masks), list(map(len, inputs)), labels, lengths
             parts.append(MicroBatch(*(pinned(np.asarray(array), self.device) for array in arrays)))
-        return Batch(parts, sum(map(len, texts)), self._utterances.frames[chosen])
+        return CtcBatch(parts, sum(map(len, texts)), self._utterances.frames[chosen])
 
     def _mask(self, shape: tuple[int, ...], step: int, row: int) -> np.ndarray:
         random, masks = keyed(self.context.seed, "masks", step, row), self.config.masks
@@ -139,7 +154,7 @@ class CtcTask(ChecksStores, BuiltInTask):
         places = (self._utterances[index] for index in self._buckets[step])
         return [store.recording(number).id for store, number in places]
 
-    def train_batch(self, step: int, batch: Batch) -> Metrics:
+    def train_batch(self, step: int, batch: CtcBatch) -> Metrics:
         total = torch.zeros((), device=self.device)
         self._optimizer.set_step(step, self.steps)
         self._optimizer.zero_grad()

@@ -1,26 +1,22 @@
 """Reads and writes transformers' `DacModel`, whose layers have other names and no weight norm."""
 
-import json
 import math
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import UNLEVELLED, LevelRule
-from hvdac.formats.common import Reloaded, read_json, read_tensors
-from hvdac.formats.dac import package_file
-from hvdac.formats.dac.tensors import Saved, prefixes
+from hvdac.audio.loudness import UNLEVELLED
+from hvdac.formats import dac_file
+from hvdac.formats.files import read_json, read_tensors
+from hvdac.formats.repository import TRANSFORMERS_FILES
+from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac.model import DacConfig
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
 
-OWNER, BOTTLENECK = "transformers", RvqConfig
-FILES = "model.safetensors", "config.json", "preprocessor_config.json"
-MODEL_TYPES = "dac", "dac_on_the_hub"
 _KEYS = {
     "sample_rate": "sampling_rate",
     "encoder_dim": "encoder_hidden_size",
@@ -36,22 +32,32 @@ _LOUDNESS = "hvdac_loudness"
 _PARLERS_RATE = 44100  # the default of its `DACConfig`, which its published config.json leaves out
 
 
-def locate(folder: Path) -> Path | None:
-    return folder if read_json(folder / "config.json").get("model_type") == "dac" else None
+def locate(path: Path) -> Path | None:
+    folder = path.parent if path.name == "model.safetensors" else path
+    config = read_json(folder / "config.json")  # Parler-TTS's layout may not name its type
+    is_another = config.keys() & {"_class_name", "vq_strides"}
+    return folder if (folder / "config.json").exists() and not is_another else None
 
 
-def read(folder: Path) -> Saved:
+def hub_files(folder: Path) -> tuple[str, ...]:
+    is_dac = read_json(folder / "config.json").get("model_type") in ("dac", "dac_on_the_hub")
+    return TRANSFORMERS_FILES if is_dac else ()
+
+
+def read(folder: Path, sample_rate: int | None) -> Weights:
     """Reads a `DacModel`, or Parler-TTS's layout, which has the package's own tensors.
 
     Neither library levels audio, so only a folder that hvdac has exported has a loudness.
     """
     try:
-        config = dict(json.loads((folder / "config.json").read_bytes()))
+        config = read_json(folder / "config.json")
         saved = _read_tensors(folder)
         arguments = {ours: config[theirs] for ours, theirs in _KEYS.items() if theirs in config}
-        if prefixes(saved):  # the config of that layout leaves most of the architecture out
+        if dac_file.prefixes(
+            saved
+        ):  # the config of that layout leaves most of the architecture out
             rate = config.get("sampling_rate", config.get("sample_rate", _PARLERS_RATE))
-            return Saved({"sample_rate": rate}, saved, UNLEVELLED)
+            return dac_file.described(Weights({"sample_rate": rate}, saved), folder, None)
         arguments.setdefault("decoder_rates", arguments["encoder_rates"][::-1])
         arguments.setdefault("sample_rate", 16000)  # as transformers would
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -69,7 +75,7 @@ def read(folder: Path) -> Saved:
             tensors |= {f"{name}_g": length, f"{name}_v": tensor.where(length > 0, 1)}
         else:
             tensors[name] = tensor
-    return Saved(arguments, tensors, config.get(_LOUDNESS, UNLEVELLED))
+    return Weights(arguments, tensors, config.get(_LOUDNESS, UNLEVELLED))
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -84,15 +90,15 @@ def to_arguments(config: RvqConfig) -> DacConfig:
         raise ValueError("it takes only codebook sizes of 2^n")
     if config.decoder_rates != config.encoder_rates[::-1]:
         raise ValueError("it takes only a decoder that mirrors the encoder")
-    return package_file.to_arguments(config)
+    return dac_file.to_arguments(config)
 
 
-def to_settings(arguments: DacConfig) -> dict[str, Any]:
-    return package_file.to_settings(arguments)
+TRANSLATION = dac_file.TRANSLATION._replace(to_arguments=to_arguments)
 
 
-def write(model: DacConfig, tensors: dict[str, Tensor], loudness: LevelRule, folder: Path) -> None:
+def write(weights: Weights, folder: Path) -> None:
     """Writes a folder for `DacModel.from_pretrained` and `AutoFeatureExtractor`."""
+    model, tensors, loudness = TRANSLATION.arguments(weights), weights.generator, weights.loudness
     layers, folded = layer_names(len(model.encoder_rates)), {}
     for name, tensor in tensors.items():
         layer, _, kind = name.rpartition(".")
@@ -112,13 +118,13 @@ def write(model: DacConfig, tensors: dict[str, Tensor], loudness: LevelRule, fol
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(folded, {"format": "pt"}))
 
 
-def reload(folder: Path, arguments: DacConfig) -> Reloaded:
+def reload(folder: Path, weights: Weights) -> Reloaded:
     transformers = import_transformers()
     model = transformers.DacModel.from_pretrained(folder).eval()
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
 
     def encode(audio: Tensor) -> Tensor:
-        rate = arguments.sample_rate
+        rate = weights.model["sample_rate"]
         inputs = extractor(audio[0, 0].numpy(), sampling_rate=rate, return_tensors="pt")
         return torch.as_tensor(model.encode(inputs["input_values"]).audio_codes)
 
@@ -142,3 +148,15 @@ def layer_names(strides: int) -> dict[str, str]:
                 for k, inner in enumerate(("snake1", "conv1", "snake2", "conv2")):
                     names[f"{ours}.block.{k}"] = f"{theirs}.{inner}"
     return names
+
+
+FORMAT = Format(
+    locate,
+    read,
+    hub_files=hub_files,
+    write=write,
+    files=("model.safetensors", "config.json", "preprocessor_config.json"),
+    misfit=TRANSLATION.misfit,
+    owner="transformers",
+    reload=reload,
+)

@@ -1,1 +1,0 @@
-"""The files that hold a DAC: its own package's, transformers' and other programs'."""

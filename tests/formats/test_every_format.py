@@ -1,0 +1,117 @@
+"""What every format in the table must do.
+
+A new format that hvdac writes is tested with no change here, if one of `MODELS` fits it. One that
+hvdac only reads needs an entry in `READ_ONLY`.
+"""
+
+from pathlib import Path
+
+import published
+import pytest
+import torch
+from support import MICRO, cli
+
+import hvdac
+from hvdac.config.loading import load_config
+from hvdac.formats.export import export
+from hvdac.formats.load import load_weights
+from hvdac.formats.table import FORMATS, WRITTEN
+from hvdac.formats.weights import Weights, build_codec
+from hvdac.util.outputs import Outputs
+
+pytestmark = pytest.mark.slow
+# Changes to tests/micro.yaml.
+MODELS = (
+    "{}",
+    "{type: rvq, encoder_head: snac}",
+    "{type: vae, latent_dim: 2, causal: true, encoder_head: voxcpm}",
+    "{type: vae, latent_dim: 1, activation: snake_beta, decoder_head: linear, scale: softplus,"
+    " output_padding: false, encoder_rates: [2, 4], decoder_rates: [4, 2]}",
+)
+
+
+def fitting(name):
+    """Returns random weights of the first model that the format can hold."""
+    for changes in MODELS:
+        section = load_config(MICRO, [f"model={changes}"]).settings.model
+        codec = build_codec(section, MICRO)
+        if not FORMATS[name].load().misfit(codec):
+            return Weights(section, codec.state_dict(), -21.0)
+    pytest.fail(f"No model fits {name}. Add one to MODELS.")
+
+
+def exported(name):
+    weights, path = fitting(name), Path("out")
+    export(weights, path, name, Outputs())
+    return weights, path
+
+
+def a_run(store):
+    hvdac.train(MICRO, train=store, out="out", steps=1, phases={"reconstruction": None})
+
+
+def descripts_folder(store):
+    export(fitting("dac"), Path("out/dac/weights.pth"), "dac", Outputs())
+
+
+def stable_audio_folder(store):
+    tensors = fitting("diffusers").generator.items()
+    renamed = {
+        k.replace(".model.", ".layers.").replace(".block.", ".layers."): v for k, v in tensors
+    }
+    Path("out").mkdir()
+    torch.save(renamed, "out/model.ckpt")
+    config = '{"sample_rate": 16000, "model": {"decoder": {"config": {"final_tanh": false}}}}'
+    Path("out/model_config.json").write_text(config)
+
+
+READ_ONLY = {  # each writes a model to "out"
+    "run": a_run,
+    "mimi": lambda store: published.small_hub_codec("encodec").save_pretrained("out"),
+    "stable-audio": stable_audio_folder,
+    "descript": descripts_folder,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_model_is_found_by_its_own_row_codes_audio_and_is_refused_if_cut_short(name, store):
+    exported(name) if name in WRITTEN else READ_ONLY[name](store)
+    out = Path("out")
+    assert next(key for key, row in FORMATS.items() if row.load().locate(out)) == name
+    weights = load_weights(out)
+    assert load_weights(out).digest() == weights.digest()
+    codec = hvdac.load(out)
+    audio = torch.rand(codec.sample_rate // 10) - 0.5
+    assert codec.decode(codec.encode(audio, codec.sample_rate)).shape == audio.shape
+
+    files = [path for path in (out, *out.rglob("*")) if path.is_file()]
+    largest = max(path.stat().st_size for path in files)
+    for path in (path for path in files if path.stat().st_size > largest / 2):
+        path.write_bytes(path.read_bytes()[: largest // 3])
+    with pytest.raises(hvdac.UserError, match="out"):
+        load_weights(out)
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_an_export_comes_back_as_the_same_codec_and_replaces_only_its_like(name):
+    weights, out = exported(name)
+    found, audio = load_weights(out), torch.rand(1, 1, 800) - 0.5
+    assert (found.loudness, found.model["sample_rate"]) == (-21, 16000)
+    with torch.no_grad():
+        ours, theirs = weights.build(), found.build()
+        torch.testing.assert_close(theirs.encode(audio), codes := ours.encode(audio))
+        torch.testing.assert_close(theirs.decode(codes), ours.decode(codes))
+    export(weights, out, name, Outputs())
+
+    kind = FORMATS[name].load()
+    mine = out / kind.files[0] if kind.files else out
+    mine.write_text("somebody's own work")
+    with pytest.raises(hvdac.UserError, match="left as it is"):
+        export(weights, out, name, Outputs())
+    assert mine.read_text() == "somebody's own work"
+
+
+def test_the_help_names_every_format(capsys):
+    said = ["".join(cli(capsys, name, "--help").out.split()) for name in ("export", "train")]
+    assert "|".join(WRITTEN) in said[0]
+    assert all(row.holds.replace(" ", "") in said[1] for row in FORMATS.values())
