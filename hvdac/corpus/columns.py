@@ -17,12 +17,6 @@ _NAMES = {
     "start": "offset start start_time begin begin_time start_sec start_seconds",
     "end": "end end_time stop end_sec end_seconds",
 }
-_NAMES_IN_FORMAT_1 = {
-    "path": "audio_filepath path",
-    "text": "text sentence transcript",
-    "start": "offset",
-    "end": "",
-}
 _DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")
 _CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 
@@ -50,17 +44,14 @@ def column_name(heading: str) -> str:
 class Columns:
     """Finds the path, text and times in one source's rows, and remembers which columns it used.
 
-    `chosen` has the user's column for some roles, where "" means none. `as_format_1` reads as
-    release 0.1.0 did, which serves to recognise the stores that it wrote.
+    `chosen` has the user's column for some roles, where "" means none.
     """
 
-    def __init__(self, chosen: Mapping[Any, str] | None = None, as_format_1: bool = False) -> None:
-        self.as_format_1 = as_format_1
+    def __init__(self, chosen: Mapping[Any, str] | None = None) -> None:
         self.chosen = {role: column_name(name) for role, name in (chosen or {}).items()}
-        usual = _NAMES_IN_FORMAT_1 if as_format_1 else _NAMES
-        self.names = {role: names.split() for role, names in usual.items()}
+        self.names = {role: names.split() for role, names in _NAMES.items()}
         self.names |= {role: [name] if name else [] for role, name in self.chosen.items()}
-        self.used: dict[str, dict[str, None]] = {role: {} for role in [*usual, "other"]}
+        self.used: dict[str, dict[str, None]] = {role: {} for role in [*_NAMES, "other"]}
 
     def listed(self, row: Mapping[str, Any], where: str, line: int, comma: bool = False) -> Listed:
         """Reads a row that names a file. `comma` says that numbers have a decimal comma."""

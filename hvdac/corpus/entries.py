@@ -26,10 +26,7 @@ _ARCHIVE = re.compile(r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet)$", r
 
 
 class Entry(NamedTuple):
-    """A whole file, a segment of one if `offset` is set, or an archive of recordings.
-
-    The first eleven fields, in this order, make the fingerprint in a store of format 1.
-    """
+    """A whole file, a segment of one if `offset` is set, or an archive of recordings."""
 
     id: str
     path: str

@@ -17,7 +17,7 @@ from hvdac.corpus.layouts import lhotse
 from hvdac.corpus.layouts.manifests import is_fairseq, read_manifest
 from hvdac.corpus.members import Members, is_table
 from hvdac.corpus.recipe import Recipe
-from hvdac.corpus.selection import Selection, selection_of
+from hvdac.corpus.selection import selection_of
 from hvdac.util.errors import PassingFault, UserError
 
 MAX_RECORDINGS = 10_000_000
@@ -28,29 +28,22 @@ _CUTS = re.compile(r"(.*[._-])?cuts([._-].*)?\.jsonl(\.gz)?")
 
 
 def list_corpus(
-    recipe: Recipe,
-    root: Path,
-    report: Callable[[str], None] = lambda text: None,
-    as_format_1: bool = False,
+    recipe: Recipe, root: Path, report: Callable[[str], None] = lambda text: None
 ) -> list[Entry]:
     """Returns every entry, in an order that the sources alone fix. Sources are relative to `root`.
 
-    `report` is told how each source was read. `as_format_1` lists only what release 0.1.0 did.
+    `report` is told how each source was read.
     """
     listings = []
     room = MAX_RECORDINGS
     for name, group in recipe.groups.items():
         for source in group.sources:
             path = Path(os.path.abspath(root / os.path.expanduser(source)))
-            columns = Columns(recipe.columns, as_format_1)
-            reader = _Source(path, name, root, columns, selection_of(recipe), report)
+            reader = _Source(path, name, root, recipe, report)
             listings.append(reader.entries(recipe.limit, room + 1))
             room -= len(listings[-1])
             if room < 0:
-                raise UserError(
-                    f"With {path}, the corpus passes the limit of {MAX_RECORDINGS:,} listed files "
-                    "and segments. Extract it as several stores, and give each to --train."
-                )
+                raise _too_many(path)
     if not recipe.limit:
         return list(itertools.chain.from_iterable(listings))
     # The sources take turns, so that a trial has some of each.
@@ -68,18 +61,12 @@ class _Source:
     """Lists one source: a folder, a manifest, an archive or an audio file."""
 
     def __init__(
-        self,
-        path: Path,
-        group: str,
-        root: Path,
-        columns: Columns,
-        selection: Selection,
-        report: Callable[[str], None],
+        self, path: Path, group: str, root: Path, recipe: Recipe, report: Callable[[str], None]
     ) -> None:
         self._path = path / "wav.scp" if (path / "wav.scp").is_file() else path  # a Kaldi folder
         self._source, self._group, self._is_folder = str(self._path), group, self._path.is_dir()
-        self._columns, self._selection, self._report = columns, selection, report
-        self._other_roots = [] if columns.as_format_1 else [os.path.abspath(root), os.getcwd()]
+        self._columns, self._selection = Columns(recipe.columns), selection_of(recipe)
+        self._report, self._other_roots = report, [os.path.abspath(root), os.getcwd()]
         self._seen_columns: dict[str, None] = {}
 
     def entries(self, limit: int | None, most: int) -> list[Entry]:
@@ -222,13 +209,13 @@ class _Source:
         files, archives, manifests = [], [], []
         for path in walk(self._path):
             name = os.path.basename(path)
-            if is_archive(name) and not self._columns.as_format_1:
+            if is_archive(name):
                 is_shar = lhotse.shar_cuts(path)
                 if not is_shar or name.startswith("recording."):
                     archives.append(path)
             elif suffix_of(name) not in CLUTTER:
                 files.append(path)
-            elif not self._columns.as_format_1 and _is_known_manifest(path):
+            elif _is_known_manifest(path):
                 manifests.append(path)
         has_audio = any(suffix in AUDIO or suffix in VIDEO for suffix in map(suffix_of, files))
         skipped: list[Entry] = []
@@ -287,10 +274,7 @@ class _Source:
             problem = f"only its first {len(entries):,} rows are used: {error}".removesuffix(".")
             entries.append(self._skipped(str(manifest), problem))
         if len(entries) > room:
-            raise UserError(
-                f"With {manifest}, the corpus passes the limit of {MAX_RECORDINGS:,} listed files "
-                "and segments. Extract it as several stores, and give each to --train."
-            )
+            raise _too_many(manifest)
         return entries
 
     def _found_in(self, manifests: list[str], skipped: list[Entry]) -> dict[str, list[Entry]]:
@@ -322,7 +306,15 @@ class _Source:
         return {path: list(entries.values()) for path, entries in listed.items()}
 
 
+def _too_many(path: Path) -> UserError:
+    return UserError(
+        f"With {path}, the corpus passes the limit of {MAX_RECORDINGS:,} listed files and "
+        "segments. Extract it as several stores, and give each to --train."
+    )
+
+
 def _is_manifest(file: Path) -> bool:
+    """Tells whether a file that is given as a source is text, by its extension or its start."""
     if file.suffix.lower() in AUDIO | MANIFESTS:
         return file.suffix.lower() in MANIFESTS
     with file.open("rb") as handle:

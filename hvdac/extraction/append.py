@@ -5,7 +5,6 @@ one step. The header remembers its earlier versions, so the earlier contents can
 """
 
 import functools
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +12,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hvdac.corpus.entries import Entry, file_key, file_stamps
+from hvdac.corpus.entries import Entry, file_stamps
 from hvdac.corpus.recipe import printable
 from hvdac.extraction.build import BATCH, StoreBuild
-from hvdac.store.folder import FORMAT, INDEX
+from hvdac.store import upgrade
+from hvdac.store.folder import FORMAT
 from hvdac.store.index import NOTES, IndexWriter, notes_of
 from hvdac.store.store import Store
 from hvdac.store.writer import mel_sums_of
@@ -28,47 +28,22 @@ _OF_A_VERSION = "format digest index groups spans columns mel not_audio filtered
 
 
 class Stored:
-    """Which files a store's recordings came from, and in what state those files were.
-
-    Format 1 kept neither the source of a file nor its size and time. Its files have keys without a
-    source, and count as changed if their segments or texts differ, or if they are newer than it.
-    """
+    """Which files a store's recordings came from, and in what state those files were."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        if store.header["format"] > 1:
-            self.keys, self.stamps = store.column("file_key"), store.column("file_stamp")
-        else:
-            self.keys, self.stamps = self._of_format_1()
-
-    def _of_format_1(self) -> tuple[np.ndarray, np.ndarray]:
-        names, keys, segments = list(self.store.groups), [], defaultdict(set)
-        columns = (self.store.column(name).tolist() for name in ("group", "path", "offset", "text"))
-        for group, path, offset, text in zip(*columns, strict=True):
-            keys.append(file_key(names[group], "", path))
-            segments[keys[-1]].add((offset, text))
-        stamps = {key: _stamp_of_format_1(found) for key, found in segments.items()}
-        return np.array(keys, np.uint64), np.array([stamps[key] for key in keys], np.uint64)
+        self.keys, self.stamps = store.column("file_key"), store.column("file_stamp")
 
     def new_or_changed(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Returns the entries whose files the store lacks, or has in another state."""
         stored = dict(zip(self.keys.tolist(), self.stamps.tolist(), strict=True))
-        stamps, segments = file_stamps(entries), defaultdict(set)
-        for entry in entries:
-            if (key := _key_of_format_1(entry)) in stored:
-                segments[key].add((entry.offset or 0.0, printable(entry.text)))
-        old_stamps = {key: _stamp_of_format_1(found) for key, found in segments.items()}
-        known_stamps = set(stored.values())
-        extracted = (self.store.path / INDEX).stat().st_mtime_ns if old_stamps else 0
-
-        def is_stored(entry: Entry) -> bool:
-            if old_stamps and (key := _key_of_format_1(entry)) in old_stamps:
-                return old_stamps[key] == stored[key] and entry.modified <= extracted
-            return stamps[entry.key] in known_stamps
-
+        stamps, known_stamps = file_stamps(entries), set(stored.values())
+        old = upgrade.unchanged_old_files(self.store, stored, entries)
         new, added, moved = [], [], []
         for entry in entries:
-            is_known = entry.key in stored or _key_of_format_1(entry) in old_stamps
-            if not is_stored(entry):
+            key = entry.key
+            is_known = key in stored or key in old
+            if not old.get(key, stamps[key] in known_stamps):
                 new.append(entry)
                 if not is_known:
                     added.append(entry)
@@ -84,7 +59,7 @@ class Stored:
         return new
 
     def _warn_of_twins(self, added: Sequence[Entry]) -> None:
-        """A corpus that was copied elsewhere looks new, and would be in the store twice."""
+        """Warns of new files whose ids the store has: a copy of a corpus would be in it twice."""
         names, wanted = list(self.store.groups), {(entry.group, entry.id) for entry in added}
         groups, ids = (self.store.column(name) if added else () for name in ("group", "id"))
         twins = [key for n, key in zip(groups, ids, strict=True) if (names[n], key) in wanted]
@@ -117,7 +92,8 @@ class Stored:
 
 
 def _by_key(entries: Sequence[Entry]) -> dict[int, Entry]:
-    return {key: entry for entry in entries for key in (entry.key, _key_of_format_1(entry))}
+    """Returns the entries by each key that a store may have for their files."""
+    return {key: one for one in entries for key in (one.key, upgrade.old_key(one.group, one.path))}
 
 
 def _with_parents(path: str) -> Iterator[str]:
@@ -125,14 +101,6 @@ def _with_parents(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]
-
-
-def _key_of_format_1(entry: Entry) -> int:
-    return file_key(entry.group, "", entry.path)
-
-
-def _stamp_of_format_1(segments: set[tuple[float, str]]) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps(sorted(segments)).encode())
 
 
 class Appending(StoreBuild):
@@ -180,12 +148,13 @@ class Appending(StoreBuild):
         return found
 
     def _outdated_keys(self, row: dict[str, Any]) -> list[int]:
-        keys = row["file_key"], file_key(row["group"], "", row["path"])
+        """Returns the keys of the outdated file that a new row comes from, if it does."""
+        keys = row["file_key"], upgrade.old_key(row["group"], row["path"])
         return [key for key in keys if key in self._outdated]
 
     @functools.cached_property
     def _replaced(self) -> np.ndarray:
-        """Whether each stored recording goes. None may go since its file was read only in part."""
+        """A mask of the recordings to replace. Raises if a partial read would lose audio."""
         old: dict[int, Counter[str]] = defaultdict(Counter)
         if self._outdated:
             chosen = self._stored.are_from(self._outdated)
@@ -257,7 +226,7 @@ class Appending(StoreBuild):
 
     def _first_header(self) -> dict[str, Any]:
         old = self._base.header
-        earlier = [*old["earlier"], {key: old.get(key) for key in _OF_A_VERSION}]
+        earlier = [*old["earlier"], {key: old[key] for key in _OF_A_VERSION}]
         return old | {
             "format": FORMAT,
             "index": f"index-{len(earlier):05}.h5",

@@ -15,6 +15,7 @@ import xxhash
 
 from hvdac.audio.spectra import LogMel
 from hvdac.extraction.jobs import Job, file_facts
+from hvdac.store import upgrade
 from hvdac.store.folder import (
     FORMAT,
     HEADER,
@@ -73,6 +74,8 @@ class StoreBuild:
                 f"{self.store} is a store of {kind}, which this command never replaces. Choose "
                 "another --out."
             )
+        if present:
+            upgrade.check_sources_comparable(self.store, present, self.request)
         try:
             if (self.store / HEADER).exists():
                 header = read_header(self.store)
@@ -87,7 +90,7 @@ class StoreBuild:
                 raise damaged(self.store, f"{HEADER} is missing")
             with suppress(FileNotFoundError, ValueError):  # receipts have keys of their own
                 earlier = json.loads(self._request_file.read_bytes())
-                if earlier.pop("format", 1) == FORMAT:  # receipts of format 1 are of no use
+                if earlier.pop("format", None) == FORMAT:  # another format's work is begun again
                     self._compare(earlier, "an unfinished store")
         except UserError:
             if not overwrite:

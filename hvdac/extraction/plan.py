@@ -12,7 +12,6 @@ from typing import Any
 from hvdac.corpus.archives import Damaged, Part
 from hvdac.corpus.columns import Columns
 from hvdac.corpus.entries import Entry, file_stamps
-from hvdac.corpus.listing import list_corpus
 from hvdac.corpus.members import Members, parts_of
 from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import Selection, selection_of, split_point
@@ -21,13 +20,13 @@ from hvdac.extraction.build import StoreBuild, first_free_shard
 from hvdac.extraction.shard import ShardJob
 from hvdac.store.folder import HEADER, read_header
 from hvdac.store.store import Store
-from hvdac.util.errors import PassingFault, UserError
+from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint
 
 _SHARDS = 32  # at least, so that a small corpus spreads over cores too
 _MAX_ENTRIES = 20_000  # in a shard
-_FIELDS_OF_FORMAT_1 = 11
-_LATER_SETTINGS = "columns", "where", "max_hours", "split_by"
+# A request has these only if they are given, so that a new one makes no store out of date.
+_OPTIONAL = "columns", "where", "max_hours", "split_by"
 
 
 def folders_of(recipe: Recipe, out: Path) -> list[Path]:
@@ -127,36 +126,11 @@ def plan_append(
     return Appending(stored, request, jobs, room, known_sources, outdated)
 
 
-def plan_as_format_1(recipe: Recipe, root: Path, out: Path) -> list[StoreBuild] | None:
-    """Returns builds with no jobs, whose requests are those that release 0.1.0 would have made.
-
-    This release finds more in the same sources, such as transcripts. That must not make a store
-    out of date, since runs depend on it. The result is None unless `out` has format 1.
-    """
-    if recipe.channels == "keep" or any(getattr(recipe, name) for name in _LATER_SETTINGS):
-        return None
-    try:
-        if any(read_header(folder)["format"] > 1 for folder in folders_of(recipe, out)):
-            return None
-        sides = split(recipe, out, list_corpus(recipe, root, as_format_1=True))
-    except PassingFault:
-        raise
-    except UserError:
-        return None
-    builds = []
-    for folder, (selection, entries) in sides.items():
-        shards = _cut(entries, by_group=False)
-        parts = [fingerprint([one[:_FIELDS_OF_FORMAT_1] for one in part]) for part, _ in shards]
-        request = _request(recipe, selection, ()) | {"sources": fingerprint(parts)}
-        builds.append(StoreBuild(folder, request, []))
-    return builds
-
-
 def _request(recipe: Recipe, selection: Selection, entries: Sequence[Entry]) -> dict[str, Any]:
-    """Returns what tells one store from another. A later setting appears only if it is given."""
+    """Returns what tells one store from another."""
     settings = "sample_rate", "channels", "mel", "valid_fraction", "limit"
     request = {name: getattr(recipe, name) for name in settings}
-    request |= {name: value for name in _LATER_SETTINGS if (value := getattr(recipe, name))}
+    request |= {name: value for name in _OPTIONAL if (value := getattr(recipe, name))}
     if selection.threshold != recipe.valid_fraction:
         request["threshold"] = selection.threshold
     starts = range(0, len(entries), _MAX_ENTRIES)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-from hvdac.store.index import spans_of
+from hvdac.store import upgrade
 from hvdac.store.store import PLACES_PER_CHUNK, Store, read_lengths
 from hvdac.util.errors import UserError
 
@@ -52,9 +52,9 @@ def permuted(place: int, count: int, key: bytes) -> int:
 
 
 def shuffles_without_table(stores: Sequence[Store]) -> bool:
-    """Stores of format 1 keep their table at any size, so that old runs draw as they did."""
+    """Tells whether these stores' recordings are shuffled by `permuted`, and not by a table."""
     is_large = sum(map(len, stores)) > MAX_SHUFFLE_TABLE
-    return is_large and any(store.header["format"] > 1 for store in stores)
+    return is_large and not all(map(upgrade.needs_shuffle_table, stores))
 
 
 class _Span(NamedTuple):
@@ -148,7 +148,7 @@ class Mix:
                         f"--set data.weights.{name}=W."
                     )
             names = list(store.groups)
-            for group, *facts in spans_of(store):
+            for group, *facts in store.header["spans"]:
                 spans.setdefault(names[group], []).append(_Span(store, *facts))
         if unknown := weights.keys() - stored.keys():
             raise UserError(

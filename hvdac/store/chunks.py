@@ -19,7 +19,6 @@ import xxhash
 CHUNK_MAP = "chunk_map"  # the name of the dataset that holds the map, as JSON
 _CHECKSUM_BYTES = 4  # HDF5 puts a Fletcher-32 checksum after each chunk
 _CHUNKS_PER_READ = 32
-_METADATA_BYTES = 1 << 15
 
 
 class BadChunk(Exception):
@@ -95,15 +94,8 @@ class ChunkFile:
             offset += len(data)
         return digest.hexdigest()
 
-    def layouts(self, where: dict[str, Any] | None) -> dict[str, Layout]:
-        """Reads the map that `locate_chunk_map` found. A file of format 1 has none."""
-        if where is None:
-            # Through a Python file, whose reads release the GIL, and whose buffer saves most.
-            with (
-                open(self.descriptor, "rb", _METADATA_BYTES, closefd=False) as buffered,
-                h5py.File(buffered, "r") as file,
-            ):
-                return find_layouts(file)
+    def layouts(self, where: dict[str, Any]) -> dict[str, Layout]:
+        """Reads the map that `locate_chunk_map` found."""
         data = os.pread(self.descriptor, where["bytes"], where["offset"])
         if xxhash.xxh3_128_hexdigest(data) != where["checksum"]:
             raise BadChunk("its chunk map does not match its checksum")

@@ -7,6 +7,7 @@ from typing import Any
 
 import h5py
 
+from hvdac.store import upgrade
 from hvdac.util.errors import UserError
 from hvdac.util.files import checksum
 from hvdac.util.outputs import check_apart
@@ -19,9 +20,9 @@ HEADER, INDEX, UNFINISHED = "store.json", "index.h5", ".hvdac-unfinished"
 REQUEST = f"{UNFINISHED}/request.json"
 _DATA_FILE = re.compile(r"(shard|index)-\d{5,}\.h5")
 
-_REQUIRED = {"sample_rate", "groups", "files", "digest", "mel", "codes"}
-# What the header's later keys are for a store of format 1. It has no `spans`.
-_FORMAT_1: dict[str, Any] = {"index": INDEX, "columns": [], "filtered": 0, "earlier": []}
+_REQUIRED = set(
+    "sample_rate groups files digest mel codes index spans columns filtered earlier".split()
+)
 
 
 class LaterFormat(UserError):
@@ -51,10 +52,9 @@ def parse_header(data: bytes, store: object) -> dict[str, Any]:
         raise damaged(store, f"{HEADER} cannot be read") from error
     if version > FORMAT:
         raise LaterFormat(f"{store} has format {version}, from a later hvdac. Upgrade hvdac.")
-    required = _REQUIRED if version == 1 else _REQUIRED | _FORMAT_1.keys() | {"spans"}
-    if missing := required - header.keys():
+    header = upgrade.added_keys(version) | header
+    if missing := _REQUIRED - header.keys():
         raise damaged(store, f"{HEADER} lacks {min(missing)}")
-    header = _FORMAT_1 | header
     if any(Path(name).name != name or name.startswith(".") for name in header["files"]):
         raise damaged(store, f"{HEADER} lists a file outside the store")
     if header["index"] not in header["files"]:
@@ -94,6 +94,7 @@ def check_destination(folder: Path) -> None:
 
 
 def _has_our_index(folder: Path) -> bool:
+    """Tells whether the folder has an index that hvdac wrote."""
     try:
         with h5py.File(folder / INDEX, "r", locking=False) as index:
             return bool(index.attrs["format"] <= FORMAT and {"id", "shard", "start"} <= set(index))

@@ -57,7 +57,7 @@ class IndexWriter:
 
     def add(self, batch: Mapping[str, Any]) -> None:
         """Appends recordings, given as a sequence of values for each column."""
-        extend_spans(self.spans, np.asarray(batch["group"]), np.asarray(batch["length"]))
+        self._extend_spans(np.asarray(batch["group"]), np.asarray(batch["length"]))
         self._places.append(np.stack([batch[name] for name in _PLACE], axis=1))
         self.mel_frames += int(np.sum(batch.get("mel_length", 0)))
         for row in dict.fromkeys(batch.get("metadata", ())):
@@ -75,25 +75,15 @@ class IndexWriter:
         for column in (*self._columns.values(), self._places):
             column.flush()
 
-
-def extend_spans(spans: list[Span], groups: np.ndarray, lengths: np.ndarray) -> None:
-    """Adds recordings, given by their group numbers and lengths, to the end of `spans`."""
-    cuts = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]
-    for start, stop in itertools.pairwise(cuts if len(groups) else []):
-        if not spans or spans[-1][0] != groups[start]:
-            first = spans[-1][1] + spans[-1][2] if spans else 0
-            spans.append([int(groups[start]), first, 0, 0])
-        spans[-1][2] += stop - start
-        spans[-1][3] += int(lengths[start:stop].sum())
-
-
-def spans_of(store: Store) -> list[Span]:
-    """Returns where each group's recordings are. The header of format 1 does not say."""
-    if store.header["format"] > 1:
-        return list(store.header["spans"])
-    spans: list[Span] = []
-    extend_spans(spans, store.group_numbers, store.lengths)
-    return spans
+    def _extend_spans(self, groups: np.ndarray, lengths: np.ndarray) -> None:
+        """Adds recordings, given by their group numbers and lengths, to the end of `spans`."""
+        spans, cuts = self.spans, [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]
+        for start, stop in itertools.pairwise(cuts if len(groups) else []):
+            if not spans or spans[-1][0] != groups[start]:
+                first = spans[-1][1] + spans[-1][2] if spans else 0
+                spans.append([int(groups[start]), first, 0, 0])
+            spans[-1][2] += stop - start
+            spans[-1][3] += int(lengths[start:stop].sum())
 
 
 def notes_of(store: Store, kind: str) -> list[tuple[str, str]]:

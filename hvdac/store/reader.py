@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdac.store import upgrade
 from hvdac.store.chunks import BadChunk, ChunkFile, Layout
 from hvdac.store.folder import BLOCK, HEADER, SILENT_SCALE, damaged, read_header
 from hvdac.util.errors import UserError
@@ -88,12 +89,10 @@ class Reader:
     def _layout(self, name: str, file: ChunkFile) -> dict[str, Layout]:
         layouts = self._layouts.get(name)
         if layouts is None:
-            where = self._header["files"][name].get("chunk_map")
-            layouts = file.layouts(where)
-            if where:
-                _remember(self._layouts, name, layouts, _MAX_CHUNK_MAPS)
+            if where := self._header["files"][name].get("chunk_map"):
+                _remember(self._layouts, name, layouts := file.layouts(where), _MAX_CHUNK_MAPS)
             else:  # without a map they are slow to find, so they are all kept
-                self._layouts[name] = layouts
+                self._layouts[name] = layouts = upgrade.find_chunk_map(file)
         return layouts
 
     def _open(self, name: str) -> ChunkFile:

@@ -11,16 +11,14 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from hvdac.store import upgrade
 from hvdac.store.folder import BLOCK, read_header, shard_name, versions
 from hvdac.store.reader import Reader
 from hvdac.util.errors import UserError
 
 PLACES_PER_CHUNK = 256
 _CACHED_CHUNKS = 1024  # of places, at 8 kB each
-_CHECKED_ON_OPENING = (
-    1 << 28
-)  # bytes of index; a larger one is checked on the first use of a column
-_ADDED_IN_FORMAT_2 = {"channels": np.int16(1), "metadata": np.array("{}", object)}
+_CHECKED_ON_OPENING = 1 << 28  # bytes of index; a larger one is checked when a column is read
 
 
 class Recording(NamedTuple):
@@ -77,6 +75,7 @@ class Store:
             self._index = h5py.File(self._folder / index, "r", locking=False)
             self._count = len(self._index["length"])
         self._places: dict[int, np.ndarray] = {}
+        upgrade.add_spans(self)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -119,8 +118,8 @@ class Store:
         """
         if isinstance(data := self._datasets().get(name), h5py.Dataset):
             return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
-        if name in _ADDED_IN_FORMAT_2:
-            return np.full(len(range(len(self))[rows]), _ADDED_IN_FORMAT_2[name])
+        if (added := upgrade.added_column(self, name, rows)) is not None:
+            return added
         if name in self.header["columns"]:
             return _as_array([json.loads(row).get(name) for row in self.column("metadata", rows)])
         names = ", ".join([*self._index, *self.header["columns"]])
@@ -211,7 +210,7 @@ class Store:
         chunk, row = divmod(self._checked(number), PLACES_PER_CHUNK)
         places = self._places.get(chunk)
         if places is None:
-            if self.header["format"] > 1 and len(self._places) >= _CACHED_CHUNKS:
+            if len(self._places) >= _CACHED_CHUNKS:
                 self._places.clear()
             first = chunk * PLACES_PER_CHUNK
             places = self._places[chunk] = self._read_places(first, first + PLACES_PER_CHUNK)
@@ -219,13 +218,13 @@ class Store:
 
     def _read_places(self, start: int, stop: int) -> np.ndarray:
         """Returns the places of recordings `[start:stop]`, as int64 [recordings, 4]."""
-        if self.header["format"] == 1:
-            return self._places_of_format_1[start:stop]
+        if self._added_places is not None:
+            return self._added_places[start:stop]
         return self._reader.read(self.header["index"], "places", start, min(stop, self._count))
 
     @functools.cached_property
-    def _places_of_format_1(self) -> np.ndarray:
-        return np.stack([self.column(name) for name in ("shard", "start", "length", "channels")], 1)
+    def _added_places(self) -> np.ndarray | None:
+        return upgrade.added_places(self)
 
     def _blocks(self, number: int, start: int, stop: int | None) -> tuple[str, range, int, slice]:
         """Returns the shard, the blocks that hold a window, their channels, and the window in them.

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
@@ -102,7 +102,7 @@ def extract(
         with ExitStack() as held:  # rank 0 plans, holds the locks, and finishes
             builds = []
             if cluster.rank == 0:
-                builds = _plan(parsed, root, Path(out), append, overwrite, held)
+                builds = _plan(parsed, root, Path(out), append, held)
             _build(cluster, builds, strict, overwrite, workers)
         return open_on_every_rank(cluster, Path(out))
 
@@ -123,31 +123,15 @@ def _recipe(
     return parse(Recipe, values, file or "The arguments")
 
 
-def _plan(
-    recipe: Recipe, root: Path, out: Path, append: bool, overwrite: bool, held: ExitStack
-) -> list[StoreBuild]:
+def _plan(recipe: Recipe, root: Path, out: Path, append: bool, held: ExitStack) -> list[StoreBuild]:
     """Lists the corpus, locks the stores' folders until `held` is closed, and plans the stores."""
     folders = plan.folders_of(recipe, out)
     for folder in folders:
         check_destination(folder)
-
-    @functools.cache
-    def lock() -> None:
-        for folder in folders:
-            held.enter_context(locked(folder))
-
-    if not append and (builds := plan.plan_as_format_1(recipe, root, out)):
-        lock()
-        with suppress(UserError):  # the new plan meets the same fault, and explains it
-            if all(build.is_finished(overwrite) for build in builds):
-                say(
-                    f"{out} is from release 0.1.0, and is left as it is. Extracting to a new --out "
-                    "may find more in its sources, such as transcripts and other columns."
-                )
-                return builds
     listed = list_corpus(recipe, root, say)
     sides = plan.split(recipe, out, listed, append)
-    lock()
+    for folder in folders:
+        held.enter_context(locked(folder))
     builds = []
     for folder, (selection, entries) in sides.items():
         if append and (folder / HEADER).exists():
@@ -161,6 +145,7 @@ def _plan(
 def _build(
     cluster: Cluster, builds: list[StoreBuild], strict: bool, overwrite: bool, workers: int | None
 ) -> None:
+    """Writes the builds' missing shards, checks the result, and finishes the stores."""
     # A spare worker uses the time that the others spend waiting for the disk.
     workers = workers or len(os.sched_getaffinity(0)) + 1
     work = functools.partial(write_shard, strict=strict)

@@ -1,10 +1,10 @@
 """Adding to a store, and stores that release 0.1.0 wrote."""
 
-import json
 import os
 import pickle
 import shutil
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,9 @@ import pytest
 from support import MICRO, ROOT, cli, final_digest, voice, write, write_manifest
 
 from hvdac import Store, UserError
+from hvdac.corpus.entries import Entry
+from hvdac.extraction.append import Stored
 from hvdac.sampling.sampler import Excerpts, Sampling
-from hvdac.util.files import fingerprint
 from hvdac.workflows.extract import extract
 
 
@@ -161,22 +162,25 @@ def test_a_store_of_format_1_can_be_added_to(released):
     assert Store("store", digest=released.header["digest"]).header["format"] == 1
 
 
-@pytest.mark.parametrize("source", ["in", "in/metadata.csv"])
-def test_an_unchanged_command_finds_a_store_of_format_1_up_to_date(released, source, capsys):
-    """The fingerprint is spelled out as 0.1.0 made it, which saw no text and no segment here."""
-    audio = write("in/a.wav", voice(1)).resolve()
-    Path("in/metadata.csv").write_text("path,start,end,transcription\na.wav,0,0.5,one\n")
-    group, facts = Path(source).stem, audio.stat()
-    entry = ["a.wav", str(audio), "a.wav", group, str(Path(source).resolve()), facts.st_size]
-    entry += [facts.st_mtime_ns, True, "", None, None]
-    header = json.loads(Path("store/store.json").read_text())
-    header["request"] |= {"groups": {group: 1}, "sources": fingerprint([fingerprint([entry])])}
-    Path("store/store.json").write_text(json.dumps(header))
-    command = ["features", "extract", source, "--sample-rate", 16000, "--mel", 8, "--out", "store"]
-    for flags in ([], ["--overwrite"]):
-        assert "up to date" in cli(capsys, *command, *flags).err
-    os.utime(audio)
-    assert "files were added, removed or changed" in cli(capsys, *command, status=2).err
+def test_a_store_of_format_1_is_replaced_only_for_other_settings(released):
+    """Its sources cannot be compared, and a run may depend on it."""
+    source, before = write_manifest("words", ["abba"]), stamps()
+    for overwrite in (False, True):
+        with pytest.raises(UserError, match=r"from release 0\.1\.0.*--append.*remove it first"):
+            extract(source, "store", sample_rate=16000, mel=8, overwrite=overwrite)
+    assert stamps() == before and Store("store").header == released.header
+    assert len(extract(source, "store", sample_rate=16000, mel=4, overwrite=True)) == 1
+
+
+def test_an_append_knows_the_files_of_a_store_of_format_1(released):
+    old = released.recording(1)
+    entry = Entry(old.id, old.path, old.id, old.group, "any source", 1, 0, text=old.text)
+    changed = [entry._replace(text="other"), entry._replace(modified=time.time_ns())]
+    for store in (released, add(write_manifest("new", ["abba"]), mel=8)):
+        assert not Stored(store).new_or_changed([entry])
+        for one in changed:
+            assert Stored(store).new_or_changed([one]) == [one]
+            assert Stored(store).are_from(Stored(store).outdated([one], [one], [one]))[1]
 
 
 def test_overwriting_removes_the_earlier_contents(first):

@@ -20,6 +20,7 @@ from hvdac.sampling import mix
 from hvdac.sampling.sampler import Clips, Excerpts, Sampling
 from hvdac.store.chunks import BadChunk, ChunkFile, locate_chunk_map
 from hvdac.store.summary import summarise
+from hvdac.store.upgrade import find_chunk_map
 from hvdac.store.writer import Column, new_hdf5
 
 
@@ -36,7 +37,7 @@ def test_any_slice_equals_what_h5py_reads(has_map, monkeypatch):
         for column in columns:
             column.flush()
     ours, theirs = ChunkFile("a.h5"), h5py.File("a.h5", locking=False)
-    layouts = ours.layouts(locate_chunk_map(Path("a.h5")) if has_map else None)
+    layouts = ours.layouts(locate_chunk_map(Path("a.h5"))) if has_map else find_chunk_map(ours)
     assert len(layouts["flat"].offsets) > 5
 
     @given(st.sampled_from(["flat", "wide"]), st.integers(0, 20000), st.integers(0, 20000))
@@ -55,7 +56,7 @@ def test_every_flipped_bit_of_a_chunk_is_noticed():
         column.append([0, -1, 255, 256, 7, -32768, 32767, 1])
         column.flush()
     file = ChunkFile("a.h5")
-    layout, good = file.layouts(None)["x"], Path("a.h5").read_bytes()
+    layout, good = find_chunk_map(file)["x"], Path("a.h5").read_bytes()
     for bit in range(8 * 20):
         data = bytearray(good)
         data[layout.offsets[0] + bit // 8] ^= 1 << bit % 8

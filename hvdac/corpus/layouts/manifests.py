@@ -44,11 +44,10 @@ def read_manifest(
         if _is_header(names, columns):
             return _table(manifest, itertools.islice(lines, number - 1, None), delimiter, columns)
     rows = [line for _, line in top if not line.startswith("#")]
-    if rows and not columns.as_format_1:
-        if sum("|" in line for line in rows) > len(rows) / 2:
-            return _ljspeech(manifest, lines, columns)
-        if _begins_as_fairseq(rows):
-            return _fairseq(manifest, lines, with_words=data is None)
+    if sum("|" in line for line in rows) > len(rows) / 2:
+        return _ljspeech(manifest, lines, columns)
+    if _begins_as_fairseq(rows):
+        return _fairseq(manifest, lines, with_words=data is None)
     return (Listed(kaldi.unquoted(line), n) for n, line in _filled(lines) if line[0] != "#")
 
 
