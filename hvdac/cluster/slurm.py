@@ -218,7 +218,7 @@ def _gpus_per_node(option: str, value: str) -> int:
 
 
 def _launcher(job: Job, ranks: int, directives: Mapping[str, str | None]) -> list[str]:
-    """Slurm gives every node the submitter's environment, so nothing needs passing on."""
+    """Returns the command that starts the ranks. Slurm itself passes the environment on."""
     if job.launcher == "mpirun" or (not job.launcher and shutil.which("mpirun")):
         return ["mpirun", *mpirun_flags(export=False), "-np", str(job.nodes * ranks)]
     command = ["srun", "--kill-on-bad-exit"]
@@ -301,7 +301,7 @@ def job_status(run: Path) -> dict[str, Any] | None:
     """Returns the id and state of the run's latest Slurm job, if it has had one."""
     if not (run / JOB).exists():
         return None
-    try:  # release 0.1.0 may have kept a banner with the id
+    try:
         found = _JOB_ID.findall(str(json.loads((run / JOB).read_bytes())["id"]))[-1]
     except (ValueError, LookupError, TypeError):
         return {"id": None, "state": f"unknown: {JOB} is damaged", "active": True}

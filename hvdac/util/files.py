@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Generator, Iterator
@@ -147,9 +146,8 @@ def move_files(source: Path, folder: Path, first: str = "") -> None:
 
 def remove_partials(folder: Path) -> None:
     """Removes what killed writers have left of `atomic`. The caller must hold the folder's lock."""
-    for left in folder.glob(".*.partial"):
-        # Release 0.2.0 put its process id in the name.
-        if re.fullmatch(r"\..+\.(hvdac|\d+)\.partial", left.name) and left.is_file():
+    for left in folder.glob(f".?*{_PARTIAL}"):
+        if left.is_file():
             left.unlink(missing_ok=True)
 
 

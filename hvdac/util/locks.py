@@ -12,7 +12,9 @@ from hvdac.util.errors import UserError
 from hvdac.util.files import HeldFolder, held_folders, writing
 
 LOCK = ".lock"
-_RECORD = struct.Struct("hhqqi4x")  # Linux's `struct flock`; a length of 0 is the whole file
+# Linux's `struct flock`, for the whole file. The lock is fcntl's, since GPFS does not share flock's
+# among nodes, and of the kind that belongs to one descriptor, so that closing another keeps it.
+_RECORD = struct.Struct("hhqqi4x")
 
 
 @contextmanager
@@ -45,38 +47,24 @@ def locked(folder: Path, timeout: float | None = None) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    """Tells whether a job holds the folder's lock."""
     if not (folder / LOCK).exists():
         return False
-    with (folder / LOCK).open() as handle:
-        with suppress(OSError):  # the file system may have only one of the two kinds
-            found = fcntl.fcntl(handle, fcntl.F_OFD_GETLK, _RECORD.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
-            if _RECORD.unpack(found)[0] != fcntl.F_UNLCK:
-                return True
-        try:
-            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+    with (folder / LOCK).open() as handle, suppress(OSError):  # the file system may have no locks
+        found = fcntl.fcntl(handle, fcntl.F_OFD_GETLK, _RECORD.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+        return bool(_RECORD.unpack(found)[0] != fcntl.F_UNLCK)
     return False
 
 
 def _try_lock(descriptor: int, folder: Path) -> bool:
-    """Takes both kinds of lock: GPFS shares only fcntl's among nodes, and 0.1.0 knows flock."""
-    record = _RECORD.pack(fcntl.F_WRLCK, 0, 0, 0, 0)
-    attempts = (
-        lambda: fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB),
-        lambda: fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, record),
-    )
-    lacking = []
-    for attempt in attempts:
-        try:
-            attempt()
-        except (BlockingIOError, PermissionError):
-            return False
-        except OSError as error:
-            lacking.append(error.strerror)
-    if len(lacking) == len(attempts):
+    """Takes the lock, or returns False if another job has it."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _RECORD.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
         raise UserError(
-            f"{folder} is on a file system without locks ({lacking[0]}), so two jobs could "
+            f"{folder} is on a file system without locks ({error.strerror}), so two jobs could "
             "write to it at once. Choose another, or have it mounted with the `flock` option."
-        )
+        ) from error
     return True

@@ -176,7 +176,7 @@ def test_the_checkpoint_of_another_trainer_is_left_as_it_is(train, metadata):
 
 def test_a_start_removes_only_its_own_temporary_files(train):
     own, *others = paths = [
-        Path("run", name) for name in (".progress.json.7.partial", ".a.partial", ".b.1.partial/c")
+        Path("run", name) for name in (".a.hvdac.partial", ".a.partial", ".b.hvdac.partial/c")
     ]
     for path in paths:
         path.parent.mkdir(exist_ok=True)

@@ -363,16 +363,15 @@ def test_a_job_whose_folder_is_replaced_stops_and_leaves_the_new_run_alone(
     assert moment > 20 and stopped >= moment - 2  # only its very last writes go unnoticed
 
 
-@pytest.mark.parametrize("take", [fcntl.flock, fcntl.lockf], ids=["as 0.1.0 does", "as on GPFS"])
-def test_either_kind_of_lock_keeps_a_job_out_and_is_kept_out(take, tmp_path):
+def test_the_lock_is_of_the_kind_that_gpfs_shares_among_nodes(tmp_path):
     with (tmp_path / locks.LOCK).open("a") as other:
         with locks.locked(tmp_path), pytest.raises(BlockingIOError):
-            take(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
         assert not locks.is_locked(tmp_path)
-        take(other, fcntl.LOCK_EX)
+        fcntl.lockf(other, fcntl.LOCK_EX)
         with pytest.raises(hvdac.UserError, match="Another job"), locks.locked(tmp_path, 0.01):
             pass
-        take(other, fcntl.LOCK_EX)  # closing any descriptor has dropped a lock of lockf's kind
+        fcntl.lockf(other, fcntl.LOCK_EX)  # closing any descriptor has dropped it
         assert locks.is_locked(tmp_path)
 
 
