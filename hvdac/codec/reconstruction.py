@@ -13,6 +13,7 @@ from hvdac.audio.spool import Spool
 from hvdac.audio.wav import write_wav
 from hvdac.codec import inference
 from hvdac.codec.arrays import check_scale
+from hvdac.codec.levels import gain_to
 from hvdac.codec.trained import TrainedCodec, decoded_rate, full_precision
 from hvdac.util.files import writing
 
@@ -55,11 +56,8 @@ def reconstruct_file(
 
 
 def _round_trip(codec: TrainedCodec, given: Spool, codebooks: int | None) -> Iterator[np.ndarray]:
-    gain = 1.0
-    if codec.loudness is not None and given.peak:
-        gain = min(10 ** ((codec.loudness - given.loudness()) / 20), 1 / given.peak)
-
-    module = codec.module
+    """Levels, encodes and decodes the audio, and yields it as blocks [samples, channels]."""
+    module, gain = codec.module, gain_to(codec.loudness, given.loudness(), given.peak)
     blocks = given.blocks(module.padded_length(given.length))
     with full_precision(module):
         codes = inference.codes_in_chunks(module, (block.T * np.float32(gain) for block in blocks))
@@ -70,6 +68,6 @@ def _round_trip(codec: TrainedCodec, given: Spool, codebooks: int | None) -> Ite
 def _at_level_of(
     original: Spool, result: Spool, length: int, was_levelled: bool
 ) -> Iterator[np.ndarray]:
-    """Silence stays silent."""
+    """Yields the result, at the original's loudness if it was levelled. Silence stays silent."""
     gain = 10 ** ((original.loudness() - result.loudness()) / 20) if was_levelled else 1.0
     return (block * np.float32(gain if original.peak else 0) for block in result.blocks(length))

@@ -93,17 +93,6 @@ class MLflow:
         if not mlflow.is_tracking_uri_set():  # a resume may have another working directory
             local = _remembered(record).get("folder", Path("mlruns").absolute().as_uri())
         self._client = client = mlflow.MlflowClient(local)
-
-        def create() -> str:
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "hvdac")
-            found = client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else client.create_experiment(name)
-            run_id: str = client.create_run(experiment, run_name=folder.resolve().name).info.run_id
-            settings = _shareable("", dict(definition)).items()
-            params = [mlflow.entities.Param(_param(k), json.dumps(v)[:6000]) for k, v in settings]
-            client.log_batch(run_id, params=params)
-            return run_id
-
         if earlier := _remembered(record).get("id"):
             try:
                 client.update_run(earlier, "RUNNING")
@@ -112,7 +101,14 @@ class MLflow:
             except mlflow.MlflowException as error:  # it may have been tracked elsewhere until now
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
-        self._id = create()
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "hvdac")
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        run_id = client.create_run(experiment, run_name=folder.resolve().name).info.run_id
+        settings = _shareable("", dict(definition)).items()
+        params = [mlflow.entities.Param(_param(k), json.dumps(v)[:6000]) for k, v in settings]
+        client.log_batch(run_id, params=params)
+        self._id = run_id
         write_json(record, {"id": self._id} | ({"folder": local} if local else {}))
 
     def log(

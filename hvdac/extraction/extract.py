@@ -16,6 +16,7 @@ from hvdac.corpus.selection import selection_of
 from hvdac.extraction.plan import plan_store
 from hvdac.extraction.shard import write_shard
 from hvdac.store.folder import BLOCK
+from hvdac.store.store import unpacked
 from hvdac.store.writer import AudioWriter
 
 _READ = 1024 * BLOCK  # samples
@@ -36,7 +37,7 @@ class AsStored:
     def __init__(
         self, blocks: Iterable[np.ndarray], source_rate: int, rate: int, channels: int, file: Any
     ) -> None:
-        """`blocks` are [samples], or [channels, samples]."""
+        """Resamples and stores `blocks`, which are [samples] or [channels, samples]."""
         self._file, self._channels = h5py.File(file, "w", rdcc_nbytes=0), channels
         writer = AudioWriter(self._file, rate, None)
         frames = (np.ascontiguousarray(np.atleast_2d(block).T) for block in blocks)
@@ -52,11 +53,8 @@ class AsStored:
         """Yields the audio as [channels, samples]."""
         for start in range(0, self.length, _READ):
             first, stop = (at // BLOCK * self._channels for at in (start, start + _READ))
-            integers = self._file["samples"][first * BLOCK : stop * BLOCK].reshape(-1, BLOCK)
-            rows = (integers * self._file["scale"][first:stop][:, None]).reshape(
-                -1, self._channels, BLOCK
-            )
-            samples = rows.transpose(1, 0, 2).reshape(self._channels, -1)
+            integers = self._file["samples"][first * BLOCK : stop * BLOCK]
+            samples = unpacked(integers, self._file["scale"][first:stop], self._channels)
             yield with_length(samples, min(_READ, self.length - start))
 
     def close(self) -> None:

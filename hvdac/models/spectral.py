@@ -12,6 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from hvdac.models.conv.config import CodebookSize
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.models.quantizer import ResidualQuantizer
 from hvdac.torchkit.device import autocast
@@ -31,20 +32,17 @@ class SpectralConfig:
     """The defaults are the full-size model at 24 kHz."""
 
     sample_rate: SampleRate = 24000
-    stft_hop: Annotated[int, Field(ge=64, le=16384, multiple_of=2)] = (
-        240  # a window is four of these
-    )
+    stft_hop: Annotated[int, Field(ge=64, le=16384, multiple_of=2)] = 240  # a quarter of a window
     stride: Repeats = 2  # STFT frames in one frame of codes
     mel_bands: Width = 160
     width: Width = 512
     encoder_blocks: Repeats = 8
     decoder_blocks: Repeats = 12
     n_codebooks: Repeats = 8
-    codebook_size: Annotated[int, Field(ge=2, le=65536)] = 1024
+    codebook_size: CodebookSize = 1024
     codebook_dim: Width = 8
-    griffin_lim: Annotated[Whole, Field(le=1024)] = (
-        0  # iterations that find the phase. With 0, the decoder predicts it
-    )
+    # The iterations that find the phase. With 0, the decoder predicts it.
+    griffin_lim: Annotated[Whole, Field(le=1024)] = 0
 
     def __post_init__(self) -> None:
         layers = 4 * (self.encoder_blocks + self.decoder_blocks) + 2 * self.stride
@@ -125,7 +123,7 @@ class SpectralCodec(Codec):
         return self.stft.inverse(spectrum)[:, None]
 
     def _spectral_losses(self, log_magnitude: Tensor, real: Tensor) -> dict[str, Tensor]:
-        """`magnitude` attends to the loud harmonics, and `envelope` to every band alike."""
+        """Returns `magnitude`, which attends to loud harmonics, and `envelope`, to all bands."""
         compressed_error = (_COMPRESSION * log_magnitude).exp() - real**_COMPRESSION
         magnitude = log_magnitude.exp()
         errors = [log_magnitude - real.clamp(_FLOOR).log()]

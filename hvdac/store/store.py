@@ -154,8 +154,7 @@ class Store:
         shard, rows, channels, window = self._blocks(number, start, stop)
         integers = self._reader.read(shard, "samples", rows.start * BLOCK, rows.stop * BLOCK)
         scale = self._reader.read(shard, "scale", rows.start, rows.stop)
-        blocks = (integers.reshape(-1, BLOCK) * scale[:, None]).reshape(-1, channels, BLOCK)
-        samples = blocks.transpose(1, 0, 2).reshape(channels, -1)[:, window]
+        samples = unpacked(integers, scale, channels)[:, window]
         if not mono:
             return np.ascontiguousarray(samples)
         return np.asarray(samples[0] if channels == 1 else samples.mean(axis=0))
@@ -245,6 +244,12 @@ class Store:
         start, stop, _ = slice(start, stop).indices(count)
         shard = shard_name(self._place(number)[0])
         return self._reader.read(shard, name, first + start, first + stop)
+
+
+def unpacked(integers: np.ndarray, scale: np.ndarray, channels: int) -> np.ndarray:
+    """Turns whole blocks of a shard's `samples` and their scales into [channels, samples]."""
+    blocks = (integers.reshape(-1, BLOCK) * scale[:, None]).reshape(-1, channels, BLOCK)
+    return np.asarray(blocks.transpose(1, 0, 2).reshape(channels, -1))
 
 
 def read_lengths(store: Store, start: int, stop: int) -> np.ndarray:

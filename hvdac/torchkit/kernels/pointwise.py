@@ -66,13 +66,13 @@ def _distance_backward(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
 
 def snake(x: Tensor, alpha: Tensor, compiled: bool) -> Tensor:
     """Returns x + sin(alpha x)^2 / alpha, for x [..., channels] and alpha [channels]."""
-    result: Tensor = _Snake.apply(x, alpha, compiled)
+    result: Tensor = _Snake.apply(x, alpha, None, compiled)
     return result
 
 
 def snake_beta(x: Tensor, alpha: Tensor, inverse: Tensor, compiled: bool) -> Tensor:
     """Returns x + inverse * sin(alpha x)^2, for x [..., channels] and the others [channels]."""
-    result: Tensor = _SnakeBeta.apply(x, alpha, inverse, compiled)
+    result: Tensor = _Snake.apply(x, alpha, inverse, compiled)
     return result
 
 
@@ -90,24 +90,12 @@ def l1_distance(a: Tensor, b: Tensor, compiled: bool) -> Tensor:
 
 
 class _Snake(torch.autograd.Function):
-    """Saves only x for the backward pass, where autograd would save three tensors."""
+    """Snake, or with an `inverse` SnakeBeta. It saves one large tensor, and autograd three."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: Tensor, compiled: bool) -> Tensor:
-        ctx.save_for_backward(x, alpha)
-        ctx.compiled = compiled
-        return _snake(compiled, *_as_rows(alpha, x)).view(x.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, alpha = ctx.saved_tensors
-        by_x, by_alpha = _snake_backward(ctx.compiled, *_as_rows(alpha, grad, x))
-        return by_x.view(x.shape), _by_channel(by_alpha, len(alpha)), None
-
-
-class _SnakeBeta(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: Tensor, inverse: Tensor, compiled: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, alpha: Tensor, inverse: Tensor | None, compiled: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, alpha, inverse)
         ctx.compiled = compiled
         return _snake(compiled, *_as_rows(alpha, x, inverse=inverse)).view(x.shape)
@@ -115,9 +103,10 @@ class _SnakeBeta(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, alpha, inverse = ctx.saved_tensors
-        rows = _as_rows(alpha, grad, x, inverse=inverse)
-        by_x, *others = _snake_beta_backward(ctx.compiled, *rows)
-        return by_x.view(x.shape), *(_by_channel(one, len(alpha)) for one in others), None
+        kernel = _snake_backward if inverse is None else _snake_beta_backward
+        by_x, *others = kernel(ctx.compiled, *_as_rows(alpha, grad, x, inverse=inverse))
+        by_alpha, *by_inverse = (_by_channel(one, len(alpha)) for one in others)
+        return by_x.view(x.shape), by_alpha, by_inverse[0] if by_inverse else None, None
 
 
 def _by_channel(rows: Tensor, channels: int) -> Tensor:
