@@ -44,7 +44,7 @@ class Findings:
     conversion: str | None = None  # how a part of it was converted to match its beginning
 
 
-class _Source(io.RawIOBase):
+class _FileView(io.RawIOBase):
     """A view of an open file with a position of its own. It keeps an error for the caller."""
 
     def __init__(self, descriptor: int, size: int, suffix: str) -> None:
@@ -79,7 +79,7 @@ def decode(
     descriptor: int, size: int, suffix: str, findings: Findings
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yields the first audio stream as (rate, float32 [frames, channels]). Both may change."""
-    source = _Source(descriptor, size, suffix)
+    source = _FileView(descriptor, size, suffix)
     # With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
     closed = {"protocol_whitelist": "none"}
     try:

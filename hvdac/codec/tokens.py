@@ -18,7 +18,7 @@ from hvdac.codec.trained import TrainedCodec, full_precision
 from hvdac.codec.weights import Weights
 from hvdac.extraction.build import StoreBuild
 from hvdac.extraction.extract import AsStored
-from hvdac.extraction.jobs import Job
+from hvdac.extraction.jobs import ShardJob
 from hvdac.store.index import COLUMNS
 from hvdac.store.store import Store
 from hvdac.store.writer import Column, new_hdf5
@@ -30,7 +30,7 @@ _SHARD_SECONDS = 20, 1800  # the shortest and longest; a kill costs each rank on
 
 
 @dataclass(frozen=True)
-class TokenJob(Job):
+class TokenJob(ShardJob):
     recordings: range
     request: str
 

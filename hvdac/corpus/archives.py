@@ -43,15 +43,15 @@ _FAULTS = (
 Part = tuple[int, int]  # of an archive: from one `File.position` up to another
 
 
-class Damaged(Exception):
+class Unreadable(Exception):
     """An archive, or one member, cannot be read. The message is the reason."""
 
 
-class Untrustworthy(Damaged):
+class Untrustworthy(Unreadable):
     """The archive's own checksum has failed, which does not tell which of its members is wrong."""
 
 
-class Garbled(Damaged):
+class Garbled(Unreadable):
     """A compressed tar has stopped making sense, so the members just before may be wrong too."""
 
 
@@ -61,12 +61,12 @@ class File(NamedTuple):
     name: str
     size: int
     position: int
-    read: Callable[[], bytes]  # may raise `Damaged`
+    read: Callable[[], bytes]  # may raise `Unreadable`
 
 
 @contextmanager
 def explaining(path: str, *more_faults: type[Exception]) -> Iterator[None]:
-    """Turns a library's errors into `Damaged`, unless they come from the file system."""
+    """Turns a library's errors into `Unreadable`, unless they come from the file system."""
     faults = _FAULTS + more_faults
     try:
         yield
@@ -75,14 +75,14 @@ def explaining(path: str, *more_faults: type[Exception]) -> Iterator[None]:
         reason = str(getattr(error, "strerror", None) or error).partition("\n")[0]
         if isinstance(error, gzip.BadGzipFile) and "CRC" in reason:
             raise Untrustworthy("its checksum fails") from error
-        raise Damaged(reason or type(error).__name__) from error
+        raise Unreadable(reason or type(error).__name__) from error
 
 
 def head_of(path: str) -> bytes:
     with explaining(path), open(path, "rb") as file:
         head = file.read(64)
     if is_lfs_pointer(head):
-        raise Damaged(LFS_POINTER)
+        raise Unreadable(LFS_POINTER)
     return head
 
 
@@ -110,10 +110,13 @@ def opened(path: str, part: Part | None = None) -> Iterator[Iterator[File]]:
 
 
 def _telling_garbled(files: Iterator[File]) -> Iterator[File]:
-    """A decompressor gives nonsense for a while before anything notices, unless it is cut short."""
+    """Passes the files on, and raises `Garbled` for any fault but a failed checksum or a cut.
+
+    A decompressor gives nonsense for a while before anything notices.
+    """
     try:
         yield from files
-    except Damaged as error:
+    except Unreadable as error:
         if isinstance(error, Untrustworthy) or isinstance(error.__cause__, EOFError):
             raise
         raise Garbled(str(error)) from error
@@ -136,7 +139,7 @@ def sample_key(name: str) -> str:
 
 def _read(path: str, name: str, size: int, open_member: Callable[[], Any]) -> bytes:
     if size > MAX_MEMBER_BYTES:
-        raise Damaged(f"a member may have {MAX_MEMBER_BYTES >> 30} GiB at most; unpack this one")
+        raise Unreadable(f"a member may have {MAX_MEMBER_BYTES >> 30} GiB at most; unpack this one")
     try:
         with explaining(path), open_member() as file:
             return bytes(file.read(size + 1))  # to its end, at which a zip checks it
@@ -148,13 +151,13 @@ def _read(path: str, name: str, size: int, open_member: Callable[[], Any]) -> by
 
 
 def _zip_files(path: str, file: Any, part: Part | None) -> Iterator[File]:
-    """Yields them by name, so that a sample's members come together."""
+    """Yields a zip's files by name, so that a sample's members come together."""
     with explaining(path):
         try:
             archive = zipfile.ZipFile(file)
         except zipfile.BadZipFile as error:
             raise_if_passing(Path(path), error.__context__ or error)
-            raise Damaged(
+            raise Unreadable(
                 "the list of members at its end is missing or damaged; `zip -FF` may rescue them"
             ) from error
     members = sorted(archive.infolist(), key=lambda member: member.filename)
@@ -170,11 +173,11 @@ def _zip_files(path: str, file: Any, part: Part | None) -> Iterator[File]:
     stated = int.from_bytes(end[10:12], "little")  # a zip with more members says 0xFFFF
     is_last_part = not part or part[1] > len(members)
     if is_last_part and end.startswith(b"PK\x05\x06") and len(members) < stated < 0xFFFF:
-        raise Damaged(f"its list of members is damaged, and names {len(members)} of {stated}")
+        raise Unreadable(f"its list of members is damaged, and names {len(members)} of {stated}")
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """Left alone, tarfile takes a damaged or missing header for the archive's end."""
+    """Raises at a damaged or missing header, which tarfile would take for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> "_StrictHeader":
@@ -218,7 +221,7 @@ def _tar_files(path: str, file: Any, part: Part | None, can_go_back: bool) -> It
 
 
 def _refuse_link() -> bytes:
-    raise Damaged("it is a link or a device, not a file")
+    raise Unreadable("it is a link or a device, not a file")
 
 
 def cut_into_parts(path: str, part_bytes: int, is_table: Callable[[str], bool]) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from hvdac.corpus.archives import Damaged
+from hvdac.corpus.archives import Unreadable
 from hvdac.corpus.columns import Columns, Listed
 from hvdac.corpus.disk import size_and_time, spellings, total_size, walk
 from hvdac.corpus.entries import AUDIO, CLUTTER, MANIFESTS, VIDEO, Entry, is_archive, suffix_of
@@ -101,7 +101,7 @@ class _Source:
         try:
             with closing(iter(Members(archive, self._columns))) as members:
                 yield from self._noting_columns(member.entry for member in members)
-        except Damaged:  # the extraction will report it
+        except Unreadable:  # the extraction will report it
             yield archive
 
     def _noting_columns(self, entries: Iterable[Entry]) -> Iterator[Entry]:

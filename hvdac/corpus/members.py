@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdac.corpus import archives, parquet
-from hvdac.corpus.archives import Damaged, File, Garbled, Part, sample_key
+from hvdac.corpus.archives import File, Garbled, Part, Unreadable, sample_key
 from hvdac.corpus.columns import Columns, column_name
 from hvdac.corpus.entries import AUDIO, CLUTTER, Entry, is_archive, suffix_of
 from hvdac.corpus.layouts import lhotse
@@ -43,7 +43,7 @@ def parts_of(archive: Entry, part_bytes: int) -> list[Part]:
     """Cuts an archive into parts that can be read apart. It returns none if that cannot be done."""
     if lhotse.shar_cuts(archive.path):  # only a whole read shows that no cut lacks its audio
         return []
-    with contextlib.suppress(Damaged):  # reading it whole will report that
+    with contextlib.suppress(Unreadable):  # reading it whole will report that
         if suffix_of(archive.path) == ".parquet":
             cuts = parquet.cut_into_parts(archive.path, part_bytes)
         else:
@@ -63,8 +63,8 @@ class Members:
 
     def __init__(self, archive: Entry, columns: Columns, part: Part | None = None) -> None:
         self._archive, self._columns, self._part = archive, columns, part
-        self._apart: dict[str, Row] = {}  # labels, by the path of their audio without its suffix
-        self._listed: list[str] = []  # the keys of `_apart` that a table or a Shar's cuts gave
+        self._pending_labels: dict[str, Row] = {}  # by the `_label_key` of their audio
+        self._listed: list[str] = []  # the keys that a table or a Shar's cuts gave
         self._passed = array.array("q")  # the hash of that key for each recording so far
         self.absent: list[str] = []  # what is listed and is not there, once the end is reached
         self._prefix = "" if archive.path == archive.source else f"{archive.name}/"
@@ -72,7 +72,7 @@ class Members:
         self.warnings: list[str] = []
 
     def __iter__(self) -> Generator[Member, None, None]:
-        """Raises `Damaged` when the rest of the archive cannot be read."""
+        """Raises `Unreadable` when the rest of the archive cannot be read."""
         path = self._archive.path
         if suffix_of(path) == ".parquet":
             for name, row, read in parquet.rows(path, self._columns, self._part):
@@ -80,8 +80,8 @@ class Members:
             return
         cuts = lhotse.shar_cuts(path)
         if cuts:
-            self._apart = _shar_labels(Path(cuts))
-            self._listed = list(self._apart)
+            self._pending_labels = _shar_labels(Path(cuts))
+            self._listed = list(self._pending_labels)
         with archives.opened(path, self._part) as files:
             for sample in _samples(files):
                 yield from self._of_sample(sample, with_sidecars=not cuts)
@@ -89,12 +89,12 @@ class Members:
         self.absent = [stem for stem in self._listed if hash(stem) not in passed]
 
     def has_late_labels(self) -> bool:
-        return bool(self._apart)
+        return bool(self._pending_labels)
 
     def late_columns(self) -> set[str]:
         """Returns the columns that came after their recording."""
         passed = set(self._passed)
-        rows = (row for stem, row in self._apart.items() if hash(stem) in passed)
+        rows = (row for stem, row in self._pending_labels.items() if hash(stem) in passed)
         names = {name for row in rows for name in row if row[name] != ""} - {"duration"}
         return names | ({"text"} if names.intersection(self._columns.names["text"]) else set())
 
@@ -108,9 +108,11 @@ class Members:
         return self._columns.labels(row)
 
     def _waiting(self, name: str) -> Row:
-        return self._apart.pop(_home(posixpath.splitext(name)[0]), {})
+        """Takes out the labels that are pending for this member, if any."""
+        return self._pending_labels.pop(_label_key(posixpath.splitext(name)[0]), {})
 
     def _of_sample(self, sample: list[File], with_sidecars: bool) -> Iterator[Member]:
+        """Yields the recordings among files that share a key, and keeps any others' labels."""
         audio, sidecars = [], []
         for file in sample:
             if is_table(posixpath.basename(file.name)):
@@ -131,10 +133,10 @@ class Members:
             elif key in stems and stem not in stems:  # as in ID.normalized.txt beside ID.wav
                 shared |= _sidecar(file, column_name(stem[len(key) + 1 :]))
             else:
-                self._apart.setdefault(_home(stem), {}).update(_sidecar(file, "text"))
+                self._pending_labels.setdefault(_label_key(stem), {}).update(_sidecar(file, "text"))
         for file in audio:
             row = shared | self._waiting(file.name)
-            self._passed.append(hash(_home(posixpath.splitext(file.name)[0])))
+            self._passed.append(hash(_label_key(posixpath.splitext(file.name)[0])))
             member = self._member(file.name, row, file.read)
             entry = member.entry._replace(claimed=suffix_of(file.name) in AUDIO)
             if suffix_of(file.name) == ".nodata":
@@ -142,18 +144,20 @@ class Members:
             yield Member(entry, file.read)
 
     def _add_table(self, file: File) -> None:
+        """Adds the rows of a table in the archive to the pending labels."""
         folder, starts = posixpath.dirname(file.name), dict[str, set[float | None]]()
         try:
             for row in read_manifest(Path(file.name), self._columns, file.read()):
                 stem = posixpath.splitext(posixpath.normpath(posixpath.join(folder, row.path)))[0]
-                self._apart[_home(stem)] = {**row.metadata, self._text_column(): row.text}
+                key = _label_key(stem)
+                self._pending_labels[key] = {**row.metadata, self._text_column(): row.text}
                 starts.setdefault(stem, set()).add(row.offset)
                 if len(starts[stem]) > 1:
                     problem = f"{file.name} cuts it into segments; unpack the archive for that"
-                    self._apart[_home(stem)] = {_PROBLEM: problem}
+                    self._pending_labels[key] = {_PROBLEM: problem}
                 if suffix_of(row.path) in AUDIO and len(starts[stem]) == 1:
-                    self._listed.append(_home(stem))
-        except (UserError, Damaged) as error:
+                    self._listed.append(key)
+        except (UserError, Unreadable) as error:
             self.warnings.append(f"{file.name} gives no transcripts: {error}")
 
     def _text_column(self) -> str:
@@ -177,8 +181,8 @@ class Members:
         return Member(entry, read)
 
 
-def _home(stem: str) -> str:
-    """LJSpeech's table lists ID for the file wavs/ID.wav."""
+def _label_key(stem: str) -> str:
+    """Returns the key that pairs audio with its labels: wavs/ID gives ID, as LJSpeech lists it."""
     return re.sub(r"(^|/)wavs/(?=[^/]*$)", r"\1", stem)
 
 
@@ -196,7 +200,7 @@ def _samples(files: Iterator[File]) -> Iterator[list[File]]:
                 yield sample
                 sample = []
             sample.append(file)
-    except Damaged as error:
+    except Unreadable as error:
         if not isinstance(error, Garbled):
             yield sample
         raise
@@ -214,7 +218,7 @@ def _sidecar(file: File, text_column: str) -> Row:
         value = json.loads(text)
     except UserError as error:
         return {_PROBLEM: str(error).removesuffix(".")}
-    except (Damaged, ValueError, RecursionError) as error:
+    except (Unreadable, ValueError, RecursionError) as error:
         return {_PROBLEM: f"{file.name} cannot be read ({error})"}
     if not isinstance(value, dict):
         return {}

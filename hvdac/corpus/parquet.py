@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hvdac.corpus.archives import Damaged, Part, explaining, head_of
+from hvdac.corpus.archives import Part, Unreadable, explaining, head_of
 from hvdac.corpus.columns import Columns, column_name
 from hvdac.util.errors import UserError
 
@@ -21,7 +21,7 @@ _MAX_PARTS_OF_A_ROW_GROUP = 4  # each part has to read its row group from the st
 Row = tuple[str, dict[str, Any], Callable[[], bytes]]  # a name, the labels, and the audio
 
 
-class NoAudio(Damaged):
+class NoAudio(Unreadable):
     """The file is a table of something else."""
 
 
@@ -53,7 +53,7 @@ def cut_into_parts(path: str, part_bytes: int) -> list[int]:
 
 
 def rows(path: str, columns: Columns, part: Part | None) -> Iterator[Row]:
-    """Yields the rows. A damaged row group gives one row whose audio raises `Damaged`."""
+    """Yields the rows. A damaged row group gives one row whose audio raises `Unreadable`."""
     with _opened(path) as table:
         import pyarrow
 
@@ -73,7 +73,7 @@ def rows(path: str, columns: Columns, part: Part | None) -> Iterator[Row]:
                     ):
                         yield _split(row, audio, classes, number)
                         number += 1
-            except Damaged as error:
+            except Unreadable as error:
                 reason = f"they cannot be read ({error})"
                 yield f"rows {number} to {end - 1}", {}, functools.partial(_refuse, reason)
 
@@ -107,7 +107,7 @@ def _split(row: dict[str, Any], audio: str, classes: dict[str, list[str]], numbe
 
 
 def _refuse(reason: str) -> bytes:
-    raise Damaged(reason)
+    raise Unreadable(reason)
 
 
 def _audio_column(schema: Any, columns: Columns) -> str:
@@ -134,14 +134,14 @@ def _holds_bytes(kind: Any) -> bool:
 
 
 def _is_kept(kind: Any) -> bool:
-    """A date or a decimal is kept too, as text."""
+    """Tells whether a column is kept: a label, or a date or a decimal, which become text."""
     from pyarrow import types
 
     return bool(_is_label(kind) or types.is_date(kind) or types.is_decimal(kind))
 
 
 def _is_label(kind: Any) -> bool:
-    """Text, numbers and lists of text are kept. Arrays, such as embeddings, are not."""
+    """Tells text, numbers and lists of text from arrays, such as embeddings."""
     from pyarrow import types
 
     if types.is_dictionary(kind):

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from hvdac.audio.spectra import LogMel
-from hvdac.extraction.jobs import Job, file_facts
+from hvdac.extraction.jobs import ShardJob, file_facts
 from hvdac.store import upgrade
 from hvdac.store.folder import (
     FORMAT,
@@ -178,6 +178,7 @@ class StoreBuild:
         return np.zeros((2, self.request["mel"] or 0))
 
     def _fill(self, index: IndexWriter, header: dict[str, Any], strict: bool) -> None:
+        """Writes the receipts' rows and notes into the index, and completes the header."""
         digest = xxhash.xxh3_128()
         mel_sums = self._add_earlier(index, digest)
         for job in self.jobs:
@@ -215,7 +216,7 @@ class StoreBuild:
             "mel": self.request["mel"] and _mel_header(self.request, mel_sums, index.mel_frames),
         }
 
-    def kept_rows(self) -> Iterator[tuple[Job, Iterator[dict[str, Any]]]]:
+    def kept_rows(self) -> Iterator[tuple[ShardJob, Iterator[dict[str, Any]]]]:
         """Yields each job that gives the store a recording, with those of its rows that fit."""
         used: Counter[str] = Counter()
 
@@ -244,6 +245,7 @@ class StoreBuild:
         return f"No recording is left for {self.store}. {cure}, and add --overwrite."
 
     def _compare(self, earlier: dict[str, Any], what: str, ignored: Iterable[str] = ()) -> None:
+        """Raises, naming each difference, unless the `earlier` request is the same as ours."""
         changes = [
             _CHANGES.get(key, f"{key} was {earlier.get(key)} and is now {self.request.get(key)}")
             for key in self.request | earlier
@@ -263,7 +265,7 @@ class StoreBuild:
             if problem := file_problem(self.store, name, expected, thorough):
                 raise damaged(self.store, problem)
 
-    def _is_done(self, job: Job, retry_skipped: bool) -> bool:
+    def _is_done(self, job: ShardJob, retry_skipped: bool) -> bool:
         if not job.has_whole_receipt():
             return False
         summary = job.summary()
@@ -297,7 +299,7 @@ def check_strict(skipped: Iterable[Sequence[str]], warnings: Iterable[Sequence[s
 
 
 def _content(row: dict[str, Any]) -> bytes:
-    """Leaves out paths and shards, so that a store made again from a moved corpus is the same."""
+    """Returns a row's part in the digest. It has no path, so moving a corpus changes nothing."""
     content = [row["group"], row["length"], row["digest"], row["text"]]
     return json.dumps(content).encode()
 

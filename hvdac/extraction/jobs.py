@@ -17,7 +17,7 @@ _EMPTY_RECEIPT = {"skipped": [], "warnings": [], "not_audio": 0, "filtered": 0, 
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardJob:
     """The work of writing one shard. It counts as done once its receipt is written.
 
     A receipt's first line is a JSON summary, and each further line is a row of the index.
@@ -34,7 +34,7 @@ class Job:
     def receipt(self) -> Path:
         return self.store / UNFINISHED / f"{self.number:05}.json"
 
-    def renumbered(self, offset: int) -> "Job":
+    def renumbered(self, offset: int) -> "ShardJob":
         return replace(self, number=self.number + offset)
 
     def key(self) -> str:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from hvdac.corpus.archives import Damaged, Part
+from hvdac.corpus.archives import Part, Unreadable
 from hvdac.corpus.columns import Columns
 from hvdac.corpus.entries import Entry, file_stamps
 from hvdac.corpus.members import Members, parts_of
@@ -17,7 +17,7 @@ from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import Selection, selection_of, split_point
 from hvdac.extraction.append import Appending, Stored
 from hvdac.extraction.build import StoreBuild, first_free_shard
-from hvdac.extraction.shard import ShardJob
+from hvdac.extraction.shard import AudioJob
 from hvdac.store.folder import HEADER, read_header
 from hvdac.store.store import Store
 from hvdac.util.errors import UserError
@@ -86,7 +86,10 @@ def _recordings(recipe: Recipe, selection: Selection, entries: Sequence[Entry]) 
             yield entry
             continue
         # The extraction will report any damage.
-        with suppress(Damaged), closing(iter(Members(entry, Columns(recipe.columns)))) as members:
+        with (
+            suppress(Unreadable),
+            closing(iter(Members(entry, Columns(recipe.columns)))) as members,
+        ):
             passing = (one.entry for one in members if selection.passes(one.entry))
             yield from itertools.islice(passing, entry.take)
 
@@ -157,13 +160,13 @@ def _jobs(
     entries: Sequence[Entry],
     room: dict[str, int] | None,
     first_number: int,
-) -> list[ShardJob]:
+) -> list[AudioJob]:
     jobs, stamps, firsts = [], file_stamps(entries), dict[str, int]()
     for number, (own, part) in enumerate(_cut(entries, bool(room)), first_number):
         own_stamps = {key: stamps[key] for key in (entry.key for entry in own)}
         group = own[0].group
         limits = (room[group], firsts.setdefault(group, number)) if room else (math.inf, 0)
-        jobs.append(ShardJob(store, number, recipe, selection, own, own_stamps, part, *limits))
+        jobs.append(AudioJob(store, number, recipe, selection, own, own_stamps, part, *limits))
     return jobs
 
 

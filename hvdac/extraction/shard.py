@@ -17,7 +17,7 @@ import numpy as np
 
 from hvdac.audio.decode import AudioFile, resampled
 from hvdac.audio.ffmpeg import Undecodable
-from hvdac.corpus.archives import Damaged, Part, Untrustworthy
+from hvdac.corpus.archives import Part, Unreadable, Untrustworthy
 from hvdac.corpus.columns import Columns
 from hvdac.corpus.entries import Entry
 from hvdac.corpus.members import Members
@@ -25,7 +25,7 @@ from hvdac.corpus.parquet import NoAudio
 from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import Selection
 from hvdac.extraction.build import LEFT_OUT, check_strict
-from hvdac.extraction.jobs import Job
+from hvdac.extraction.jobs import ShardJob
 from hvdac.store.writer import AudioWriter, new_hdf5
 from hvdac.util.errors import UserError, explaining_memory
 from hvdac.util.files import fingerprint
@@ -35,7 +35,7 @@ _ROUNDING = 0.1  # seconds by which a listed duration may differ from the file's
 
 
 @dataclass(frozen=True)
-class ShardJob(Job):
+class AudioJob(ShardJob):
     recipe: Recipe
     selection: Selection
     entries: Sequence[Entry]
@@ -46,7 +46,7 @@ class ShardJob(Job):
     room: float = math.inf
     first_of_group: int = 0
 
-    def renumbered(self, offset: int) -> Job:
+    def renumbered(self, offset: int) -> ShardJob:
         return replace(
             self, number=self.number + offset, first_of_group=self.first_of_group + offset
         )
@@ -57,7 +57,7 @@ class ShardJob(Job):
         return fingerprint([settings, self.selection, self.entries, self.stamps, self.part])
 
 
-def write_shard(job: ShardJob, strict: bool) -> None:
+def write_shard(job: AudioJob, strict: bool) -> None:
     is_needed = job.room == math.inf or not _is_group_full(job)
     # The rows wait in a file, so that memory does not grow with an archive.
     with tempfile.TemporaryFile("w+", dir=job.receipt.parent) as rows:
@@ -79,12 +79,12 @@ def write_shard(job: ShardJob, strict: bool) -> None:
         )
 
 
-def _is_group_full(job: ShardJob) -> bool:
+def _is_group_full(job: AudioJob) -> bool:
     """Tells whether the group's earlier shards, as far as they are finished, leave no room."""
     samples = 0
     for number in range(job.first_of_group, job.number):
         try:
-            found = os.stat(Job(job.store, number).receipt)
+            found = os.stat(ShardJob(job.store, number).receipt)
         except FileNotFoundError:
             continue
         samples += _samples_in(job.store, number, (found.st_ino, found.st_mtime_ns))
@@ -95,11 +95,11 @@ def _is_group_full(job: ShardJob) -> bool:
 
 @functools.lru_cache(1 << 16)
 def _samples_in(store: Path, number: int, stamp: object) -> int:
-    return int(Job(store, number).summary()["samples"])
+    return int(ShardJob(store, number).summary()["samples"])
 
 
 class _Shard:
-    def __init__(self, job: ShardJob, writer: AudioWriter, rows: IO[str], strict: bool) -> None:
+    def __init__(self, job: AudioJob, writer: AudioWriter, rows: IO[str], strict: bool) -> None:
         self._job, self._recipe, self._selection = job, job.recipe, job.selection
         self._writer, self._rows, self._strict = writer, rows, strict
         self.skipped: list[tuple[str, str]] = []
@@ -151,7 +151,7 @@ class _Shard:
             self._rows.truncate(self._rows.seek(first_row))
             self.counts["samples"], self.sources[archive.source] = samples, was_usable
             self.skipped.append((archive.path, f"{error}, so any of its audio may be wrong"))
-        except Damaged as error:
+        except Unreadable as error:
             if isinstance(error, NoAudio) and archive.path != archive.source:
                 self.counts["not_audio"] += 1
             elif members.last_name is None:
@@ -197,7 +197,7 @@ class _Shard:
             if entry.problem:
                 raise Undecodable(entry.problem)
             rows = self._write(entry, read and read()) if selection.passes(entry) else []
-        except (Undecodable, Damaged) as error:
+        except (Undecodable, Unreadable) as error:
             self._writer.undo(mark)
             if entry.claimed or self._readers:
                 segment = "" if entry.offset is None else f"segment {entry.id}: "

@@ -134,7 +134,7 @@ class Codec(nn.Module):
         return ()
 
 
-class _Part(nn.Module):
+class _Component(nn.Module):
     @dataclass(frozen=True)
     class _NoSettings:
         pass
@@ -148,7 +148,7 @@ class _Part(nn.Module):
         self.config, self.sample_rate = config, sample_rate
 
 
-class Discriminator(_Part):
+class Discriminator(_Component):
     """The base class of a discriminator, built as `Class(config, sample_rate)`.
 
     A subclass defines `forward`, and may have a `Config` dataclass of its settings.
@@ -175,7 +175,7 @@ class Discriminator(_Part):
         return [self]
 
 
-class Loss(_Part):
+class Loss(_Component):
     """The base class of a loss for the codec, built as `Class(config, sample_rate)`.
 
     A subclass defines `forward`, and may have a `Config` dataclass of its settings. Any trainable

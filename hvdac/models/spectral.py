@@ -68,11 +68,11 @@ class SpectralCodec(Codec):
         self.hop_length = config.stft_hop * config.stride
         self.codebook_sizes = (config.codebook_size,) * config.n_codebooks
         self.stft = InvertibleStft(config.stft_hop, _OVERLAP)
-        self.encoder = Encoder(config)
+        self.encoder = SpectralEncoder(config)
         self.quantizer = ResidualQuantizer(
             config.width, config.n_codebooks, config.codebook_size, config.codebook_dim
         )
-        self.decoder = Decoder(config, self.stft.bins)
+        self.decoder = SpectralDecoder(config, self.stft.bins)
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
         spectrum = self.stft(audio[:, 0])
@@ -139,7 +139,7 @@ class SpectralCodec(Codec):
             return (magnitude @ filters).clamp(_FLOOR).log()
 
 
-class Encoder(nn.Module):
+class SpectralEncoder(nn.Module):
     """Turns log-mel frames [batch, STFT frames, bands] into latents [batch, width, frames]."""
 
     def __init__(self, config: SpectralConfig) -> None:
@@ -155,7 +155,7 @@ class Encoder(nn.Module):
         return latents
 
 
-class Decoder(nn.Module):
+class SpectralDecoder(nn.Module):
     """Turns latents into log magnitudes and any phases, each fp32 [batch, STFT frames, bins]."""
 
     def __init__(self, config: SpectralConfig, bins: int) -> None:

@@ -22,7 +22,7 @@ _MAX_CYCLE = 100_000  # turns; weights are met to one part in this many
 _FEISTEL_ROUNDS = 6
 _RUN = PLACES_PER_CHUNK  # recordings whose total length is kept, for sampling by duration
 # These three decide which examples a run with `by: auto` draws, so they can never change.
-_LOPSIDED = 2  # see `Group.is_lopsided`
+_LOPSIDED = 2  # see `Pool.is_lopsided`
 _LEAST_SECONDS = 0.4  # about an excerpt: a shorter recording is drawn as if it were this long
 _SURVEYED_RUNS = 4096
 
@@ -66,7 +66,7 @@ class _Span(NamedTuple):
     samples: int
 
 
-class Group:
+class Pool:
     """The recordings that have one group's name, in all the stores, numbered from 0."""
 
     def __init__(self, spans: list[_Span]) -> None:
@@ -157,7 +157,7 @@ class Mix:
         self.weights = {name: weight for name, weight in (stored | dict(weights)).items() if weight}
         if not self.weights:
             raise UserError("data.weights leaves no group to draw from. Raise one above 0.")
-        self.groups = [Group(spans[name]) for name in self.weights]
+        self.groups = [Pool(spans[name]) for name in self.weights]
         self.by_duration = [
             group.is_lopsided() if by == "auto" else by == "duration" for group in self.groups
         ]

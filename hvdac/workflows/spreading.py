@@ -10,7 +10,7 @@ from typing import Any
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.extraction.build import StoreBuild
-from hvdac.extraction.jobs import Job
+from hvdac.extraction.jobs import ShardJob
 from hvdac.store.folder import UNFINISHED
 from hvdac.store.store import Store
 from hvdac.util.console import Progress, say
@@ -58,7 +58,7 @@ def open_on_every_rank(cluster: Cluster, folder: Path) -> Store:
     return Store(folder)
 
 
-def _on_workers(jobs: Sequence[Job], work: Work, workers: int) -> None:
+def _on_workers(jobs: Sequence[ShardJob], work: Work, workers: int) -> None:
     try:
         with closing(in_workers(work, jobs, workers)) as ends, Progress("shards", len(jobs)) as bar:
             for done, _ in enumerate(ends, 1):
@@ -68,7 +68,8 @@ def _on_workers(jobs: Sequence[Job], work: Work, workers: int) -> None:
             remove_partials(folder)
 
 
-def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:
+def _on_ranks(cluster: Cluster, jobs: Sequence[ShardJob], work: Work) -> None:
+    """Deals out the jobs, which only rank 0 has, and waits until every rank has done its own."""
     token = on_rank_zero(cluster, lambda: _leave_token(jobs))
     if token is None:
         return
@@ -77,7 +78,7 @@ def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:
             f"This node does not see rank 0's {token.parents[1]}. Write to a folder that all "
             "nodes share, and copy the store afterwards with `hvdac features stage`."
         )
-    own: Sequence[Job] = ()
+    own: Sequence[ShardJob] = ()
     for rank in range(cluster.size):  # one share at a time, so that no rank holds every job
         part = cluster.broadcast(jobs[rank :: cluster.size])
         own = part if rank == cluster.rank else own
@@ -87,7 +88,7 @@ def _on_ranks(cluster: Cluster, jobs: Sequence[Job], work: Work) -> None:
         cluster.allgather(None)
 
 
-def _leave_token(jobs: Sequence[Job]) -> Path | None:
+def _leave_token(jobs: Sequence[ShardJob]) -> Path | None:
     """Creates a file by which the other ranks can tell that they see the same folder."""
     if not jobs:
         return None
@@ -98,7 +99,7 @@ def _leave_token(jobs: Sequence[Job]) -> Path | None:
 
 
 @contextmanager
-def _counting_receipts(jobs: Sequence[Job]) -> Iterator[None]:
+def _counting_receipts(jobs: Sequence[ShardJob]) -> Iterator[None]:
     """Shows all ranks' progress on rank 0, the only rank that has `jobs`."""
     over, folders = threading.Event(), {job.receipt.parent for job in jobs}
 

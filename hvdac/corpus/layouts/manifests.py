@@ -61,7 +61,7 @@ def _filled(lines: Lines) -> Lines:
 
 
 def _is_header(names: list[str], columns: Columns) -> bool:
-    """A word such as "audio" may also be in a title or a transcript, so it needs company."""
+    """Tells whether a line names a path column. "audio" alone may be a title or a transcript."""
     found = [name for name in columns.names["path"] if name in names]
     if not found or found[0] not in ("audio", "wav", "file"):
         return bool(found)
@@ -100,7 +100,7 @@ def _json_lines(manifest: Path, lines: Lines, columns: Columns) -> Iterator[List
 
 
 def _table(manifest: Path, lines: Lines, delimiter: str, columns: Columns) -> Iterator[Listed]:
-    """`lines` begin with the header."""
+    """Reads a table, whose `lines` begin with its header."""
     header_number, header = next(lines)
     names = [column_name(cell) for cell in _cells(header.rstrip(" "), delimiter)]
     with_roles = {"duration", *itertools.chain(*columns.names.values())}
