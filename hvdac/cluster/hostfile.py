@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdac.util.console import say
-from hvdac.util.errors import PassingFault
+from hvdac.util.errors import TransientError
 from hvdac.util.files import read_text
 
 _FILE_FLAGS = "--hostfile", "-hostfile", "--machinefile", "-machinefile", "-f"
@@ -74,7 +74,7 @@ class Hostfile:
         silent = [name for name, answer in zip(lines, answers, strict=True) if not answer]
         alive = [host for host in hosts if host.name not in silent]
         if not alive:
-            raise PassingFault(f"No host in {self._path} answers. Check them, and launch again.")
+            raise TransientError(f"No host in {self._path} answers. Check them, and launch again.")
         self.has_lost_rank_zero = alive[0].name != self._at_first[0].name
         command = self._with_hosts([host.line for host in alive], folder / "hosts")
         if self._count_at and command[self._count_at].isdecimal():

@@ -15,7 +15,7 @@ from hvdac.codec.arrays import check_scale
 from hvdac.codec.levels import gain_to, stored_audio, stored_gain
 from hvdac.codec.systems import Decoded, Piece, System
 from hvdac.codec.usage import bits_per_frame, count_codes, entropy
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.sampling.sampler import SCORING_LOUDNESS, Sampling
 from hvdac.scores.alignment import find_delay, find_gain, overlap
 from hvdac.scores.intervals import estimate, paired_difference
@@ -150,7 +150,9 @@ def _papers_excerpt(store: Store, number: int) -> tuple[int, int]:
     """Returns the start and the end of a random excerpt, which is drawn again if it is quiet."""
     length = _PAPERS_SECONDS * store.sample_rate
     room = max(int(store.lengths[number]) - length, 0)
-    for start in keyed(0, "test", number).integers(0, room, Sampling.tries, endpoint=True).tolist():
+    for start in (
+        rng_for(0, "test", number).integers(0, room, Sampling.tries, endpoint=True).tolist()
+    ):
         samples = store.audio(number, start, start + length)
         if loudness(samples, store.sample_rate) > Sampling.min_loudness:
             break

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 
 _RATIO = 1.15  # of a bucket's longest recording to its shortest, so padding stays under 13%
 
@@ -31,7 +31,7 @@ class Buckets:
         return self._epoch(epoch)[place]
 
     def _plan(self, epoch: int) -> list[np.ndarray]:
-        random = keyed(self._seed, "buckets", epoch)
+        random = rng_for(self._seed, "buckets", epoch)
         batches = [
             batch
             for members, count in zip(self._members, self._counts, strict=True)

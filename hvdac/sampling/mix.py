@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-from hvdac.store.index import spans_of
+from hvdac.store import upgrade
 from hvdac.store.store import PLACES_PER_CHUNK, Store, read_lengths
 from hvdac.util.errors import UserError
 
@@ -22,12 +22,12 @@ _MAX_CYCLE = 100_000  # turns; weights are met to one part in this many
 _FEISTEL_ROUNDS = 6
 _RUN = PLACES_PER_CHUNK  # recordings whose total length is kept, for sampling by duration
 # These three decide which examples a run with `by: auto` draws, so they can never change.
-_LOPSIDED = 2  # see `Group.is_lopsided`
+_LOPSIDED = 2  # see `Pool.is_lopsided`
 _LEAST_SECONDS = 0.4  # about an excerpt: a shorter recording is drawn as if it were this long
 _SURVEYED_RUNS = 4096
 
 
-def keyed(seed: int, purpose: str, *position: int) -> np.random.Generator:
+def rng_for(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """Returns the random numbers for one purpose at one place in the run, whichever rank asks."""
     key = (int.from_bytes(purpose.encode(), "big"), *position)
     return np.random.Generator(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=key)))
@@ -52,9 +52,9 @@ def permuted(place: int, count: int, key: bytes) -> int:
 
 
 def shuffles_without_table(stores: Sequence[Store]) -> bool:
-    """Stores of format 1 keep their table at any size, so that old runs draw as they did."""
+    """Tells whether these stores' recordings are shuffled by `permuted`, and not by a table."""
     is_large = sum(map(len, stores)) > MAX_SHUFFLE_TABLE
-    return is_large and any(store.header["format"] > 1 for store in stores)
+    return is_large and not all(map(upgrade.needs_shuffle_table, stores))
 
 
 class _Span(NamedTuple):
@@ -66,7 +66,7 @@ class _Span(NamedTuple):
     samples: int
 
 
-class Group:
+class Pool:
     """The recordings that have one group's name, in all the stores, numbered from 0."""
 
     def __init__(self, spans: list[_Span]) -> None:
@@ -148,7 +148,7 @@ class Mix:
                         f"--set data.weights.{name}=W."
                     )
             names = list(store.groups)
-            for group, *facts in spans_of(store):
+            for group, *facts in store.header["spans"]:
                 spans.setdefault(names[group], []).append(_Span(store, *facts))
         if unknown := weights.keys() - stored.keys():
             raise UserError(
@@ -157,7 +157,7 @@ class Mix:
         self.weights = {name: weight for name, weight in (stored | dict(weights)).items() if weight}
         if not self.weights:
             raise UserError("data.weights leaves no group to draw from. Raise one above 0.")
-        self.groups = [Group(spans[name]) for name in self.weights]
+        self.groups = [Pool(spans[name]) for name in self.weights]
         self.by_duration = [
             group.is_lopsided() if by == "auto" else by == "duration" for group in self.groups
         ]
@@ -171,7 +171,7 @@ class Mix:
         number, turn = self._cycle[slot]
         group = self.groups[number]
         if self.by_duration[number]:
-            sample = keyed(self._seed, "duration", position).integers(group.samples)
+            sample = rng_for(self._seed, "duration", position).integers(group.samples)
             return group.at_sample(int(sample))
         rounds, place = divmod(cycles * self._turns[number] + turn, len(group))
         if self._has_tables:
@@ -183,7 +183,7 @@ class Mix:
         return sum(group.samples for group in self.groups)
 
     def _shuffled(self, number: int, rounds: int) -> np.ndarray:
-        return keyed(self._seed, "order", number, rounds).permutation(len(self.groups[number]))
+        return rng_for(self._seed, "order", number, rounds).permutation(len(self.groups[number]))
 
 
 def _turns(weights: Sequence[float]) -> list[int]:

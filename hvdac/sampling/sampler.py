@@ -13,7 +13,7 @@ import numpy as np
 from hvdac.audio.loudness import LevelRule, level, loudness_of_blocks
 from hvdac.audio.signals import as_stereo, with_length
 from hvdac.audio.spectra import shift_phase
-from hvdac.sampling.mix import By, Mix, keyed
+from hvdac.sampling.mix import By, Mix, rng_for
 from hvdac.store.folder import BLOCK
 from hvdac.store.store import Store
 from hvdac.util import host
@@ -54,7 +54,7 @@ class Sampling:
     def draw_loudness(self, seed: int, position: int) -> float:
         if self.loudness_range is None:
             return self.loudness
-        return keyed(seed, "loudness", position).uniform(*self.loudness_range)
+        return rng_for(seed, "loudness", position).uniform(*self.loudness_range)
 
 
 class Draw(NamedTuple):
@@ -129,7 +129,7 @@ class Excerpts:
         return draw, _samples(draw, self.length, self._stereo)
 
     def _draw_in(self, store: Store, recording: int, position: int) -> Draw:
-        random = keyed(self._seed, "excerpt", position)
+        random = rng_for(self._seed, "excerpt", position)
         angle = random.uniform(-math.pi, math.pi)
         draw = _loud_draw(store, recording, self.length, self._sampling, self._stereo, random)
         return draw._replace(
@@ -199,7 +199,7 @@ class Clips:
         if self._sampling.valid_by == "recording":
             counts[:] = 1
         ends = counts.cumsum()
-        drawn = keyed(0, "clips", seed).permutation(ends[-1])[: most * self._sampling.tries]
+        drawn = rng_for(0, "clips", seed).permutation(ends[-1])[: most * self._sampling.tries]
         owners = ends.searchsorted(drawn, "right")
         facts = recordings[owners], drawn - (ends - counts)[owners], counts[owners]
         parts = [_Part(*one) for one in np.stack(facts, 1).tolist()]
@@ -219,7 +219,7 @@ class Clips:
         position = part.recording + part.number * len(store)
         samples = store.shape(part.recording)[1]
         span = range(samples * part.number // part.parts, samples * (part.number + 1) // part.parts)
-        random = keyed(0, "clip", position)
+        random = rng_for(0, "clip", position)
         draw = _loud_draw(store, part.recording, self._length, sampling, self._stereo, random, span)
         return draw._replace(loudness=sampling.draw_loudness(0, position))
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from hvdac.store.folder import HEADER, UNFINISHED, parse_header
 from hvdac.util.credentials import MASK, masked
-from hvdac.util.errors import PassingFault, UserError
+from hvdac.util.errors import TransientError, UserError
 
 _UPLOADING = f"{UNFINISHED}/{HEADER}"  # the header of the store that is being uploaded
 
@@ -107,7 +107,7 @@ class Remote:
 
     def _explained(self, error: Exception) -> UserError:
         is_final = isinstance(error, PermissionError | FileNotFoundError)
-        kind = UserError if is_final or "Credentials" in type(error).__name__ else PassingFault
+        kind = UserError if is_final or "Credentials" in type(error).__name__ else TransientError
         return kind(
             f"{self.url}: {self._cause(error)}. Check the URL, the credentials and the network, "
             "and run the command again."

@@ -20,7 +20,7 @@ class UserError(Exception):
         super().__init__(masked(message))
 
 
-class PassingFault(UserError):
+class TransientError(UserError):
     """The machine has failed in a way that may pass, so a restart is worth trying."""
 
     status = CRASHED

@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Generator, Iterator
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from hvdac.util.console import say
-from hvdac.util.errors import PassingFault, UserError
+from hvdac.util.errors import TransientError, UserError
 
 LFS_POINTER = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _MAX_LINE, _MAX_TEXT = 1 << 24, 1 << 26  # characters
@@ -37,10 +36,10 @@ held_folders: dict[Path, HeldFolder] = {}  # by the absolute path of the lock fi
 
 
 def raise_if_passing(path: Path, error: BaseException) -> None:
-    """Raises `PassingFault` for the errors from which a network file system may recover."""
+    """Raises `TransientError` for the errors from which a network file system may recover."""
     number = getattr(error, "errno", None)
     if number in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE):
-        raise PassingFault(f"{path}: {os.strerror(number)}. Run the command again.") from error
+        raise TransientError(f"{path}: {os.strerror(number)}. Run the command again.") from error
 
 
 @contextmanager
@@ -147,9 +146,8 @@ def move_files(source: Path, folder: Path, first: str = "") -> None:
 
 def remove_partials(folder: Path) -> None:
     """Removes what killed writers have left of `atomic`. The caller must hold the folder's lock."""
-    for left in folder.glob(".*.partial"):
-        # Release 0.2.0 put its process id in the name.
-        if re.fullmatch(r"\..+\.(hvdac|\d+)\.partial", left.name) and left.is_file():
+    for left in folder.glob(f".?*{_PARTIAL}"):
+        if left.is_file():
             left.unlink(missing_ok=True)
 
 

@@ -17,7 +17,7 @@ from hvdac import UserError
 from hvdac.cluster.protocol import OneProcess
 from hvdac.engine.checkpoints import digest
 from hvdac.formats.load import load_weights
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import Allreduces
@@ -223,7 +223,7 @@ def test_the_benchmark_times_each_side_with_its_own_code(capsys, monkeypatch):
 
 def test_a_seed_gives_the_weights_of_the_packages_classes(store):
     task = make_task(store, "discriminator.periods=[2]")
-    torch.manual_seed(int(keyed(0, "weights").integers(2**63)))
+    torch.manual_seed(int(rng_for(0, "weights").integers(2**63)))
     stock = StockStep(task.config, torch.device("cpu"))
     torch.testing.assert_close(task.generator.state_dict(), stock.generator.state_dict())
     torch.testing.assert_close(

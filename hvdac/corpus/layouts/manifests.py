@@ -12,7 +12,7 @@ from typing import Any
 from hvdac.corpus.columns import Columns, Listed, column_name
 from hvdac.corpus.entries import AUDIO, suffix_of
 from hvdac.corpus.layouts import kaldi, lhotse
-from hvdac.util.errors import PassingFault, UserError
+from hvdac.util.errors import TransientError, UserError
 from hvdac.util.files import read_lines
 
 _TITLE_LINES = 20  # how far down a table's header may stand
@@ -44,11 +44,10 @@ def read_manifest(
         if _is_header(names, columns):
             return _table(manifest, itertools.islice(lines, number - 1, None), delimiter, columns)
     rows = [line for _, line in top if not line.startswith("#")]
-    if rows and not columns.as_format_1:
-        if sum("|" in line for line in rows) > len(rows) / 2:
-            return _ljspeech(manifest, lines, columns)
-        if _begins_as_fairseq(rows):
-            return _fairseq(manifest, lines, with_words=data is None)
+    if sum("|" in line for line in rows) > len(rows) / 2:
+        return _ljspeech(manifest, lines, columns)
+    if _begins_as_fairseq(rows):
+        return _fairseq(manifest, lines, with_words=data is None)
     return (Listed(kaldi.unquoted(line), n) for n, line in _filled(lines) if line[0] != "#")
 
 
@@ -62,7 +61,7 @@ def _filled(lines: Lines) -> Lines:
 
 
 def _is_header(names: list[str], columns: Columns) -> bool:
-    """A word such as "audio" may also be in a title or a transcript, so it needs company."""
+    """Tells whether a line names a path column. "audio" alone may be a title or a transcript."""
     found = [name for name in columns.names["path"] if name in names]
     if not found or found[0] not in ("audio", "wav", "file"):
         return bool(found)
@@ -101,7 +100,7 @@ def _json_lines(manifest: Path, lines: Lines, columns: Columns) -> Iterator[List
 
 
 def _table(manifest: Path, lines: Lines, delimiter: str, columns: Columns) -> Iterator[Listed]:
-    """`lines` begin with the header."""
+    """Reads a table, whose `lines` begin with its header."""
     header_number, header = next(lines)
     names = [column_name(cell) for cell in _cells(header.rstrip(" "), delimiter)]
     with_roles = {"duration", *itertools.chain(*columns.names.values())}
@@ -208,7 +207,7 @@ def is_fairseq(path: Path) -> bool:
     try:
         top = itertools.islice(_filled(numbered_lines(path)), 2)
         return _begins_as_fairseq([line for _, line in top])
-    except PassingFault:
+    except TransientError:
         raise
     except UserError:
         return False

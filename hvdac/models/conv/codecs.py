@@ -14,7 +14,7 @@ from hvdac.models.conv.config import ConvConfig, FsqConfig, RvqConfig, VaeConfig
 from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.models.quantizer import ResidualQuantizer, ScalarQuantizer, Stage
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.torchkit.blocks import Block, Residual, Sequential
 from hvdac.torchkit.layers import NormedConv, Snake, SnakeBeta
 
@@ -66,7 +66,7 @@ class ConvCodec(Codec):
     def decoding_noise(self, first_frame: int, frames: int) -> Tensor:
         """Returns [1, frames, values], keyed by the frame, so chunks decode as one pass does."""
         size, numbers = sum(self.decoder.noise_per_frame), range(first_frame, first_frame + frames)
-        rows = [keyed(0, "noise", number).standard_normal(size, np.float32) for number in numbers]
+        rows = [rng_for(0, "noise", number).standard_normal(size, np.float32) for number in numbers]
         return torch.from_numpy(np.stack(rows))[None]
 
     def draw(self, random: np.random.Generator, frames: int) -> Mapping[str, np.ndarray]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hvdac.audio.signals import resample, with_length
 from hvdac.models.interfaces import Batch, Codec
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.sampling.sampler import Draw, Excerpts
 from hvdac.tasks.context import Context
 from hvdac.torchkit.device import pinned
@@ -52,7 +52,7 @@ class Batches:
 
     def codebooks_kept(self, position: int) -> int:
         """Returns how many codebooks quantizer dropout leaves an example."""
-        random = keyed(self._context.seed, "dropout", position)
+        random = rng_for(self._context.seed, "dropout", position)
         most = len(self._codec.codebook_sizes)
         return int(random.integers(1, most + 1)) if random.random() < self._dropout else most
 
@@ -67,7 +67,7 @@ class Batches:
             "starts": np.array(place.start),
             "draws/codebooks": np.array(self.codebooks_kept(position)),
         }
-        random = keyed(self._context.seed, "codec", position)
+        random = rng_for(self._context.seed, "codec", position)
         for name, values in self._codec.draw(random, self.frames).items():
             array = np.asarray(values)
             example[f"draws/{name}"] = array.astype(np.float32) if array.dtype == float else array

@@ -9,7 +9,7 @@ from torch import nn
 from hvdac.formats.weights import Weights, misfits
 from hvdac.models import checks
 from hvdac.models.interfaces import Codec, Discriminator, Loss
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, state_name
 from hvdac.tasks.codec.freezing import check_freezing, freeze
@@ -45,7 +45,7 @@ def build_models(
     config: CodecConfig, seed: int, device: torch.device, weights: Weights | None
 ) -> Models:
     """Builds the modules on a device, with random weights or those of --init."""
-    seed_torch(keyed(seed, "weights"), device)
+    seed_torch(rng_for(seed, "weights"), device)
     generator: Codec = config.codec_part().build()
     checks.check_codec(generator)
     named = _build_discriminators(config)

@@ -9,7 +9,7 @@ from torch import Tensor
 from hvdac.cluster.protocol import share
 from hvdac.codec.usage import count_codes, strides_of, usage_metrics
 from hvdac.models.interfaces import Codec, CodecOutput
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.device import pinned
@@ -68,7 +68,7 @@ class CodebookTracker:
     def set_step(self, step: int) -> None:
         """Draws the order in which this step's frames are handed to dead codes."""
         if self.revive_after:
-            order = keyed(self._context.seed, "revival", step).permutation(self._order.shape[1])
+            order = rng_for(self._context.seed, "revival", step).permutation(self._order.shape[1])
             # A codebook with a stride repeats its queries, so it takes the distinct ones first.
             strides = strides_of(self._codec)
             own = np.stack([order[np.argsort(order % one > 0, kind="stable")] for one in strides])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hvdac.codec.usage import strides_of
 from hvdac.engine.task import Mean, Metrics, State
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.sampling.sampler import Clips, Excerpts
 from hvdac.scores.spectral import LONGEST_WINDOW
 from hvdac.tasks.codec import building
@@ -182,7 +182,9 @@ class CodecTask:
             self._optimizers[name].set_step(max(step - first, 0), self.steps - first)
         self._step.codebooks.set_step(step)
         # This is for modules that use torch's own random numbers, as dropout does.
-        seed_torch(keyed(self.context.seed, "torch", step, self.context.cluster.rank), self.device)
+        seed_torch(
+            rng_for(self.context.seed, "torch", step, self.context.cluster.rank), self.device
+        )
 
     def hold_discriminator(self) -> None:
         if "discriminator" in self._optimizers:

@@ -12,7 +12,7 @@ from torch import Tensor
 from hvdac.cluster.protocol import on_rank_zero, share
 from hvdac.engine.task import Mean, Metrics, State
 from hvdac.sampling.buckets import Buckets
-from hvdac.sampling.mix import keyed
+from hvdac.sampling.mix import rng_for
 from hvdac.store.store import Store
 from hvdac.tasks.context import Context
 from hvdac.tasks.ctc.config import CtcConfig
@@ -96,7 +96,7 @@ class CtcTask:
         self.steps = context.run_length(self.steps_per_epoch)
 
         self.device = set_up_device(cluster, context.compute, fixed_shapes=False)
-        seed_torch(keyed(context.seed, "weights"), self.device)
+        seed_torch(rng_for(context.seed, "weights"), self.device)
         self.model = model = Recogniser(config.model, features, self._utterances.vocabulary)
         self._bf16 = choose_dtype(cluster, context.compute, self.device, model) == torch.bfloat16
         if features.kind == "mel":
@@ -138,7 +138,7 @@ class CtcTask:
         return CtcBatch(parts, sum(map(len, texts)), self._utterances.frames[chosen])
 
     def _mask(self, shape: tuple[int, ...], step: int, row: int) -> np.ndarray:
-        random, masks = keyed(self.context.seed, "masks", step, row), self.config.masks
+        random, masks = rng_for(self.context.seed, "masks", step, row), self.config.masks
         if self.model.features.kind == "mel":
             mask, band_share = np.ones(shape, bool), masks.bands
         else:
