@@ -1,6 +1,12 @@
 """Extraction beside a bare decode-and-resample loop, from archives, and at large sizes.
 
 Each measurement is a process of its own, and its time includes its start.
+
+throughput: the FOLDERs once and ten times over, at 44.1 kHz. Beyond the bare loop's work, hvdac
+            measures loudness, scales to 16 bits, and writes and checksums the store.
+archives:   the same files and transcripts from a folder, from tars and from Parquet files.
+long:       the memory for one recording of 10 minutes, and for one of 10 hours.
+million:    the time and memory for a manifest of a million segments.
 """
 
 import argparse

@@ -4,6 +4,9 @@ Each preset's first seed is trained on 2 Horovod ranks, and the whole command is
 change a run only by rounding, so its other seeds are trained side by side, one process each, which
 is quicker. Every run is then scored on the validation store, beside Opus and Mimi. Finished runs
 are kept in OUT, so the same command carries on.
+
+TRAIN and VALID are stores of speech at 16 kHz. Where VALID has no transcripts, word errors are
+counted against what the recogniser hears in the originals.
 """
 
 import argparse

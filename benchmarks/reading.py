@@ -2,6 +2,11 @@
 
     python benchmarks/reading.py shards|latency|index [--against CHECKOUT]
 
+shards:  the same recordings are read from few shards and from many.
+latency: a preloaded library delays every open and read, as a network file system would.
+index:   the time to the first batch, and the memory, with a synthetic index of 40 million
+         recordings. Its shards are links to one file, and neither figure includes torch.
+
 Each measurement is a process of its own. With --against, the hvdac in that checkout also writes
 and reads the same audio, in the same run.
 """

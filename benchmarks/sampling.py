@@ -1,4 +1,10 @@
-"""Finished excerpts a second on one core: hvdac's sampler beside audiotools' loader."""
+"""Finished excerpts a second on one core: hvdac's sampler beside audiotools' loader.
+
+    python benchmarks/sampling.py FOLDER...
+
+An excerpt is 0.38 s at 44.1 kHz, and both sides choose, read, level and phase-shift it, in batches
+of 72. hvdac reads a store, whose extraction is not timed. audiotools reads the files.
+"""
 
 import argparse
 import json

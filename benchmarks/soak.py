@@ -2,7 +2,8 @@
 
 kills:  runs with AdamW and with Muon are killed 300 times in all, at random and inside saves. On
         the same ranks, a run must end bit-identical to an unbroken one. On a changing number of
-        ranks, it must have seen the same examples.
+        ranks, it must have seen the same examples. About a tenth of the kills come during
+        start-up, and three tenths are aimed at rank 0 inside a save. It takes an hour on 2 cores.
 memory: a Horovod rank's memory must stay flat over 5,000 steps.
 """
 
