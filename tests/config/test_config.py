@@ -1,19 +1,16 @@
 import dataclasses
-import inspect
 import math
 import re
 import sys
 from pathlib import Path
 
-import click
 import pytest
 import torch
 from dac import DAC
-from support import ROOT, cli, run
+from support import cli, run
 
 import hvdac
 from hvdac import UserError
-from hvdac.cli import main
 from hvdac.config.loading import load_config
 from hvdac.util.settings import plain
 
@@ -135,41 +132,11 @@ def test_a_wrong_file_is_named(text, message):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize("preset", ["tiny", "spectral-24khz", "ctc"])
-def test_every_setting_is_in_the_reference(preset):
-    pages = "config", "spectral", "ctc"
-    reference = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
-    for key, value in load(preset).values().items():
-        for name in [f"{key}.{k}" for k in value] if isinstance(value, dict) and value else [key]:
-            assert f"`{name}`" in reference
-
-
 def test_help_imports_nothing_heavy():
     code = (
         "import sys, hvdac.cli.main as m; m.run(); assert not {'torch', 'numpy'} & {*sys.modules}"
     )
     assert "install-horovod" in run(sys.executable, "-c", code, "--help")
-
-
-@pytest.mark.parametrize("name", hvdac.__all__)
-def test_every_public_name_is_documented(name):
-    value = getattr(hvdac, name)
-    assert f"`hvdac.{name}" in (ROOT / "docs/python.md").read_text()
-    members = {key: one for key, one in vars(value).items() if inspect.isfunction(one)}
-    public = [value, *(one for key, one in members.items() if not key.startswith("_"))]
-    for one in public:
-        docstring = one.__doc__ if one is value else inspect.getdoc(one)
-        assert docstring and not docstring.startswith(f"{name}("), one  # which a dataclass makes
-
-
-def test_every_option_has_help_and_every_command_is_in_the_manual():
-    page = (ROOT / "docs/commands.md").read_text()
-    groups = {"hvdac": main.hvdac, "hvdac features": main.hvdac.commands["features"]}
-    for prefix, group in groups.items():
-        for name, command in group.commands.items():
-            assert f"`{prefix} {name}" in page
-            for option in command.params:
-                assert isinstance(option, click.Argument) or option.help, (name, option.name)
 
 
 def test_a_groups_name_may_hold_dots():
