@@ -30,7 +30,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["hvdac", "hvdac.*"]),
-    package_data={"hvdac": ["config/presets/*.yaml", "report/*.html", "py.typed"]},
+    package_data={"hvdac": ["config/presets/*.yaml", "report/*.html", "py.typed", "*.pyi"]},
     entry_points={"console_scripts": ["hvdac = hvdac.__main__:main"]},
     install_requires=[
         "torch>=2.8,<2.15",  # Horovod is compiled against it: the range is what is tested
@@ -41,6 +41,7 @@ setup(
         "av>=14",
         "jinja2",
         "jiwer>=3",
+        "lazy_loader>=0.4",
         "matplotlib",
         "ml_dtypes",  # NumPy's bfloat16
         "numpy>=2.1",

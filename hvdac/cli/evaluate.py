@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, as_json, checkpoint, device, overwrite, trust
+from hvdac.cli.options import COUNT, PATH, as_json, model_options, overwrite
 from hvdac.cluster.launcher import joined
 from hvdac.report import tables
 from hvdac.scores.table import DEFAULT_RECOGNISER, SCORES
@@ -53,9 +53,7 @@ _USUAL = ", ".join(name for name, score in SCORES.items() if score.is_default)
 @click.option("--plot", type=PATH, help="Plot the scores against the bitrate, as PNG, SVG or PDF.")
 @click.option("--save", is_flag=True, help="Keep the result in each run's folder, for its report.")
 @overwrite
-@checkpoint
-@device
-@trust
+@model_options
 @as_json
 def evaluate(models: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Score each MODEL on the recordings of STORE.

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, checkpoint, device, overwrite, trust
+from hvdac.cli.options import COUNT, PATH, checkpoint, model_options, overwrite, trust
 from hvdac.formats.table import WRITTEN
 
 _codebooks = click.option(
@@ -23,9 +23,7 @@ _codebooks = click.option(
 @click.option(
     "--overwrite", is_flag=True, help="Replace a token store of another model or other audio."
 )
-@checkpoint
-@device
-@trust
+@model_options
 def tokenize(**arguments: Any) -> None:
     """Write the codes that MODEL gives STORE's recordings, as a token store.
 
@@ -69,9 +67,7 @@ def export(**arguments: Any) -> None:
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
 @_codebooks
 @overwrite
-@checkpoint
-@device
-@trust
+@model_options
 def reconstruct(audio: tuple[Path, ...], **arguments: Any) -> None:
     """Encode and decode AUDIO files or folders with MODEL.
 
@@ -89,9 +85,7 @@ def reconstruct(audio: tuple[Path, ...], **arguments: Any) -> None:
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
 @_codebooks
 @overwrite
-@checkpoint
-@device
-@trust
+@model_options
 def decode(**arguments: Any) -> None:
     """Turn the token store CODES back into audio with MODEL.
 

@@ -35,6 +35,11 @@ trust = click.option(
 )
 
 
+def model_options(command: Any) -> Any:
+    """Adds the flags of a command that runs a trained codec."""
+    return checkpoint(device(trust(command)))
+
+
 class Duration(click.ParamType):
     """Reads seconds from a number with a unit, or from Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
 

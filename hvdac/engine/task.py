@@ -61,7 +61,7 @@ class Task(Protocol[Batch]):
     def state(self) -> State:
         """Returns all that a resume needs, as NumPy arrays and JSON values by name.
 
-        It must be the same on every rank. The engine copies the arrays.
+        It must be the same on every rank. The engine copies the arrays, which may be bfloat16.
         """
 
     def restore(self, state: State) -> None:

@@ -178,7 +178,8 @@ class Discriminator(_Component):
 class Loss(_Component):
     """The base class of a loss for the codec, built as `Class(config, sample_rate)`.
 
-    A subclass defines `forward`, and may have a `Config` dataclass of its settings. Any trainable
+    A subclass defines `forward`, and may have a `Config` dataclass of its settings. Its `__init__`
+    passes both arguments on, and they become `self.config` and `self.sample_rate`. Any trainable
     parameters that it has are trained and saved with the codec's.
     """
 

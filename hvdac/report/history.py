@@ -116,7 +116,7 @@ def _read_history(run: Path, first_step: int, best_step: int) -> History:
                 values[name].append(value)
 
     for number, line in enumerate(read_lines(run / METRICS, about=_LINES)):
-        if number == 0 and line["step"] > first_step:  # 0.1.0 wrote step 0 only to TensorBoard
+        if number == 0 and line["step"] > first_step:  # then only TensorBoard has the start
             add(first_step, start)
         add(line["step"], line)
     curves = {name: Curve(np.asarray(steps[name]), np.asarray(values[name])) for name in steps}

@@ -46,6 +46,6 @@ def _checksum(settings: str) -> str:
 
 
 def _is_as_written(path: Path) -> bool:
-    """Tells hvdac's file from a user's edited copy. Release 0.2.0 wrote no checksum."""
+    """Tells hvdac's file from a user's edited copy. A heading may lack its checksum."""
     heading, _, settings = path.read_text("utf-8", "replace").partition("\n")
     return heading in (f"{_HEADING} {_checksum(settings)}", _HEADING)

@@ -1,0 +1,30 @@
+from .cluster.launcher import joined as joined
+from .cluster.protocol import Cluster as Cluster
+from .codec.stream import CodecStream as CodecStream
+from .codec.trained import Tokens as Tokens
+from .codec.trained import TrainedCodec as TrainedCodec
+from .engine.schedule import Schedule as Schedule
+from .engine.task import Audio as Audio
+from .engine.task import Mean as Mean
+from .engine.task import Task as Task
+from .engine.trackers import Tracker as Tracker
+from .engine.trainer import Trainer as Trainer
+from .models.dac.model import DAC as DAC
+from .models.interfaces import Batch as Batch
+from .models.interfaces import Codec as Codec
+from .models.interfaces import CodecOutput as CodecOutput
+from .models.interfaces import Discriminator as Discriminator
+from .models.interfaces import Loss as Loss
+from .store.store import Store as Store
+from .tasks.context import Context as Context
+from .torchkit.compute import Compute as Compute
+from .util.errors import UserError as UserError
+from .workflows.evaluate import evaluate as evaluate
+from .workflows.export import export as export
+from .workflows.extract import extract as extract
+from .workflows.load import load as load
+from .workflows.score import score as score
+from .workflows.tokenize import tokenize as tokenize
+from .workflows.train import train as train
+
+__version__: str
