@@ -135,6 +135,7 @@ def make_store(out, *sources, sample_rate=16000, **settings):
 
 def make_task(store, *changes, config=MICRO):
     loaded, store = load_config(str(config), changes), Store(store)
+    loaded.planner.check_stores(loaded.settings, [store], [store])
     return loaded.task_class(loaded.settings, make_context(OneProcess(), loaded, [store], store))
 
 

@@ -206,7 +206,7 @@ def test_a_damaged_folder_names_the_file_and_the_cure():
     for path, data, message in (
         (config, json.dumps(SMALL["snac"] | {"noise": False}).encode(), "do not fit"),
         (config, config.read_bytes()[:20], "config.json is not a JSON object"),
-        (weights, weights.read_bytes()[:500], "pytorch_model.bin is damaged"),
+        (weights, weights.read_bytes()[:500], "pytorch_model.bin is not a whole"),
         (weights, b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ):
         whole = path.read_bytes()

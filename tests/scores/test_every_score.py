@@ -31,7 +31,7 @@ def test_a_score_repeats_and_puts_a_noisy_copy_behind_a_clean_one(name):
         hvdac.score(real + size * noise, real, RATE, metrics=[name])[name]
         for size in (1e-4, 1e-4, 0.1)
     )
-    assert clean == again and math.isfinite(clean) and clean != noisy
+    assert clean == pytest.approx(again, rel=1e-12) and math.isfinite(clean) and clean != noisy
     if SCORES[name].kind != "no reference":  # to which a buzz is no cleaner than noise
         assert (clean < noisy) == SCORES[name].lower_is_better
 

@@ -114,7 +114,7 @@ def test_the_recogniser_hears_the_end_of_a_late_copy(monkeypatch):
             self.normalised = lambda text, *_: text
 
     heard = []
-    monkeypatch.setattr(judges, "Recogniser", Listener)
+    monkeypatch.setattr(judges, "Transcriber", Listener)
     write("in/a.wav", speech(2))
     write("theirs/a.wav", shifted(speech(2), 8000))
     hvdac.evaluate("decoded:theirs", make_store("store", "in"), metrics=["wer"])

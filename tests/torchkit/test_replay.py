@@ -166,8 +166,9 @@ from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.runner import StepRunner
 
 class Task(CodecTask):
-    def _build_runner(self):
-        return StepRunner(self, self.allreduces, self.device, "auto", graphs=True, fused=True)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.runner = StepRunner(self, self.allreduces, self.device, "auto", graphs=True, fused=True)
 
     def use_fused_kernels(self, fused):
         if fused and self.context.cluster.rank == 1:
