@@ -139,8 +139,14 @@ class AudioFile:
             if is_believed and sound.format == "OGG":
                 self.findings.damage = ENDS_EARLY
             return None
-        if _SHORT_DATA.search(sound.extra_info) and not self._structure.has_no_length:
+        # In GSM, libsndfile takes an odd number of blocks for a cut, and invents one more.
+        is_gsm = (sound.format, sound.subtype) == ("WAV", "GSM610")
+        log = sound.extra_info.replace("truncated", "") if is_gsm else sound.extra_info
+        if _SHORT_DATA.search(log) and not self._structure.has_no_length:
             self.findings.damage = ENDS_EARLY
+        if is_gsm:
+            sound.close()
+            return None
         if sound.format in _PLAIN_FORMATS and sound.subtype in _SEEKABLE:
             unread = self._size - sound.frames * sound.channels * _SEEKABLE[sound.subtype]
             if unread > _HEADER_BYTES:

@@ -56,6 +56,11 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     type=PATH,
     help="At the end, validate the best checkpoint on this store. A DAC is also exported.",
 )
+@click.option(
+    "--allow-overlap",
+    is_flag=True,
+    help="Accept a --valid or --test store that has some of the training audio.",
+)
 @click.option("--out", required=True, type=PATH, help="The run's folder.")
 @click.option(
     "--init",

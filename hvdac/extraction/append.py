@@ -119,6 +119,10 @@ class Appending(StoreBuild):
         self._stored, self._base, self._outdated = stored, stored.store, outdated
         self.known_sources, self._filled_groups = known_sources, set(stored.store.groups)
 
+    def staying(self) -> np.ndarray:
+        """Returns a mask of the stored recordings whose files have not changed."""
+        return ~self._stored.are_from(self._outdated)
+
     def is_finished(self, overwrite: bool) -> bool:
         self._compare(self._base.header["request"], "a store", _MAY_CHANGE)
         self._check_files(self._base.header, thorough=False)
@@ -186,10 +190,10 @@ class Appending(StoreBuild):
     def _faults(self) -> dict[str, str]:
         """Returns why each file that was not read whole was not, by its path."""
         faults: dict[str, str] = {}
-        for summary in (job.summary() for job in self.jobs):
-            cut = [note for note in summary["warnings"] if note[1].startswith("truncated")]
-            for path, reason in (*cut, *summary["skipped"]):
-                faults |= dict.fromkeys(_with_parents(path), reason)
+        for job in self.jobs:
+            for path, reason, kind in (*job.notes("warnings"), *job.notes("skipped")):
+                if kind in ("truncated", "skipped"):
+                    faults |= dict.fromkeys(_with_parents(path), reason)
         return faults
 
     def _full_groups(self) -> set[str]:
@@ -204,7 +208,7 @@ class Appending(StoreBuild):
     def finish(self, strict: bool = False) -> None:
         # Files that gave no recording are tried at every append. They alone change nothing.
         known = {note for kind in NOTES for note in notes_of(self._base, kind)}
-        skipped = (note for job in self.jobs for note in job.summary()["skipped"])
+        skipped = (note for job in self.jobs for note in job.notes("skipped"))
         has_news = any(tuple(map(printable, note)) not in known for note in skipped)
         replaced = int(self._replaced.sum())
         if has_news or replaced or self._changes_weights() or next(self.kept_rows(), None):

@@ -29,13 +29,12 @@ from hvdac.store.folder import (
     read_header,
     shard_name,
 )
-from hvdac.store.index import NOTES, IndexWriter, notes_of
+from hvdac.store.index import NOTES, IndexWriter, Note, notes_of
 from hvdac.store.store import Store
 from hvdac.store.writer import mel_sums_of, new_hdf5
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, remove_partials, write_json, writing
 
-LEFT_OUT = "left out: "  # begins a warning that a part of a file's audio is not in the store
 BATCH = 4096  # rows of the index that are in memory at once
 _SPARE_INDEX = "index-00000.h5"  # appends number theirs from 1
 _CHANGES = {
@@ -60,6 +59,7 @@ class StoreBuild:
     ) -> None:
         self.store, self.request, self.jobs = store, request, jobs
         self.known_sources: set[str] = set()  # those that are known to have usable audio
+        self.duplicates: dict[tuple[int, int], Note] = {}  # rows to leave out, by shard and start
         self._room = room
         self._filled_groups: set[str] = set()  # any other gets one recording, even if too long
         self._request_file = store / REQUEST
@@ -183,12 +183,12 @@ class StoreBuild:
         mel_sums = self._add_earlier(index, digest)
         for job in self.jobs:
             summary = job.summary()
-            if strict:
-                check_strict(summary["skipped"], summary["warnings"])
-            for kind in NOTES:
-                index.add_notes(kind, summary[kind])
+            for table in NOTES:
+                check_strict(job.notes(table) if strict else ())
+                index.add_notes(table, job.notes(table))
             header["not_audio"] += summary["not_audio"]
             header["filtered"] += summary["filtered"]
+        index.add_notes("warnings", self.duplicates.values())
         numbers = {name: number for number, name in enumerate(header["groups"])}
         for job, rows in self.kept_rows():
             summary, mel_end = job.summary(), 0
@@ -229,7 +229,8 @@ class StoreBuild:
             return bool(is_first or before + row["length"] <= room)
 
         for job in self.jobs:
-            rows = filter(fits, job.rows())
+            unique = (x for x in job.rows() if (job.number, x["start"]) not in self.duplicates)
+            rows = filter(fits, unique)
             if first := next(rows, None):
                 yield job, itertools.chain([first], rows)
 
@@ -291,11 +292,10 @@ def first_free_shard(header: dict[str, Any]) -> int:
     return 1 + max(int(name.removeprefix("shard-")) for name in names)
 
 
-def check_strict(skipped: Iterable[Sequence[str]], warnings: Iterable[Sequence[str]]) -> None:
-    """Raises the error of --strict for the first (path, reason) that tells of audio left out."""
-    partial = (note for note in warnings if note[1].startswith(LEFT_OUT))
-    for path, reason in itertools.chain(skipped, partial):
-        raise UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to skip it.")
+def check_strict(notes: Iterable[Note]) -> None:
+    """Raises the error of --strict for the first note that tells of audio left out."""
+    for path, reason, _ in filter(Note.is_loss, notes):
+        raise UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to go on.")
 
 
 def _content(row: dict[str, Any]) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 
 from hvdac.store.chunks import locate_chunk_map
 from hvdac.store.folder import UNFINISHED, shard_name
+from hvdac.store.index import Note
 from hvdac.util.files import atomic, checksum
 
 _END = "end"  # the last line of a receipt
@@ -58,6 +59,10 @@ class ShardJob:
     def summary(self) -> dict[str, Any]:
         with self.receipt.open() as file:
             return dict(json.loads(file.readline()))
+
+    def notes(self, table: str) -> list[Note]:
+        """Returns the receipt's skipped files, or its warnings."""
+        return [Note(*one) for one in self.summary()[table]]
 
     def rows(self) -> Iterator[dict[str, Any]]:
         with self.receipt.open() as file:

@@ -207,7 +207,7 @@ def check_sources(builds: Sequence[StoreBuild]) -> None:
         for source, is_usable in summary["sources"].items():
             usable[source] = usable.get(source, False) or is_usable
         sources = {entry.path: entry.source for entry in job.entries}
-        for path, reason in summary["skipped"]:
+        for path, reason, _ in job.notes("skipped"):
             source = sources.get(path, job.entries[0].source)  # or it is an archive's member
             reasons.setdefault(source, f"{path}: {reason}")
     flag = "" if any(isinstance(build, Appending) for build in builds) else " with --overwrite"

@@ -24,8 +24,9 @@ from hvdac.corpus.members import Members
 from hvdac.corpus.parquet import NoAudio
 from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import Selection
-from hvdac.extraction.build import LEFT_OUT, check_strict
+from hvdac.extraction.build import check_strict
 from hvdac.extraction.jobs import ShardJob
+from hvdac.store.index import Note
 from hvdac.store.writer import AudioWriter, new_hdf5
 from hvdac.util.errors import UserError, explaining_memory
 from hvdac.util.files import fingerprint
@@ -102,8 +103,8 @@ class _Shard:
     def __init__(self, job: AudioJob, writer: AudioWriter, rows: IO[str], strict: bool) -> None:
         self._job, self._recipe, self._selection = job, job.recipe, job.selection
         self._writer, self._rows, self._strict = writer, rows, strict
-        self.skipped: list[tuple[str, str]] = []
-        self.warnings: list[tuple[str, str]] = []
+        self.skipped: list[Note] = []
+        self.warnings: list[Note] = []
         self.counts = Counter(not_audio=0, filtered=0, samples=0)
         self.sources: dict[str, bool] = {}  # whether each that was tried has any usable audio
         # By channel, and kept open, so that a file's segments cost one pass for each channel.
@@ -130,7 +131,7 @@ class _Shard:
 
     def _check(self) -> None:
         if self._strict:
-            check_strict(self.skipped, self.warnings[-3:])
+            check_strict([*self.skipped, *self.warnings[-3:]])
 
     def _add_archive(self, archive: Entry) -> None:
         members = Members(archive, Columns(self._recipe.columns), self._job.part)
@@ -150,21 +151,21 @@ class _Shard:
             self._writer.undo(mark)
             self._rows.truncate(self._rows.seek(first_row))
             self.counts["samples"], self.sources[archive.source] = samples, was_usable
-            self.skipped.append((archive.path, f"{error}, so any of its audio may be wrong"))
+            self.skipped.append(Note(archive.path, f"{error}, so any of its audio may be wrong"))
         except Unreadable as error:
             if isinstance(error, NoAudio) and archive.path != archive.source:
                 self.counts["not_audio"] += 1
             elif members.last_name is None:
-                self.skipped.append((archive.path, f"it cannot be read: {error}"))
+                self.skipped.append(Note(archive.path, f"it cannot be read: {error}"))
             else:
                 reason = f"what follows {members.last_name} cannot be read: {error}"
-                self.skipped.append((archive.path, f"{reason}; what precedes is kept"))
+                self.skipped.append(Note(archive.path, f"{reason}; what precedes is kept"))
         if members.absent and not self._selection.is_valid:  # one store has to report it
             reason = f"{len(members.absent):,} listed recordings are not in it"
-            self.skipped.append((archive.path, f"{reason}, such as {members.absent[0]}"))
+            self.skipped.append(Note(archive.path, f"{reason}, such as {members.absent[0]}"))
         if members.has_late_labels():
             self._add_late_labels(members, archive, first_row)
-        self.warnings += [(archive.path, reason) for reason in members.warnings]
+        self.warnings += [Note(archive.path, reason, "changed") for reason in members.warnings]
 
     def _add_late_labels(self, members: Members, archive: Entry, first_row: int) -> None:
         """Rewrites the archive's rows with the labels that came after their audio."""
@@ -201,7 +202,7 @@ class _Shard:
             self._writer.undo(mark)
             if entry.claimed or self._readers:
                 segment = "" if entry.offset is None else f"segment {entry.id}: "
-                self.skipped.append((entry.path, f"{segment}{error}"))
+                self.skipped.append(Note(entry.path, f"{segment}{error}"))
             else:
                 self.counts["not_audio"] += 1
             self.close()
@@ -236,14 +237,16 @@ class _Shard:
             past = f"it starts at {entry.offset} seconds, which is past the file's end"
             raise Undecodable(past if entry.offset else "it is empty")
         if audio.findings.left_out:
-            self._warn(entry.path, LEFT_OUT + audio.findings.left_out)
+            self._warn(entry.path, f"left out: {audio.findings.left_out}", "left out")
         if audio.findings.conversion:
             self._warn(entry.path, audio.findings.conversion)
         if audio.findings.damage:
-            self._warn(entry.path, f"truncated: {audio.findings.damage}; what decodes is kept")
+            self._warn(
+                entry.path, f"truncated: {audio.findings.damage}; what decodes is kept", "truncated"
+            )
         elif seconds < 0.99 * (entry.duration or 0) - _ROUNDING:
             listed = f"{seconds:.2f} s of the {entry.duration:.2f} s listed"
-            self._warn(entry.path, f"truncated: {listed}")
+            self._warn(entry.path, f"truncated: {listed}", "truncated")
         return rows
 
     def _open(self, entry: Entry, data: bytes | None, reader: int) -> AudioFile:
@@ -255,23 +258,30 @@ class _Shard:
             self._readers[reader] = AudioFile(entry.path, data)
         return self._readers[reader]
 
-    def _warn(self, path: str, reason: str) -> None:
-        if (path, reason) not in self.warnings[-3:]:
-            self.warnings.append((path, reason))
+    def _warn(self, path: str, reason: str, kind: Any = "changed") -> None:
+        if Note(path, reason, kind) not in self.warnings[-3:]:
+            self.warnings.append(Note(path, reason, kind))
 
     def _write_channel(
         self, entry: Entry, data: bytes | None, channel: int | None
     ) -> dict[str, Any]:
         """Writes one channel as a recording, or with None, all of them."""
         audio = self._open(entry, data, channel or 0)
-        blocks, kept = self._segment(entry, audio), 1
+        blocks, kept, mark = self._segment(entry, audio), 1, self._writer.mark()
+        energies = np.zeros(1 + audio.channels)  # of the channels' mean, and then of each one
         if channel is not None:
             blocks = (np.ascontiguousarray(block[:, channel : channel + 1]) for block in blocks)
         elif self._recipe.channels == "keep":
             kept = audio.channels
         elif audio.channels > 1:
-            blocks = self._mixed(entry, blocks, audio.channels)
+            blocks = _mixed(blocks, energies)
         row = self._writer.add(resampled(blocks, audio.rate, self._recipe.sample_rate), kept)
+        # Unrelated channels keep 1 / channels of their power, and opposed ones far less.
+        if energies[0] < energies[1:].mean() / audio.channels / 4:
+            self._writer.undo(mark)
+            self._warn(entry.path, "its channels cancel each other, so only the loudest is kept")
+            loudest = int(energies[1:].argmax())
+            return self._write_channel(entry._replace(channel=loudest), data, loudest)
         return row | {
             "id": entry.id if channel == entry.channel else f"{entry.id}#{channel}",
             "path": entry.path,
@@ -306,16 +316,11 @@ class _Shard:
         else:
             self._warn(entry.source, "files longer than their `duration` are cut to it, as in NeMo")
 
-    def _mixed(
-        self, entry: Entry, blocks: Iterator[np.ndarray], channels: int
-    ) -> Iterator[np.ndarray]:
-        weights = np.full(channels, 1 / channels, np.float32)
-        before = after = 0.0
-        for block in blocks:
-            mono = block @ weights
-            before += float(np.vdot(block, block)) / channels
-            after += float(mono @ mono)
-            yield mono[:, None]
-        # Unrelated channels keep 1 / channels of their power, and opposed ones far less.
-        if after < before / channels / 4:
-            self._warn(entry.path, "mixing its channels cancels the signal; use --channels split")
+
+def _mixed(blocks: Iterator[np.ndarray], energies: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the mean of the channels, and adds its energy and then theirs to `energies`."""
+    weights = np.full(len(energies) - 1, 1 / (len(energies) - 1), np.float32)
+    for block in blocks:
+        mono = block @ weights
+        energies += [mono @ mono, *(block.T @ block).diagonal()]
+        yield mono[:, None]

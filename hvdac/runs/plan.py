@@ -4,6 +4,7 @@ Whatever can be refused without building the models is refused here, so `hvdac s
 Only rank 0 reads runs and weights, since the other nodes may not see them.
 """
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from hvdac.runs.branch import Branch, find_branch
 from hvdac.runs.request import Request
 from hvdac.sampling.mix import shuffles_without_table
 from hvdac.store.folder import read_header, versions
+from hvdac.store.overlap import overlap
 from hvdac.store.store import Store
 from hvdac.tasks.context import Context
 from hvdac.tasks.planner import Init, Start
@@ -96,6 +98,10 @@ def plan_run(
     _check_ranks_agree(cluster, stores | {"--test": test and _identity(test)})
 
     definition = _compared(config, request, past, _flat(config) | past.start.definition | stores)
+    # A run that has begun keeps the stores that it began with.
+    held_out = [one for one in (None if "--valid" in saved else valid, test) if one]
+    if not request.allow_overlap:
+        on_rank_zero(cluster, lambda: _check_held_out(train, held_out))
     first_position = branch.first_position(config.stream.batch_size)
     if branch.parent and first_position and config.schedule.epochs:
         raise UserError(
@@ -194,6 +200,18 @@ def _compared(
         if changed and checkpoints.is_newest_intact(request.out):
             refuse_resume(request.out, changed)
     return definition
+
+
+def _check_held_out(train: Sequence[Store], held_out: Sequence[Store]) -> None:
+    """Refuses a store that shares audio with a training store, unless it plainly is that store."""
+    for own, other in itertools.product(held_out, train):
+        if own.header["digest"] != other.header["digest"] and (pairs := overlap(own, other)):
+            ours, theirs = own.recording(pairs[0][0]).id, other.recording(pairs[0][1]).id
+            raise UserError(
+                f"{len(pairs):,} of the {len(own):,} recordings of {own.path} are in {other.path} "
+                f"too, such as {ours} (there {theirs}), so its scores would flatter the model. "
+                "Extract both at once with --valid-fraction, or add --allow-overlap."
+            )
 
 
 def _flat(config: Config) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Request(NamedTuple):
     partial_init: bool
     branch: Path | None
     checkpoint: str
+    allow_overlap: bool = False
 
     def check(self) -> None:
         """Refuses a flag that lacks the one that it depends on."""

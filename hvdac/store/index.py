@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import h5py
 import numpy as np
@@ -39,6 +39,18 @@ NOTES = "skipped", "warnings"
 Span = list[int]  # consecutive recordings of one group: [group, first, count, samples]
 
 
+class Note(NamedTuple):
+    """Why a file was skipped, or a warning about it. Only people read the `reason`."""
+
+    path: str
+    reason: str
+    kind: Literal["skipped", "left out", "truncated", "changed", "duplicate"] = "skipped"
+
+    def is_loss(self) -> bool:
+        """Tells whether some of the corpus's audio is in no store."""
+        return self.kind in ("skipped", "left out", "truncated")
+
+
 class IndexWriter:
     """Fills an index, and gathers what the header says about it."""
 
@@ -47,7 +59,7 @@ class IndexWriter:
         if mel:
             self.kinds |= _MEL_COLUMNS
         self._columns = {name: Column(file, name, kind, 1024) for name, kind in self.kinds.items()}
-        for name in (f"{kind}/{part}" for kind in NOTES for part in ("path", "reason")):
+        for name in (f"{kind}/{part}" for kind in NOTES for part in Note._fields):
             self._columns[name] = Column(file, name, _TEXT, 1024)
         # These columns again, side by side, so that one read finds a recording's audio.
         self._places = Column(file, "places", np.int64, PLACES_PER_CHUNK, len(_PLACE))
@@ -66,10 +78,10 @@ class IndexWriter:
             is_text = self.kinds[name] is _TEXT
             self._columns[name].append(list(map(printable, values)) if is_text else values)
 
-    def add_notes(self, kind: str, notes: Iterable[Iterable[str]]) -> None:
-        """Appends (path, reason) pairs to the table of skipped files or of warnings."""
-        for part, values in zip(("path", "reason"), zip(*notes, strict=True), strict=False):
-            self._columns[f"{kind}/{part}"].append(list(map(printable, values)))
+    def add_notes(self, table: str, notes: Iterable[Note]) -> None:
+        """Appends to the table of skipped files or of warnings."""
+        for part, values in zip(Note._fields, zip(*notes, strict=True), strict=False):
+            self._columns[f"{table}/{part}"].append(list(map(printable, values)))
 
     def flush(self) -> None:
         for column in (*self._columns.values(), self._places):
@@ -86,6 +98,6 @@ class IndexWriter:
             spans[-1][3] += int(lengths[start:stop].sum())
 
 
-def notes_of(store: Store, kind: str) -> list[tuple[str, str]]:
-    """Returns the (path, reason) pairs in the table of skipped files or of warnings."""
-    return list(zip(store.column(f"{kind}/path"), store.column(f"{kind}/reason"), strict=True))
+def notes_of(store: Store, table: str) -> list[Note]:
+    """Returns the table of skipped files or of warnings."""
+    return list(map(Note, *(store.column(f"{table}/{part}") for part in Note._fields)))

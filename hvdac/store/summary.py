@@ -43,9 +43,9 @@ def summarise(store: Store) -> dict[str, Any]:
                 f"{share:.0%} of this group is upsampled to {store.sample_rate} Hz, so it teaches "
                 "the codec no high frequencies; add full-band audio, or choose a lower rate"
             )
-            warnings.insert(0, {"path": name, "reason": reason})
+            warnings.insert(0, {"path": name, "reason": reason, "kind": "advice"})
         if not store.header["codes"] and (imbalance := _imbalance(seconds[own])):
-            warnings.insert(0, {"path": name, "reason": imbalance})
+            warnings.insert(0, {"path": name, "reason": imbalance, "kind": "advice"})
     return {
         "items": len(store),
         "seconds": float(seconds.sum()),
@@ -74,22 +74,28 @@ def _imbalance(seconds: np.ndarray) -> str | None:
     )
 
 
-def _notes(store: Store, kind: str) -> list[dict[str, str]]:
-    return [{"path": path, "reason": reason} for path, reason in notes_of(store, kind)]
+def _notes(store: Store, table: str) -> list[dict[str, str]]:
+    return [note._asdict() for note in notes_of(store, table)]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} seconds"
+    return f"{seconds / 60:.1f} minutes" if seconds < 3600 else f"{seconds / 3600:,.2f} hours"
 
 
 def describe(store: Store) -> str:
     """Returns what `hvdac features info` prints."""
     found = summarise(store)
     lines = [
-        f"{store.path}: {found['items']:,} recordings, {found['seconds'] / 3600:,.2f} hours at "
+        f"{store.path}: {found['items']:,} recordings, {_duration(found['seconds'])} at "
         f"{found['sample_rate']} Hz, {found['bytes'] / 2**20:,.1f} MiB",
     ]
-    rows = [["group", "recordings", "hours", "weight", "LUFS: median (10% to 90%)"]]
+    rows = [["group", "recordings", "length", "weight", "LUFS: median (10% to 90%)"]]
     for name, group in found["groups"].items():
         level = "{median} ({p10} to {p90})".format(**group["loudness"])
-        hours = f"{group['seconds'] / 3600:,.3f}"
-        rows.append([name, f"{group['items']:,}", hours, f"{group['weight']:g}", level])
+        length = _duration(group["seconds"])
+        rows.append([name, f"{group['items']:,}", length, f"{group['weight']:g}", level])
     lines.append(textwrap.indent(table(rows), "  "))
     if count := found["multichannel"]:
         lines.append(f"{count:,} recordings {_CHANNELS[found['channels']]} (--channels).")

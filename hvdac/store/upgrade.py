@@ -1,4 +1,4 @@
-"""Makes a store of format 1 read as one of today's format. No other file knows an older one.
+"""Makes a store of an earlier release read as one of today's. No other file knows an older one.
 
 Nothing on disk is changed. An append gives the store a new header and index, but keeps its old
 shards and the keys of its old files, so those may turn up in a store of any format.
@@ -53,6 +53,11 @@ def added_column(store: "Store", name: str, rows: slice) -> np.ndarray | None:
     """Returns a column that the index lacks because of its age, or None for any other name."""
     if name in _ADDED_COLUMNS:
         return np.full(len(range(len(store))[rows]), _ADDED_COLUMNS[name])
+    if name in ("skipped/kind", "warnings/kind"):  # which release 0.2.0 told by the wording
+        reasons = store.column(name.replace("kind", "reason"), rows)
+        kinds = (one.partition(":")[0] for one in reasons)
+        kinds = (one if one in ("left out", "truncated") else "changed" for one in kinds)
+        return np.array(["skipped" if name == "skipped/kind" else one for one in kinds], object)
     if name not in ("file_key", "file_stamp") or store.header["codes"]:
         return None
     groups = list(store.groups)

@@ -14,6 +14,7 @@ from hvdac.extraction import plan
 from hvdac.extraction.append import Appending
 from hvdac.extraction.build import StoreBuild, check_strict
 from hvdac.extraction.shard import write_shard
+from hvdac.extraction.sides import check_no_side_alone, keep_apart
 from hvdac.store.folder import HEADER, check_destination
 from hvdac.store.index import NOTES, notes_of
 from hvdac.store.store import Store
@@ -70,7 +71,7 @@ def extract(
         max_hours: Takes at most this many hours from each group, in the order of its sources.
         split_by: Keeps the recordings that share a value in this column, such as "speaker", on
             one side of the validation split.
-        strict: Raises an error where audio would be skipped or left out.
+        strict: Raises an error where audio would be skipped or left out, or is cut short.
         append: Adds new or changed files to the store, without rewriting what it has.
         overwrite: Replaces a store that was made from other sources or settings.
         workers: The number of processes, without a launcher. The default is one more than the
@@ -128,6 +129,7 @@ def _plan(recipe: Recipe, root: Path, out: Path, append: bool, held: ExitStack) 
     folders = plan.folders_of(recipe, out)
     for folder in folders:
         check_destination(folder)
+    check_no_side_alone(recipe, out)
     listed = list_corpus(recipe, root, say)
     sides = plan.split(recipe, out, listed, append)
     for folder in folders:
@@ -154,6 +156,8 @@ def _build(
         # If one of a pair of stores is already finished, so is this check.
         if all(build in unfinished or isinstance(build, Appending) for build in builds):
             plan.check_sources(builds)
+        if len(builds) == 2:
+            keep_apart(builds, unfinished)
         for build in unfinished:
             build.check()
     except UserError:
@@ -165,5 +169,5 @@ def _build(
             build.finish(strict)
         with Store(build.store) as store:
             if strict and not isinstance(build, Appending):
-                check_strict(*(notes_of(store, kind) for kind in NOTES))
+                check_strict(note for table in NOTES for note in notes_of(store, table))
             say(describe(store))

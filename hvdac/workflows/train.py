@@ -29,6 +29,7 @@ def train(
     partial_init: bool = False,
     branch: PathLike | None = None,
     checkpoint: str | int = "latest",
+    allow_overlap: bool = False,
     profile: bool = False,
     trackers: Sequence[str | Tracker] = (),
     tracker_audio: bool = False,
@@ -47,6 +48,7 @@ def train(
         partial_init: Keeps the config's architecture, and loads only the weights that fit it.
         branch: A run to carry on from, with its optimizers, discriminator and step.
         checkpoint: Which of that run's checkpoints: "latest", "best", a step or a milestone.
+        allow_overlap: Accepts a `valid` or `test` store that has some of the training audio.
         profile: Writes a torch trace of a few steps into `out`.
         trackers: Where metrics go besides TensorBoard: "wandb", "mlflow", or any `Tracker`.
         tracker_audio: Also sends "wandb" the validation clips and transcripts.
@@ -66,6 +68,7 @@ def train(
             partial_init,
             None if branch is None else Path(branch),
             str(checkpoint),
+            allow_overlap,
         )
         if isinstance(settings.get("freeze"), str):
             settings["freeze"] = [settings["freeze"]]

@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pyloudnorm
 import pytest
+import soundfile
 import soxr
 import torch
 from hypothesis import given
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 from support import cli, make_store, read_whole, voice, write
 from torchaudio.transforms import MelSpectrogram
 
-from hvdac import Store, UserError
+from hvdac import Store, UserError, extract
 from hvdac.audio.decode import AudioFile
 from hvdac.audio.spectra import LogMel
 from hvdac.store.summary import summarise
@@ -143,6 +144,19 @@ def test_a_truncated_file_is_kept_with_a_warning(suffix):
     lengths = Store(make_store("store", "in")).lengths
     assert 50000 < lengths[0] < 90000 and lengths[1] == 160000
     assert list(notes("store", "warnings")) == [cut.name]
+    with pytest.raises(UserError, match=f"{cut.name}: truncated.*--strict"):
+        extract("in", "strict", sample_rate=16000, strict=True, workers=1)
+
+
+@pytest.mark.parametrize("blocks", [25, 26])
+def test_a_whole_gsm_file_is_not_called_truncated(blocks, capsys):
+    Path("in").mkdir()
+    soundfile.write("in/a.wav", voice(blocks * 0.04, 8000), 8000, "GSM610")
+    data = Path("in/a.wav").read_bytes()
+    Path("in/cut.wav").write_bytes(data[: len(data) // 2])
+    assert Store(make_store("store", "in", sample_rate=8000)).lengths[0] == 320 * blocks
+    assert list(notes("store", "warnings")) == ["cut.wav"]
+    assert "2 recordings, 1.5 seconds at" in cli(capsys, "features", "info", "store").out
 
 
 def test_channels(capsys):
@@ -151,6 +165,7 @@ def test_channels(capsys):
     write("in/stereo.wav", np.stack([left, right], 1))
     mixed = Store(make_store("mixed", "in"))
     np.testing.assert_allclose(mixed.audio(1), (left + right) / 2, atol=1e-4)
+    np.testing.assert_allclose(mixed.audio(0), left, atol=1e-4)  # the mean would be silence
     assert list(notes("mixed", "warnings")) == ["opposed.wav"]
     assert "2 recordings are mixed down" in cli(capsys, "features", "info", "mixed").out
     split = Store(make_store("split", "in", channels="split"))

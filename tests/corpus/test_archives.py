@@ -224,7 +224,7 @@ def test_a_bad_member_is_skipped_alone_and_joined_tars_are_read_on():
     Path("a.tar").write_bytes(b"".join(parts))
     store = Store(make_store("store", "a.tar"))
     assert numbers_in(store) == [0, 1]
-    assert [Path(path).name for path, _ in notes_of(store, "skipped")] == ["x.wav", "y.wav"]
+    assert [Path(note.path).name for note in notes_of(store, "skipped")] == ["x.wav", "y.wav"]
 
 
 def test_a_members_name_is_only_text(tmp_path):

@@ -154,6 +154,7 @@ def test_a_missing_file_is_listed(capsys):
     assert skipped == {
         "path": str(Path("corpus/gone.wav").resolve()),
         "reason": "there is no such file",
+        "kind": "skipped",
     }
 
 

@@ -110,7 +110,7 @@ def test_a_full_disk_loses_no_finished_shard(large, tmp_path, capsys):
 def test_a_recipe_with_weights_and_a_stable_split(capsys):
     for i in range(60):
         write(f"data/{'ab'[i % 2]}/{i}.wav", voice(0.05, seed=i))
-    write("data/one.wav", voice(0.05))
+    write("data/one.wav", voice(0.05, seed=60))
     Path("recipe.yaml").write_text(
         "sample_rate: 16000\nvalid_fraction: 0.3\n"
         "groups:\n  no: {sources: [a, one.wav], weight: 3}\n  2024: {sources: [b]}\n"
@@ -124,7 +124,7 @@ def test_a_recipe_with_weights_and_a_stable_split(capsys):
     assert Store("first").groups == {"no": 3, "2024": 1}
     assert len(train | valid) == 61 and not train & valid and 10 < len(valid) < 28
     shutil.move("data", "moved")
-    write("moved/a/new.wav", voice(0.05))
+    write("moved/a/new.wav", voice(0.05, seed=61))
     assert [side - {"new.wav"} for side in split("moved", "second")] == [train, valid]
 
 

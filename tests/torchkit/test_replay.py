@@ -168,7 +168,8 @@ from hvdac.torchkit.runner import StepRunner
 class Task(CodecTask):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.runner = StepRunner(self, self.allreduces, self.device, "auto", graphs=True, fused=True)
+        own = self, self.allreduces, self.device
+        self.runner = StepRunner(*own, "auto", graphs=True, fused=True)
 
     def use_fused_kernels(self, fused):
         if fused and self.context.cluster.rank == 1:
