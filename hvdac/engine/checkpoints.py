@@ -37,6 +37,10 @@ class Checkpoint:
     history: dict[str, Any]  # the engine's own state
     state: State  # the task's state
 
+    def upgraded(self) -> "Checkpoint":
+        definition, state = upgraded(self.definition, self.state)
+        return Checkpoint(self.step, definition, self.history, state)
+
 
 class CheckpointFile(NamedTuple):
     """A checkpoint's file, and what its name says."""
@@ -100,7 +104,11 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read(path: Path) -> Checkpoint:
-    """Reads a checkpoint, and checks it against its digest."""
+    """Reads a checkpoint, checks it against its digest, and brings it up to date."""
+    return read_as_stored(path).upgraded()
+
+
+def read_as_stored(path: Path) -> Checkpoint:
     path.open("rb").close()  # a file that we may not read is not a damaged one
     try:
         with safetensors.safe_open(path, "np") as file:
@@ -118,7 +126,7 @@ def read(path: Path) -> Checkpoint:
         if digest(loaded | {"": metadata["hvdac"]}) != metadata["digest"]:
             raise ValueError("it does not match its digest")
         facts = json.loads(metadata["hvdac"])
-        return _checkpoint(facts, loaded)
+        return Checkpoint(**facts | {"state": facts["state"] | loaded})
     except _UNREADABLE as error:
         raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({error}).") from error
 
@@ -129,21 +137,8 @@ def peek(path: Path) -> Checkpoint | None:
         newest_first = (peek(saved.path) for saved in reversed(Checkpoints(path).list()))
         return next(filter(None, newest_first), None)
     with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
-        return _checkpoint(json.loads(file.metadata()["hvdac"]), {})
+        return Checkpoint(**json.loads(file.metadata()["hvdac"])).upgraded()
     return None
-
-
-def _checkpoint(facts: dict[str, Any], arrays: State) -> Checkpoint:
-    definition, state = upgraded(facts["definition"], facts["state"] | arrays)
-    return Checkpoint(facts["step"], definition, facts["history"], state)
-
-
-def is_newest_intact(run: Path) -> bool:
-    """Tells whether a run's newest checkpoint matches its digest."""
-    try:
-        return bool(read(choose(run, "latest")))
-    except DamagedCheckpoint:
-        return False
 
 
 def choose(path: Path, which: str) -> Path:
@@ -193,6 +188,13 @@ class Checkpoints:
         names = ", ".join(name for name, one in choices.items() if name and one)
         hint = " A run has a best only if it has --valid." if which == "best" else ""
         raise UserError(f"{self.folder} has no checkpoint {which!r}. Choose from: {names}.{hint}")
+
+    def intact_definition(self) -> dict[str, Any] | None:
+        """Returns the definition of the checkpoint that `newest_good` would, and renames none."""
+        for saved in reversed(self.list()):
+            with suppress(DamagedCheckpoint):
+                return read(saved.path).definition
+        return None
 
     def newest_good(self) -> Checkpoint | None:
         """Renames the damaged ones that it meets. Returns None if the run has never saved."""

@@ -11,6 +11,17 @@ from hvdac.engine.task import State
 
 # The codec's rules up to release 0.2.0, whose checkpoints do not name them.
 EARLIER_RULES = {"data.by": "recording", "data.valid_by": "recording"}
+# The settings that release 0.1.0 lacked, with the values that it computed by.
+_OPTIMIZER = {"type": "adamw", "schedule": "exponential", "cooldown": 0.2, "momentum": 0.9}
+_OF_BOTH_TASKS = {f"optimizer.{key}": value for key, value in _OPTIMIZER.items()}
+_OF_A_CODEC: dict[str, Any] = {
+    "model.type": "dac",
+    "optimizer.discriminator": {},
+    "data.loudness_range": None,
+    "data.mono": "mix",
+    "phases.discriminator_every": 1,
+    "phases.adversarial_freeze": [],
+}
 
 
 def holds_codec(state: Mapping[str, Any]) -> bool:
@@ -20,6 +31,8 @@ def holds_codec(state: Mapping[str, Any]) -> bool:
 
 def upgraded(definition: dict[str, Any], state: State) -> tuple[dict[str, Any], State]:
     """Returns a checkpoint's definition and state as this release would have saved them."""
+    if definition.get("task") == "ctc":
+        return _OF_BOTH_TASKS | definition, state
     if not (holds_codec(state) and "data.loudness" in definition):
         return definition, state
     model, lacking = state["model"], {"loudness": definition["data.loudness"]}
@@ -28,4 +41,4 @@ def upgraded(definition: dict[str, Any], state: State) -> tuple[dict[str, Any], 
         lacking["codebook_sizes"] = [model["codebook_size"]] * model["n_codebooks"]
     codebooks = len((lacking | state)["codebook_sizes"])
     lacking |= {"codebook_strides": [1] * codebooks, "code_width": codebooks}
-    return EARLIER_RULES | definition, lacking | state
+    return _OF_BOTH_TASKS | _OF_A_CODEC | EARLIER_RULES | definition, lacking | state

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hvdac.engine import checkpoints
 from hvdac.engine.upgrade import holds_codec
+from hvdac.formats import own
 from hvdac.formats.table import CHOICES
 from hvdac.formats.weights import Format, Origin, Weights
 from hvdac.torchkit.arrays import to_torch
@@ -13,9 +14,10 @@ from hvdac.util.errors import UserError
 
 
 def locate(path: Path) -> Path | None:
-    """Knows a damaged checkpoint by its name."""
-    is_named_so = path.match("step-*.safetensors") or checkpoints.Checkpoints(path).list()
-    return path if is_named_so or checkpoints.peek(path) else None
+    """Knows a damaged checkpoint by its name, which an export may have too."""
+    is_file = path.match("step-*.safetensors") and not own.locate(path)
+    is_folder = checkpoints.Checkpoints(path).list() and not (path / "config.json").exists()
+    return path if is_file or is_folder or checkpoints.peek(path) else None
 
 
 def read(path: Path, sample_rate: int | None) -> Weights:

@@ -158,6 +158,7 @@ FORMAT = Format(
     write=write,
     is_export=is_export,
     check_name=check_name,
+    is_default_for_family=True,
     misfit=TRANSLATION.misfit,
     owner="the `dac` package",
     reload=reload,

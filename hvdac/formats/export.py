@@ -87,9 +87,9 @@ def _default_format(codec: Codec, out: Path) -> str:
 
 
 def _misfits(codec: Codec) -> dict[str, str | None]:
-    """Returns why each format of another library cannot hold the codec, or None if it can."""
+    """Returns why each family's usual format cannot hold the codec, or None if it can."""
     kinds = {name: FORMATS[name].load() for name in WRITTEN}
-    return {name: kind.misfit(codec) for name, kind in kinds.items() if kind.reload}
+    return {name: kind.misfit(codec) for name, kind in kinds.items() if kind.is_default_for_family}
 
 
 def _is_export(kind: Format, path: Path) -> bool:

@@ -117,8 +117,8 @@ def assumed_rate(path: Path, rate: int | None, config: str | None = None) -> int
     if rate is None:
         cure = f"Put its {config} beside it, or give" if config else "Give"
         raise UserError(
-            f"{path} does not state its sample rate. {cure} it to --init, which uses the config's "
-            f"rate, or convert it with `hvdac export {path} --sample-rate HZ --out NEW.pth`."
+            f"{path} does not state its sample rate. {cure} the file to --init, which uses the "
+            f"config's rate, or run `hvdac export {path} --sample-rate HZ --out NEW.pth`."
         )
     say(f"{path} does not state its sample rate, so it is taken to be {rate} Hz.")
     return rate

@@ -6,7 +6,7 @@ from pathlib import Path
 from hvdac.audio.loudness import as_rule
 from hvdac.formats import repository
 from hvdac.formats.table import CHOICES, FORMATS, RELEASED
-from hvdac.formats.weights import Weights, build_codec, completed, misfits
+from hvdac.formats.weights import Format, Weights, build_codec, completed, misfits
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
@@ -16,11 +16,7 @@ def load_weights(
 ) -> Weights:
     """Loads a path or a name in any format. `sample_rate` is for files that state none."""
     path = _fetched(str(source))
-    for row in FORMATS.values():
-        if file := (kind := row.load()).locate(path):
-            break
-    else:
-        raise UserError(f"{path} holds no checkpoint, and no model. {CHOICES}")
+    kind, file = _located(path)
     if kind.choose:
         file = kind.choose(file, checkpoint)
     elif checkpoint != "latest":
@@ -39,6 +35,14 @@ def load_weights(
     except (ValueError, TypeError) as error:
         raise UserError(f"{file} has no valid loudness. Export the model again.") from error
     return weights._replace(model=completed(weights.model, file), loudness=loudness)
+
+
+def _located(path: Path) -> tuple[Format, Path]:
+    for row in FORMATS.values():
+        if found := (kind := row.load()).locate(path):
+            is_within = path.is_dir() and found.is_file()  # and then it may be of any format
+            return _located(found) if is_within else (kind, found)
+    raise UserError(f"{path} holds no checkpoint, and no model. {CHOICES}")
 
 
 def _fetched(source: str) -> Path:

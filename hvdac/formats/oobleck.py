@@ -24,7 +24,7 @@ _WEIGHTS = "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
 
 
 @dataclass(frozen=True)
-class Arguments:
+class OobleckArguments:
     """The arguments of `AutoencoderOobleck`, with its defaults."""
 
     encoder_hidden_size: int = 128
@@ -36,11 +36,11 @@ class Arguments:
     sampling_rate: int = 44100
 
 
-def to_arguments(config: VaeConfig) -> Arguments:
+def to_arguments(config: VaeConfig) -> OobleckArguments:
     if config.encoder_dim != 2 * config.latent_dim:
         raise ValueError("model.encoder_dim must be twice model.latent_dim")
     first, *widths = config.encoder_channels()
-    return Arguments(
+    return OobleckArguments(
         encoder_hidden_size=first,
         downsampling_ratios=config.encoder_rates,
         channel_multiples=tuple(math.ceil(width / first) for width in widths),
@@ -51,7 +51,7 @@ def to_arguments(config: VaeConfig) -> Arguments:
     )
 
 
-def to_settings(arguments: Arguments) -> dict[str, Any]:
+def to_settings(arguments: OobleckArguments) -> dict[str, Any]:
     strides, multiples = arguments.downsampling_ratios, arguments.channel_multiples
     widest, *narrower = (arguments.decoder_channels * one for one in (*multiples[::-1], 1))
     return {
@@ -89,9 +89,9 @@ def hub_files(folder: Path) -> list[str]:
 
 
 def read(folder: Path, sample_rate: int | None) -> Weights:
-    saved, keys = files.read_json(folder / "config.json"), dataclasses.asdict(Arguments())
+    saved, keys = files.read_json(folder / "config.json"), dataclasses.asdict(OobleckArguments())
     own = {key: value for key, value in saved.items() if key in keys}  # as diffusers does
-    arguments = parse(Arguments, own, folder / "config.json")
+    arguments = parse(OobleckArguments, own, folder / "config.json")
     names = {theirs: ours for ours, theirs in _names(arguments).items()}
     return Weights(
         {"type": "vae"} | to_settings(arguments),
@@ -109,7 +109,7 @@ def write(weights: Weights, folder: Path) -> None:
     (folder / files.NOTES).write_text(json.dumps({"loudness": weights.loudness}))
 
 
-def build(arguments: Arguments) -> Any:
+def build(arguments: OobleckArguments) -> Any:
     """Returns diffusers' own module, with random weights."""
     return files.import_owner("diffusers").AutoencoderOobleck(**plain(arguments))
 
@@ -125,7 +125,7 @@ def reload(folder: Path, weights: Weights) -> Reloaded:
     return Reloaded(encode, lambda latents: model.decode(latents).sample)
 
 
-def _names(arguments: Arguments) -> dict[str, str]:
+def _names(arguments: OobleckArguments) -> dict[str, str]:
     """Returns diffusers' name for each of our layers, which is that of transformers' DAC."""
     return layer_names(len(arguments.downsampling_ratios))
 
@@ -141,6 +141,7 @@ FORMAT = Format(
     hub_files=hub_files,
     write=write,
     files=(_WEIGHTS[0], "config.json"),
+    is_default_for_family=True,
     misfit=TRANSLATION.misfit,
     owner="diffusers",
     reload=reload,

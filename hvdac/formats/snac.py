@@ -22,7 +22,7 @@ _FREQUENCIES = "rel_pos.inv_freq"  # a constant that the package saves with each
 
 
 @dataclass(frozen=True)
-class Arguments:
+class SnacArguments:
     """The arguments of the package's `SNAC`, with its defaults."""
 
     sampling_rate: int = 44100
@@ -45,11 +45,11 @@ _SHARED = (
 )
 
 
-def to_arguments(config: RvqConfig) -> Arguments:
+def to_arguments(config: RvqConfig) -> SnacArguments:
     strides = config.codebook_strides or (1,) * config.n_codebooks
     if any(strides[0] % stride for stride in strides):  # it pads audio for the first alone
         raise ValueError("each of model.codebook_strides must divide the first")
-    return Arguments(
+    return SnacArguments(
         sampling_rate=config.sample_rate,
         attn_window_size=config.attention_window,
         vq_strides=strides,
@@ -57,7 +57,7 @@ def to_arguments(config: RvqConfig) -> Arguments:
     )
 
 
-def to_settings(arguments: Arguments) -> dict[str, Any]:
+def to_settings(arguments: SnacArguments) -> dict[str, Any]:
     return {key: getattr(arguments, key) for key in _SHARED} | {
         "sample_rate": arguments.sampling_rate,
         "attention_window": arguments.attn_window_size,
@@ -76,7 +76,9 @@ def locate(path: Path) -> Path | None:
 
 
 def read(folder: Path, sample_rate: int | None) -> Weights:
-    arguments = parse(Arguments, files.read_json(folder / "config.json"), folder / "config.json")
+    arguments = parse(
+        SnacArguments, files.read_json(folder / "config.json"), folder / "config.json"
+    )
     tensors = files.read_tensors(folder, _WEIGHTS, "model.safetensors")
     return Weights(
         {"type": "rvq"} | to_settings(arguments),
@@ -96,7 +98,7 @@ def write(weights: Weights, folder: Path) -> None:
     (folder / files.NOTES).write_text(json.dumps({"loudness": weights.loudness}))
 
 
-def build(arguments: Arguments) -> Any:
+def build(arguments: SnacArguments) -> Any:
     """Returns the package's own module, with random weights."""
     return files.import_owner("snac").SNAC(**plain(arguments))
 
@@ -120,6 +122,7 @@ FORMAT = Format(
     hub_files=lambda folder: TRANSFORMERS_FILES if locate(folder) else (),
     write=write,
     files=(_WEIGHTS, "config.json"),
+    is_default_for_family=True,
     misfit=TRANSLATION.misfit,
     owner="the `snac` package",
     reload=reload,

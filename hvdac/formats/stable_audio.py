@@ -41,14 +41,14 @@ def read(path: Path, sample_rate: int | None) -> Weights:
         config = config or files.read_json(path.with_name(beside))
     rate = config.get("sample_rate", sample_rate)
     try:
-        arguments = _shown_by(tensors, rate or oobleck.Arguments.sampling_rate)
+        arguments = _shown_by(tensors, rate or oobleck.OobleckArguments.sampling_rate)
         has_tanh = _has_tanh(config)
     except (LookupError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is an autoencoder of stable-audio-tools, but no Oobleck VAE with Snake. Score "
             "its output as decoded:FOLDER."
         ) from error
-    if rate is None and arguments != oobleck.Arguments():
+    if rate is None and arguments != oobleck.OobleckArguments():
         files.assumed_rate(path, None, _CONFIG)  # which refuses it
     if not config:
         say(
@@ -66,14 +66,14 @@ def _our_name(name: str) -> str:
     return re.sub(r"^decoder\.block", "decoder.model", name.replace(".layers.", ".block."))
 
 
-def _shown_by(tensors: dict[str, Tensor], rate: int) -> oobleck.Arguments:
+def _shown_by(tensors: dict[str, Tensor], rate: int) -> oobleck.OobleckArguments:
     """Returns the arguments that the shapes give."""
     shapes = files.shapes(tensors, "encoder.block.{}.block.4.weight_v", 1)
     width, channels, _ = tensors["encoder.block.0.weight_v"].shape
     latents = tensors["decoder.model.0.weight_v"].shape[1]
     if len(tensors[f"encoder.block.{len(shapes) + 2}.bias"]) != 2 * latents:
         raise ValueError("its encoder gives no means and scales")
-    return oobleck.Arguments(
+    return oobleck.OobleckArguments(
         encoder_hidden_size=width,
         downsampling_ratios=tuple(shape[2] // 2 for shape in shapes),
         channel_multiples=tuple(math.ceil(shape[0] / width) for shape in shapes),

@@ -23,7 +23,7 @@ class Row(NamedTuple):
 FORMATS = {
     "run": Row("checkpoint", "a run's folder or checkpoint"),
     "hvdac": Row("own", "an export", is_written=True),
-    "mimi": Row("mimi_encodec", "Mimi or EnCodec"),
+    "mimi": Row("mimi_encodec", "Mimi or EnCodec, which cannot be trained"),
     "snac": Row("snac", "SNAC", is_written=True),
     "diffusers": Row("oobleck", "diffusers' Oobleck", is_written=True),
     "voxcpm": Row("voxcpm", "VoxCPM's VAE", is_written=True),
@@ -41,6 +41,6 @@ RELEASED = {
     "dac-16khz": ("16khz", "8kbps"),
 }
 CHOICES = (
-    f"Give the path or hub name of {', '.join(row.holds for row in FORMATS.values())}, or a "
-    f"released model: {', '.join(RELEASED)}."
+    f"Give one of these, as a path or a hub name: {'; '.join(x.holds for x in FORMATS.values())}. "
+    f"Or name a released model: {', '.join(RELEASED)}."
 )

@@ -28,7 +28,7 @@ _NOTES = "hvdac_notes"
 
 
 @dataclass(frozen=True)
-class Arguments:
+class VoxcpmArguments:
     """The package's `AudioVAEConfig`, with its defaults."""
 
     encoder_dim: int = 128
@@ -41,12 +41,14 @@ class Arguments:
     use_noise_block: bool = False
 
 
-def to_arguments(config: VaeConfig) -> Arguments:
-    shared = {key: getattr(config, key) for key in vars(Arguments()) if key != "use_noise_block"}
-    return Arguments(**shared, use_noise_block=config.noise)
+def to_arguments(config: VaeConfig) -> VoxcpmArguments:
+    shared = {
+        key: getattr(config, key) for key in vars(VoxcpmArguments()) if key != "use_noise_block"
+    }
+    return VoxcpmArguments(**shared, use_noise_block=config.noise)
 
 
-def to_settings(arguments: Arguments) -> dict[str, Any]:
+def to_settings(arguments: VoxcpmArguments) -> dict[str, Any]:
     settings = plain(arguments) | {"causal": True, "encoder_head": "voxcpm"}
     settings["noise"] = settings.pop("use_noise_block")
     return settings
@@ -83,9 +85,13 @@ def read(path: Path, sample_rate: int | None) -> Weights:
     except (LookupError, RuntimeError) as error:
         raise UserError(f"{path} lacks part of VoxCPM's VAE ({error}). Fetch it again.") from error
     rate, beside = notes.get("sample_rate"), files.read_json(path.with_name("config.json"))
-    if rate is None and ("audio_vae_config" in beside or (beside and arguments == Arguments())):
-        rate = (beside.get("audio_vae_config") or {}).get("sample_rate", Arguments.sample_rate)
-    usual = Arguments.sample_rate if arguments == Arguments() else None
+    if rate is None and (
+        "audio_vae_config" in beside or (beside and arguments == VoxcpmArguments())
+    ):
+        rate = (beside.get("audio_vae_config") or {}).get(
+            "sample_rate", VoxcpmArguments.sample_rate
+        )
+    usual = VoxcpmArguments.sample_rate if arguments == VoxcpmArguments() else None
     rate = rate or files.assumed_rate(path, sample_rate or usual, "config.json")
     section = {"type": "vae"} | to_settings(replace(arguments, sample_rate=rate))
     return Weights(section, tensors, notes.get("loudness", UNLEVELLED))
@@ -104,14 +110,14 @@ def write(weights: Weights, path: Path) -> None:
         files.save_torch({"state_dict": theirs} | notes, path)
 
 
-def build(arguments: Arguments) -> Any:
+def build(arguments: VoxcpmArguments) -> Any:
     """Returns the package's own module, with random weights."""
     module = _import_vae()
     return module.AudioVAE(module.AudioVAEConfig(**plain(arguments)))
 
 
 def reload(path: Path, weights: Weights) -> Reloaded:
-    if (arguments := TRANSLATION.arguments(weights)) != Arguments():
+    if (arguments := TRANSLATION.arguments(weights)) != VoxcpmArguments():
         needed = json.dumps({"audio_vae_config": plain(arguments)})
         say(f"This VAE does not have VoxCPM's default sizes, so its config.json needs: {needed}")
     model = build(arguments).eval()
@@ -141,15 +147,15 @@ def _contents(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise UserError(f"{path} is damaged. Fetch it again.") from error
 
 
-def _last_layer(arguments: Arguments) -> str:
+def _last_layer(arguments: VoxcpmArguments) -> str:
     return f"encoder.block.{len(arguments.encoder_rates) + 1}"
 
 
-def _shown_by(tensors: dict[str, Tensor]) -> Arguments:
+def _shown_by(tensors: dict[str, Tensor]) -> VoxcpmArguments:
     """Returns every argument but the sample rate, from the shapes."""
     depthwise = "decoder.model.1.weight_v" in tensors
     first_block = 2 if depthwise else 1
-    return Arguments(
+    return VoxcpmArguments(
         encoder_dim=len(tensors["encoder.block.0.bias"]),
         encoder_rates=files.strides(tensors, "encoder.block.{}.block.4.weight_v", 1),
         latent_dim=len(tensors[f"{_HEADS[0]}.bias"]),
@@ -168,6 +174,7 @@ FORMAT = Format(
     is_export=lambda path: files.is_as_exported(*_contents(path)),
     check_name=check_name,
     is_default_for=lambda path: path.name == _FILES[0],
+    is_default_for_family=True,
     misfit=TRANSLATION.misfit,
     owner="VoxCPM",
     reload=reload,

@@ -99,6 +99,8 @@ class Format:
     """Refuses a name under which the file would not be read."""
     is_default_for: Callable[[Path], bool] = lambda path: False
     """Tells whether the output's name alone chooses this format."""
+    is_default_for_family: bool = False
+    """Whether a codec that fits is exported so, when neither --format nor the name chooses."""
     misfit: Callable[[Codec], str | None] = lambda codec: None
     """Returns the reason why the format cannot hold a codec, if there is one."""
     owner: str = "hvdac"

@@ -42,8 +42,8 @@ def find_branch(request: Request, begun: Checkpoint | None, task: str) -> Branch
     if not source.exists():
         raise UserError(f"{source} does not exist. Give --branch a run, or one of its checkpoints.")
     file = checkpoints.choose(source, request.checkpoint)
-    parent = checkpoints.read(file)
-    digest = checkpoints.digest(parent.state)
+    stored = checkpoints.read_as_stored(file)  # whose digest no later release changes
+    parent, digest = stored.upgraded(), checkpoints.digest(stored.state)
     if begun:
         if lineage and lineage[-1]["digest"] == digest:
             return Branch(lineage)

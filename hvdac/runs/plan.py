@@ -195,10 +195,10 @@ def _compared(
     definition = given | ({LINEAGE: lineage} if lineage else {})
     if past.begun:
         defaults["--valid"] = given.get("--valid")  # a run may gain a validation store
-        changed = changes(past.begun.definition, definition, defaults)
-        # A damaged checkpoint proves nothing, and the trainer falls back on an older one.
-        if changed and checkpoints.is_newest_intact(request.out):
-            refuse_resume(request.out, changed)
+        # A difference may be damage, which only reading the checkpoints whole can tell.
+        if changes(past.begun.definition, definition, defaults):
+            saved = checkpoints.Checkpoints(request.out).intact_definition()
+            refuse_resume(request.out, changes(saved or definition, definition, defaults))
     return definition
 
 

@@ -6,6 +6,7 @@
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -94,7 +95,12 @@ class Check:
             small["audio"].mul_(gain)
             return self._results(lambda: self._step.run(small, self._phase), with_changes=False)
 
-        with self._step.in_fp32(), default_settings(tf32=False), cudnn_flag("benchmark", False):
+        with (
+            self._step.in_fp32(),
+            default_settings(tf32=False),
+            torch.autograd.set_multithreading_enabled(False),  # which the line above turns on
+            cudnn_flag("benchmark", False),
+        ):
             plain, nudged = trial(0, False), trial(0, False, 1 - 2**-22)
             self._noise = {
                 name.removeprefix("gradient for ")
@@ -108,7 +114,7 @@ class Check:
     def kernels(self) -> None:
         """Compares each kind and shape of launch in one step with its formula."""
         self._load(self._number, self._number)
-        with _AgainstFormulas():
+        with torch.compiler.set_stance("force_eager"), _AgainstFormulas():  # or compiling fails
             self.eager()
         self.restore()
 
@@ -208,11 +214,13 @@ class _AgainstFormulas(TorchDispatchMode):
             if output is not None:
                 output.zero_()
         operator(*args)
-        for found, wanted in getattr(formulas, name)(*args):
-            wanted = wanted.to(found.dtype).float()
-            error = _distance(found.float(), wanted)
-            if not error <= max(torch.finfo(found.dtype).eps, 1e-3) and wanted.isfinite().all():
-                raise Mismatch(f"the kernel {name} differs from its formula by {error:.1%}")
+        for output, values, terms in getattr(formulas, name)(*args):
+            found, wanted = output.float(), values.to(output.dtype).float()
+            error, size = _norm(found - wanted), _norm(wanted)
+            allowed = max(torch.finfo(output.dtype).eps, 1e-3) * size + 1e-5 * float(terms)
+            if not error <= allowed and math.isfinite(size):
+                share = _distance(found, wanted)
+                raise Mismatch(f"the kernel {name} differs from its formula by {share:.1%}")
         return None
 
 
@@ -234,6 +242,9 @@ def _error(name: str, found: Tensor, wanted: Tensor) -> float:
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
     """Returns the norm of the difference, as a share of the larger tensor's norm."""
-    tensors = found - wanted, found, wanted
-    error, *sizes = (float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in tensors)
-    return error and error / max(sizes)
+    error = _norm(found - wanted)
+    return error and error / max(_norm(found), _norm(wanted))
+
+
+def _norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))

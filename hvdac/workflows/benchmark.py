@@ -31,7 +31,7 @@ from hvdac.runs.plan import check_batch, make_context
 from hvdac.sampling.sampler import Excerpts
 from hvdac.store.store import Store
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
-from hvdac.tasks.codec.owners import owner_of
+from hvdac.tasks.codec.reference import owner_of
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context

@@ -115,3 +115,11 @@ def test_the_help_names_every_format(capsys):
     said = ["".join(cli(capsys, name, "--help").out.split()) for name in ("export", "train")]
     assert "|".join(WRITTEN) in said[0]
     assert all(row.holds.replace(" ", "") in said[1] for row in FORMATS.values())
+
+
+@pytest.mark.parametrize("name", ["step-4.safetensors", "folder/lone.safetensors"])
+def test_an_export_is_known_whatever_its_name(name):
+    weights = fitting("hvdac")
+    export(weights, Path(name), None, Outputs())
+    Path(name).with_name("config.json").write_text("{}")
+    assert load_weights(Path(name).parts[0]).digest() == weights.digest()

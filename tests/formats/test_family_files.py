@@ -16,11 +16,15 @@ import hvdac
 from hvdac.config.loading import load_config
 from hvdac.formats import dac_file, oobleck, snac, voxcpm
 from hvdac.formats.load import load_weights
-from hvdac.tasks.codec import owners
+from hvdac.tasks.codec import reference
 
 pytestmark = pytest.mark.slow
 
-OWNED = {"snac": owners.OwnedSnac, "oobleck": owners.OwnedOobleck, "voxcpm": owners.OwnedVoxcpm}
+OWNED = {
+    "snac": reference.OwnedSnac,
+    "oobleck": reference.OwnedOobleck,
+    "voxcpm": reference.OwnedVoxcpm,
+}
 
 
 def close(found, wanted, tolerance=1e-4):

@@ -1,18 +1,22 @@
 """Files of every released format must open, whole, and resume. make.py wrote them."""
 
 import json
+import os
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, cli, logged, losses, spell
+import safetensors.numpy
+from support import LIGHT, MICRO, ROOT, cli, logged, losses, spell
 
 import hvdac
 from hvdac import Store
+from hvdac.config.loading import load_config
 from hvdac.engine import checkpoints
 from hvdac.formats.load import load_weights
 from hvdac.store import folder
+from hvdac.util.settings import dotted
 
 VERSIONS = sorted((ROOT / "tests/stored").glob("v*"))
 
@@ -78,3 +82,28 @@ def test_the_other_families_models_tokens_and_runs_from_format_2_on(folder):
         assert [weights.digest(), weights.encoder_digest()] == expected["digests"]
         hvdac.train(f"{name}/config.yaml", train="store", out=f"{name}/run")
         np.testing.assert_allclose(losses(f"{name}/run"), expected["losses"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("task", ["codec", "ctc"])
+def test_an_old_checkpoint_names_every_setting_of_today(version, task):
+    today = dotted(load_config(version[0] / f"{task}.yaml").definition())
+    assert today.keys() <= checkpoints.peek(Path(task)).definition.keys()
+
+
+@pytest.mark.slow
+def test_a_branch_knows_an_old_parent_by_its_digest_as_stored(version):
+    config, file = version[0] / "codec.yaml", checkpoints.choose(Path("codec"), "latest")
+    hvdac.train(config, train="store", out="branch", branch="codec", steps=3)
+    [entry] = checkpoints.peek(Path("branch")).definition["--branch"]
+    with safetensors.safe_open(file, "np") as stored:
+        state = json.loads(stored.metadata()["hvdac"])["state"]
+    assert entry["digest"] == checkpoints.digest(state | safetensors.numpy.load_file(file))
+
+
+@pytest.mark.slow
+def test_a_damaged_checkpoint_lets_no_added_setting_through(store):
+    settings = {"train": store, "out": "run", "save_every": 1, "overrides": LIGHT}
+    hvdac.train(MICRO, **settings, steps=2)
+    os.truncate(checkpoints.choose(Path("run"), "latest"), 5000)
+    with pytest.raises(hvdac.UserError, match=r"loss\.stft: null in the run"):
+        hvdac.train(MICRO, **settings, loss={"stft": 5})

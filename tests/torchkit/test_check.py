@@ -32,7 +32,7 @@ def replace_kernel(monkeypatch, name, after=lambda *arguments: None):
         if DEVICE == "cuda":
             operator._init_fn(*arguments)
         else:
-            for output, values in getattr(formulas, name)(*arguments):
+            for output, values, _ in getattr(formulas, name)(*arguments):
                 adds = name == "weight_norm_backward" or (
                     name == "activate_backward" and any(output is x for x in arguments[6:8])
                 )
@@ -75,11 +75,21 @@ def test_a_right_step_passes(checked, changes):
     assert [type(one) for one in task.runner.prepared.values()] == [replay.Replay]
 
 
-def test_a_gradient_that_is_only_rounding_error_is_no_fault(checked):
-    task = checked("phases.reconstruction=null", "precision=fp32", graphs=False)
-    first = task.generator.encoder.block  # the norm takes away the bias of the layer before it
-    first.insert(1, torch.nn.InstanceNorm1d(2))
+def test_the_real_kernels_pass_beside_a_gradient_that_is_only_rounding_error(store, monkeypatch):
+    monkeypatch.setattr(fused, "_TILE", 1 << 16 if DEVICE == "cpu" else fused._TILE)  # for speed
+    sizes = "model={encoder_rates: [2], decoder_rates: [2], decoder_dim: 4, n_codebooks: 1}"
+    changes = sizes, "batch_size=1", "phases.reconstruction=null", "precision=fp32"
+    task = make_task(store, *SMALL, *changes, "codebooks.revive_after=null")
+    task.generator.encoder.block.insert(1, torch.nn.InstanceNorm1d(2))  # which undoes a bias
+    arguments = task, task.allreduces, task.device, "auto"
+    task.runner = runner.StepRunner(*arguments, graphs=False, fused=True)
     assert problem(task) is None
+
+
+def test_kernels_of_torch_compile_may_run_among_the_fused_ones(checked):
+    changes = "compile=true", "model={type: rvq, activation: snake_beta}", "precision=fp32"
+    task = checked(*changes, "phases.reconstruction=null", graphs=False)
+    assert task.options.compiled and problem(task) is None
 
 
 def test_the_check_leaves_the_state_untouched(checked):
