@@ -1,11 +1,15 @@
 """Audio in memory, which is [samples] if it is mono and [channels, samples] if it is not."""
 
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import numpy as np
 import soxr
 
 from hvdac.util.errors import UserError
+
+# What a mono codec takes of several channels. Outside training, "random" is the first.
+MonoRule = Literal["mix", "first", "random"]
 
 
 def resample(audio: np.ndarray, source: int, target: int) -> np.ndarray:
@@ -41,3 +45,21 @@ def as_stereo(audio: np.ndarray, name: object) -> np.ndarray:
 def as_mono(audio: np.ndarray) -> np.ndarray:
     """Returns the mean of the channels."""
     return audio if audio.ndim == 1 else np.asarray(audio.mean(0))
+
+
+def channel_energies(samples: np.ndarray) -> np.ndarray:
+    """Returns the energy of the mean of samples [channels, samples], and then of each channel."""
+    rows = np.vstack([samples.mean(0), samples])
+    return np.asarray(np.einsum("ij,ij->i", rows, rows), np.float64)
+
+
+def chosen_channel(energies: np.ndarray, rule: MonoRule = "mix") -> int | None:
+    """Returns the channel to take, given their `channel_energies`, or None for their mean.
+
+    Unrelated channels keep 1 / channels of their energy in the mean. Opposed ones keep far less,
+    and then the loudest is taken.
+    """
+    if rule != "mix":
+        return 0
+    mean, own = energies[0], energies[1:]
+    return int(own.argmax()) if mean < own.mean() / len(own) / 4 else None

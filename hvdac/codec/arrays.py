@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
-from hvdac.audio.signals import as_stereo
+from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel
 from hvdac.codec.inference import check_codebooks
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
@@ -59,7 +59,9 @@ def dimensions_of(given: Any) -> int:
     return 0 if isinstance(given, Real) else getattr(given, "ndim", 2)
 
 
-def as_audio(audio: Any, channels: int = 1, *, is_chunk: bool = False) -> np.ndarray:
+def as_audio(
+    audio: Any, channels: int = 1, *, is_chunk: bool = False, mono: MonoRule = "mix"
+) -> np.ndarray:
     """Returns a user's audio as float32: [samples] for one channel, and [2, samples] for two.
 
     A stream's chunk may be empty, or have fewer samples than channels.
@@ -81,11 +83,16 @@ def as_audio(audio: Any, channels: int = 1, *, is_chunk: bool = False) -> np.nda
         return as_stereo(rows, "The audio")
     if len(rows) == 1:
         return rows[0]
+    # A stream cannot change its channel from one chunk to the next.
+    channel = None if is_chunk and mono == "mix" else chosen_channel(channel_energies(rows), mono)
+    taken = "are averaged" if channel is None else f"give way to channel {channel}"
     warnings.warn(
-        f"The audio's {len(rows)} channels are averaged, as in a store. To code "
-        "each row by itself, as for a batch, give list(audio).",
+        f"The audio's {len(rows)} channels {taken}, as in a store. To code each row by itself, as "
+        "for a batch, give list(audio).",
         stacklevel=4,
     )
+    if channel is not None:
+        return np.asarray(rows[channel])
     return np.ascontiguousarray(rows.T) @ np.full(len(rows), 1 / len(rows), np.float32)
 
 

@@ -12,7 +12,7 @@ from hvdac.audio.loudness import loudness
 from hvdac.audio.signals import as_mono
 from hvdac.cluster.protocol import Cluster
 from hvdac.codec.arrays import check_scale
-from hvdac.codec.levels import gain_to, stored_audio, stored_gain
+from hvdac.codec.levels import StoredInput, gain_to
 from hvdac.codec.systems import Decoded, Piece, System
 from hvdac.codec.usage import bits_per_frame, count_codes, entropy
 from hvdac.sampling.mix import rng_for
@@ -92,10 +92,12 @@ def _score_recording(
     known, rate = store.recording(number), store.sample_rate
     spans = [_papers_excerpt(store, number)] if as_the_paper else pieces(0, known.length, rate)
 
+    inputs = {count: StoredInput(store, number, count, system.mono) for count in (1, 2)}
+
     def gain_for(channels: int, target: float | None) -> float:
         if not as_the_paper:
-            return stored_gain(store, number, channels, target)
-        samples = stored_audio(store, number, channels, *spans[0])
+            return inputs[channels].gain(target)
+        samples = inputs[channels].audio(*spans[0])
         return gain_to(target, loudness(samples, rate), float(np.abs(samples).max()))
 
     # The distances depend on the level, so every system is scored at one, whichever it codes at.
@@ -105,7 +107,7 @@ def _score_recording(
     scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
     bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
     for start, stop in spans:
-        stored = stored_audio(store, number, system.channels, start, stop)
+        stored = inputs[system.channels].audio(start, stop)
         given = check_scale(stored * gain, f"{known.id} in {store.path}")
         coded = system.code(piece := Piece(given, gain, number, start), rate)
         if coded.codes is not None:
@@ -113,7 +115,7 @@ def _score_recording(
         for kept, spent in coded.bits.items():
             bits[kept].append(spent)
         if need_stereo(scorer.metrics):  # a mono system is compared with both channels too
-            stored = stored_audio(store, number, 2, start, stop)
+            stored = inputs[2].audio(start, stop)
         if is_silent(stored, rate):
             continue
         real, factor = stored * scoring_gain, np.float32(scoring_gain / gain)

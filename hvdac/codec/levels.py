@@ -1,11 +1,13 @@
-"""Sets recordings to the loudness that a codec takes. A target of None leaves them as they are."""
+"""Gives recordings the channels and the loudness that a codec takes. A target of None is any."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from hvdac.audio.signals import as_stereo
+from hvdac.audio.loudness import loudness_of_blocks
+from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel
 from hvdac.extraction.extract import stereo_loudness
+from hvdac.store.folder import BLOCK
 from hvdac.store.store import Store
 
 _READ = 1 << 18  # samples that are read at once
@@ -18,27 +20,38 @@ def gain_to(target: float | None, measured: float, peak: float) -> float:
     return float(np.float32(min(10 ** ((target - measured) / 20), 1 / (peak or 1))))
 
 
-def stored_audio(
-    store: Store, number: int, channels: int, start: int = 0, stop: int | None = None
-) -> np.ndarray:
-    """Returns part of a recording as a codec of so many channels takes it."""
-    if channels == 1:
-        return store.audio(number, start, stop)
-    return as_stereo(store.audio(number, start, stop, mono=False), f"A recording of {store.path}")
+class StoredInput:
+    """A store's recording, as a codec of so many channels takes it."""
 
+    def __init__(self, store: Store, number: int, channels: int, mono: MonoRule = "mix") -> None:
+        self._store, self._number, self._channels = store, number, channels
+        self._spans = [(at, at + _READ) for at in range(0, store.lengths[number], _READ)]
+        self._channel = None  # the one that a mono codec takes, if it is not their mean
+        if channels == 1 and store.shape(number)[0] > 1:
+            blocks = (store.audio(number, *span, mono=False) for span in self._spans)
+            self._channel = chosen_channel(np.sum([*map(channel_energies, blocks)], 0), mono)
 
-def stored_blocks(store: Store, number: int, channels: int) -> Iterator[np.ndarray]:
-    """Yields `stored_audio` of a whole recording, a block at a time."""
-    for start in range(0, store.lengths[number], _READ):
-        yield stored_audio(store, number, channels, start, start + _READ)
+    def audio(self, start: int, stop: int) -> np.ndarray:
+        if self._channels == 1 and self._channel is None:
+            return self._store.audio(self._number, start, stop)
+        samples = self._store.audio(self._number, start, stop, mono=False)
+        if self._channel is not None:
+            return np.asarray(samples[self._channel])
+        return as_stereo(samples, f"A recording of {self._store.path}")
 
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yields the whole recording, a block at a time."""
+        return (self.audio(*span) for span in self._spans)
 
-def stored_gain(store: Store, number: int, channels: int, target: float | None) -> float:
-    """Returns the gain that sets `stored_audio` of a whole recording to the loudness `target`."""
-    if target is None:
-        return 1.0
-    peak = max(float(np.abs(block).max()) for block in stored_blocks(store, number, channels))
-    measured = store.recording(number).loudness  # of the mean of its channels
-    if channels == 2:
-        measured = stereo_loudness(store.power(number, mono=False), store.sample_rate)
-    return gain_to(target, measured, peak)
+    def gain(self, target: float | None) -> float:
+        """Returns the gain that sets the whole recording to the loudness `target`."""
+        if target is None:
+            return 1.0
+        store, number = self._store, self._number
+        measured = store.recording(number).loudness  # of the mean of its channels
+        if self._channels == 2:
+            measured = stereo_loudness(store.power(number, mono=False), store.sample_rate)
+        elif self._channel is not None:
+            power = store.power(number, mono=False)[self._channel]
+            measured = loudness_of_blocks(power, store.sample_rate / BLOCK)
+        return gain_to(target, measured, max(float(np.abs(x).max()) for x in self.blocks()))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hvdac.audio.signals import MonoRule
 from hvdac.codec import arrays, inference
 from hvdac.models.conv.codecs import ConvCodec
 from hvdac.models.conv.streaming import streamed
@@ -25,7 +26,7 @@ class CodecStream:
     latency: int
     """The samples that must arrive before a code comes out. No output depends on later input."""
 
-    def __init__(self, module: Codec) -> None:
+    def __init__(self, module: Codec, mono: MonoRule) -> None:
         if not (isinstance(module, ConvCodec) and module.architecture.causal):
             raise UserError(
                 "This codec looks ahead, so it cannot stream. Train one with model.causal, such as "
@@ -37,7 +38,7 @@ class CodecStream:
                 f"{type(module).__name__} has layers or methods of its own, which hvdac cannot "
                 "stream. Use `encode` and `decode` on whole recordings."
             )
-        self._module, self._device = module, inference.device_of(module)
+        self._module, self._mono, self._device = module, mono, inference.device_of(module)
         self._noise: deque[torch.Tensor] = deque()
         self._encoder = streamed(module.encoder, self._noise)
         self._decoder = streamed(module.decoder, self._noise)
@@ -52,7 +53,7 @@ class CodecStream:
         They are [frames, codebooks], of which there may be none.
         """
         module = self._module
-        audio = arrays.as_audio(chunk, module.audio_channels, is_chunk=True)
+        audio = arrays.as_audio(chunk, module.audio_channels, is_chunk=True, mono=self._mono)
         arrays.check_scale(audio, "The audio")
         held = np.concatenate([self._samples, np.atleast_2d(audio).T])
         ready, self._samples = np.split(held, [len(held) - len(held) % self.latency])

@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 
 from hvdac.audio.decode import checked_blocks, opened, resampled
-from hvdac.audio.signals import as_mono, resample, with_length
+from hvdac.audio.signals import MonoRule, as_mono, resample, with_length
 from hvdac.audio.spool import Spool
 from hvdac.codec.inference import at_bitrates
 from hvdac.codec.trained import TrainedCodec, full_precision
@@ -48,6 +48,7 @@ class Coded(NamedTuple):
 class System(Protocol):
     loudness: float | None  # to which recordings are set first
     channels: int  # that it is given
+    mono: MonoRule
     settings: Sequence[int | None]
     codebook_sizes: Sequence[int]
     codebook_strides: Sequence[int]
@@ -61,7 +62,7 @@ class Neural:
 
     def __init__(self, codec: TrainedCodec, codebooks: Sequence[int | None]) -> None:
         self._codec, self.settings = codec, codebooks
-        self.loudness, self.channels = codec.loudness, codec.channels
+        self.loudness, self.channels, self.mono = codec.loudness, codec.channels, codec.mono
         self.codebook_sizes: Sequence[int] = codec.codebook_sizes
         self.codebook_strides: Sequence[int] = codec.codebook_strides
 
@@ -81,6 +82,7 @@ class _Baseline:
 
     loudness: float | None = SCORING_LOUDNESS
     channels = 1
+    mono: MonoRule = "mix"
     settings: Sequence[int | None] = (None,)
     codebook_sizes: Sequence[int] = ()
     codebook_strides: Sequence[int] = ()

@@ -13,7 +13,7 @@ import xxhash
 
 from hvdac.codec.arrays import check_scale
 from hvdac.codec.inference import codes_in_chunks
-from hvdac.codec.levels import gain_to, stored_blocks, stored_gain
+from hvdac.codec.levels import StoredInput, gain_to
 from hvdac.codec.trained import TrainedCodec, full_precision
 from hvdac.extraction.build import StoreBuild
 from hvdac.extraction.extract import AsStored
@@ -44,8 +44,10 @@ def plan_tokens(
     """Describes the token store, and divides the recordings among its shards."""
     request = {key: source.header[key] for key in ("sample_rate", "channels", "groups")}
     request |= {"mel": None, "sources": fingerprint([source.header["digest"], _names(source)])}
-    if request["channels"] == "keep" and codec.channels == 1:  # it is given the channels' mean
+    if request["channels"] == "keep" and codec.channels == 1:
         request["channels"] = "mix"
+        if codec.mono != "mix":  # which gives other codes from the same weights
+            request["sources"] += " by their first channels"
     request["sample_rate"] = codec.sample_rate
     request["codes"] = {
         "model": weights.digest(),
@@ -106,10 +108,10 @@ def _prepared(
 ) -> Iterator[tuple[Iterator[np.ndarray], int, float]]:
     """Yields a recording's blocks at the codec's rate, their length, and the gain to give them."""
     target = codec.loudness if levelled else None
-    blocks = stored_blocks(source, number, codec.channels)
+    recording = StoredInput(source, number, codec.channels, codec.mono)
+    blocks = recording.blocks()
     if source.sample_rate == codec.sample_rate:
-        gain = stored_gain(source, number, codec.channels, target)
-        yield blocks, int(source.lengths[number]), gain
+        yield blocks, int(source.lengths[number]), recording.gain(target)
         return
     form = source.sample_rate, codec.sample_rate, codec.channels
     with tempfile.TemporaryFile(dir=scratch) as file, closing(AsStored(blocks, *form, file)) as new:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hvdac.audio.loudness import LevelRule
-from hvdac.audio.signals import resample, with_length
+from hvdac.audio.signals import MonoRule, resample, with_length
 from hvdac.codec import arrays, inference
 from hvdac.codec.levels import gain_to
 from hvdac.codec.stream import CodecStream
@@ -60,10 +60,10 @@ class TrainedCodec:
     bitrate: float | None
     """Bits in a second, with all codebooks. It is None for a VAE."""
 
-    def __init__(self, module: Codec, loudness: LevelRule) -> None:
+    def __init__(self, module: Codec, loudness: LevelRule, mono: MonoRule = "mix") -> None:
         self.module, self.loudness = module, None if isinstance(loudness, tuple) else loudness
         self.sample_rate, self.output_rate = module.sample_rate, module.output_rate
-        self.channels = module.audio_channels
+        self.channels, self.mono = module.audio_channels, mono
         self.frame_rate = module.sample_rate / module.hop_length
         self.codebook_sizes = tuple(module.codebook_sizes)
         self.codebook_strides = tuple(strides_of(module))
@@ -89,8 +89,8 @@ class TrainedCodec:
         """Turns floating-point audio, [samples] or [channels, samples], into `Tokens`.
 
         The audio is resampled and levelled exactly as for a token store, so the codes are that
-        store's. With `keep_level` it is not levelled. A mono codec averages several channels, with
-        a warning, and a stereo codec takes mono audio as a source in the centre.
+        store's. With `keep_level` it is not levelled. A mono codec takes several channels as its
+        `data.mono` says, with a warning. A stereo codec takes mono audio as a source in the centre.
 
         A batch, which is a list of recordings or [batch, channels, samples], gives a list.
         """
@@ -124,7 +124,7 @@ class TrainedCodec:
     def stream(self) -> CodecStream:
         """Returns a new stream of a causal codec, which codes one recording as it arrives."""
         with default_settings(tf32=False):
-            stream = CodecStream(self.module)
+            stream = CodecStream(self.module, self.mono)
         if self.loudness is not None:
             warnings.warn(
                 f"This codec was trained at {self.loudness:g} LUFS alone, and a stream does not "
@@ -134,7 +134,7 @@ class TrainedCodec:
         return stream
 
     def _encode(self, audio: Any, rate: int, keep_level: bool) -> Tokens:
-        given = arrays.as_audio(audio, self.channels)
+        given = arrays.as_audio(audio, self.channels, mono=self.mono)
         target = None if keep_level else self.loudness
         arrays.check_scale(given, "The audio", is_levelled=target is not None)
         shape = given.shape if arrays.dimensions_of(audio) == 1 else np.atleast_2d(given).shape

@@ -17,6 +17,7 @@ import numpy as np
 
 from hvdac.audio.decode import AudioFile, resampled
 from hvdac.audio.ffmpeg import Undecodable
+from hvdac.audio.signals import chosen_channel
 from hvdac.corpus.archives import Part, Unreadable, Untrustworthy
 from hvdac.corpus.columns import Columns
 from hvdac.corpus.entries import Entry
@@ -276,11 +277,9 @@ class _Shard:
         elif audio.channels > 1:
             blocks = _mixed(blocks, energies)
         row = self._writer.add(resampled(blocks, audio.rate, self._recipe.sample_rate), kept)
-        # Unrelated channels keep 1 / channels of their power, and opposed ones far less.
-        if energies[0] < energies[1:].mean() / audio.channels / 4:
+        if (loudest := chosen_channel(energies)) is not None:
             self._writer.undo(mark)
             self._warn(entry.path, "its channels cancel each other, so only the loudest is kept")
-            loudest = int(energies[1:].argmax())
             return self._write_channel(entry._replace(channel=loudest), data, loudest)
         return row | {
             "id": entry.id if channel == entry.channel else f"{entry.id}#{channel}",

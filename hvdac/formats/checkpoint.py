@@ -47,6 +47,7 @@ def read(path: Path, sample_rate: int | None) -> Weights:
         discriminator_updates=updates,
         losses=under("losses/"),
         origin=origin,
+        mono=saved.definition.get("data.mono", "mix"),
     )
 
 

@@ -45,11 +45,9 @@ def read_stated(path: Path) -> Weights:
     sections = {key: files.renamed(_section(tensors, key)) for key in tensors}
     nested = {f"{k}.{n}": x for k, one in sections.items() if prefixes(one) for n, x in one.items()}
     arguments = _section(metadata, "kwargs")  # of which `DAC.load` too overlooks any others
-    return Weights(
-        {name: arguments[name] for name in _ARGUMENTS if name in arguments},
-        nested or files.renamed(tensors),
-        _section(metadata, "hvdac").get("loudness", Sampling.loudness),
-    )
+    model = {name: arguments[name] for name in _ARGUMENTS if name in arguments}
+    weights = Weights(model, nested or files.renamed(tensors), Sampling.loudness)
+    return weights.with_notes(_section(metadata, "hvdac"))
 
 
 def described(stated: Weights, path: Path, sample_rate: int | None) -> Weights:
@@ -107,7 +105,7 @@ def is_export(path: Path) -> bool:
 
 
 def write(weights: Weights, path: Path) -> None:
-    notes = {"loudness": weights.loudness, "digest": files.digest_of(weights.generator)}
+    notes = weights.notes() | {"digest": files.digest_of(weights.generator)}
     metadata = {"kwargs": plain(TRANSLATION.arguments(weights)), "hvdac": notes}
     files.save_torch({"state_dict": weights.generator, "metadata": metadata}, path)
 

@@ -7,7 +7,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import UNLEVELLED
 from hvdac.formats import dac_file
 from hvdac.formats.files import read_json, read_tensors
 from hvdac.formats.repository import TRANSFORMERS_FILES
@@ -28,7 +27,7 @@ _KEYS = {
     "codebook_size": "codebook_size",
     "codebook_dim": "codebook_dim",
 }
-_LOUDNESS = "hvdac_loudness"
+_NOTED = "hvdac_"  # begins each of our keys in config.json
 _PARLERS_RATE = 44100  # the default of its `DACConfig`, which its published config.json leaves out
 
 
@@ -75,7 +74,8 @@ def read(folder: Path, sample_rate: int | None) -> Weights:
             tensors |= {f"{name}_g": length, f"{name}_v": tensor.where(length > 0, 1)}
         else:
             tensors[name] = tensor
-    return Weights(arguments, tensors, config.get(_LOUDNESS, UNLEVELLED))
+    notes = {key.removeprefix(_NOTED): config[key] for key in config if key.startswith(_NOTED)}
+    return Weights(arguments, tensors).with_notes(notes)
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -98,7 +98,7 @@ TRANSLATION = dac_file.TRANSLATION._replace(to_arguments=to_arguments)
 
 def write(weights: Weights, folder: Path) -> None:
     """Writes a folder for `DacModel.from_pretrained` and `AutoFeatureExtractor`."""
-    model, tensors, loudness = TRANSLATION.arguments(weights), weights.generator, weights.loudness
+    model, tensors = TRANSLATION.arguments(weights), weights.generator
     layers, folded = layer_names(len(model.encoder_rates)), {}
     for name, tensor in tensors.items():
         layer, _, kind = name.rpartition(".")
@@ -111,7 +111,8 @@ def write(weights: Weights, folder: Path) -> None:
     transformers, hop = import_transformers(), math.prod(model.encoder_rates)
     settings = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
     settings = {key: value for key, value in settings.items() if value is not None}
-    config = transformers.DacConfig(**settings, architectures=["DacModel"], **{_LOUDNESS: loudness})
+    settings |= {_NOTED + key: value for key, value in weights.notes().items()}
+    config = transformers.DacConfig(**settings, architectures=["DacModel"])
     config.save_pretrained(folder)
     extractor = transformers.DacFeatureExtractor(sampling_rate=model.sample_rate, hop_length=hop)
     extractor.save_pretrained(folder)

@@ -42,7 +42,7 @@ def export(weights: Weights, out: Path, name: str | None, outputs: Outputs) -> t
         cure = f"Use --format {other}" if other else _ANY_MODEL
         raise UserError(f"The model does not fit {kind.owner}: {problem}. {cure}.")
     tensors = {key: tensor.contiguous().clone() for key, tensor in weights.generator.items()}
-    weights = Weights(weights.model, tensors, weights.loudness)
+    weights = Weights(weights.model, tensors).with_notes(weights.notes())
     new = _new_folder(out) if kind.files else _new_file(out)
     with new as temporary, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch

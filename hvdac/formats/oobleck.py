@@ -11,7 +11,6 @@ import safetensors.torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.audio.loudness import UNLEVELLED
 from hvdac.formats import files
 from hvdac.formats.dac_transformers import layer_names
 from hvdac.formats.translation import Translation
@@ -96,8 +95,7 @@ def read(folder: Path, sample_rate: int | None) -> Weights:
     return Weights(
         {"type": "vae"} | to_settings(arguments),
         _with_layers_renamed(files.read_tensors(folder, *_WEIGHTS), names),
-        files.read_json(folder / files.NOTES).get("loudness", UNLEVELLED),
-    )
+    ).with_notes(files.read_json(folder / files.NOTES))
 
 
 def write(weights: Weights, folder: Path) -> None:
@@ -106,7 +104,7 @@ def write(weights: Weights, folder: Path) -> None:
     (folder / _WEIGHTS[0]).write_bytes(safetensors.torch.save(theirs, {"format": "pt"}))
     config = {"_class_name": _CLASS} | plain(arguments)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    (folder / files.NOTES).write_text(json.dumps({"loudness": weights.loudness}))
+    (folder / files.NOTES).write_text(json.dumps(weights.notes()))
 
 
 def build(arguments: OobleckArguments) -> Any:

@@ -29,7 +29,7 @@ def read(path: Path, sample_rate: int | None = None) -> Weights:
             facts = json.loads(file.metadata()[_KEY])
         if facts["format"] > _FORMAT:
             raise UserError(f"{path} is from a later hvdac. Upgrade hvdac.")
-        weights = Weights(facts["model"], safetensors.torch.load_file(path), facts["loudness"])
+        weights = Weights(facts["model"], safetensors.torch.load_file(path)).with_notes(facts)
         if _digest(weights) != facts["digest"]:
             raise ValueError("it does not match its checksum")
     except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
@@ -38,7 +38,7 @@ def read(path: Path, sample_rate: int | None = None) -> Weights:
 
 
 def write(weights: Weights, path: Path) -> None:
-    facts = {"format": _FORMAT, "model": weights.model, "loudness": weights.loudness}
+    facts = {"format": _FORMAT, "model": weights.model} | weights.notes()
     metadata = {_KEY: json.dumps(facts | {"digest": _digest(weights)})}
     path.write_bytes(safetensors.torch.save(weights.generator, metadata))
 

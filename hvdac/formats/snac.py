@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import UNLEVELLED
 from hvdac.formats import files
 from hvdac.formats.repository import TRANSFORMERS_FILES
 from hvdac.formats.translation import Translation
@@ -83,8 +82,7 @@ def read(folder: Path, sample_rate: int | None) -> Weights:
     return Weights(
         {"type": "rvq"} | to_settings(arguments),
         {name: tensor for name, tensor in tensors.items() if not name.endswith(_FREQUENCIES)},
-        files.read_json(folder / files.NOTES).get("loudness", UNLEVELLED),
-    )
+    ).with_notes(files.read_json(folder / files.NOTES))
 
 
 def write(weights: Weights, folder: Path) -> None:
@@ -95,7 +93,7 @@ def write(weights: Weights, folder: Path) -> None:
     constants = {prefix + _FREQUENCIES: rotary_frequencies() for prefix in attentions}
     files.save_torch(tensors | constants, folder / _WEIGHTS)
     (folder / "config.json").write_text(json.dumps(plain(arguments), indent=2))
-    (folder / files.NOTES).write_text(json.dumps({"loudness": weights.loudness}))
+    (folder / files.NOTES).write_text(json.dumps(weights.notes()))
 
 
 def build(arguments: SnacArguments) -> Any:

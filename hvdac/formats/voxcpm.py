@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.audio.loudness import UNLEVELLED
 from hvdac.formats import files
 from hvdac.formats.translation import Translation
 from hvdac.formats.weights import Format, Reloaded, Weights
@@ -94,7 +93,7 @@ def read(path: Path, sample_rate: int | None) -> Weights:
     usual = VoxcpmArguments.sample_rate if arguments == VoxcpmArguments() else None
     rate = rate or files.assumed_rate(path, sample_rate or usual, "config.json")
     section = {"type": "vae"} | to_settings(replace(arguments, sample_rate=rate))
-    return Weights(section, tensors, notes.get("loudness", UNLEVELLED))
+    return Weights(section, tensors).with_notes(notes)
 
 
 def write(weights: Weights, path: Path) -> None:
@@ -102,7 +101,7 @@ def write(weights: Weights, path: Path) -> None:
     for kind in _KINDS:
         halves = theirs.pop(f"{_last_layer(arguments)}.{kind}").chunk(2)
         theirs |= {f"{h}.{kind}": half.clone() for h, half in zip(_HEADS, halves, strict=True)}
-    facts = {"loudness": weights.loudness, "sample_rate": arguments.sample_rate}
+    facts = weights.notes() | {"sample_rate": arguments.sample_rate}
     notes = {_NOTES: json.dumps(facts | {"digest": files.digest_of(theirs)})}
     if path.suffix == ".safetensors":
         path.write_bytes(safetensors.torch.save(theirs, notes))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdac.audio.loudness import UNLEVELLED, LevelRule
+from hvdac.audio.signals import MonoRule
 from hvdac.formats.files import digest_of
 from hvdac.models import checks, parts
 from hvdac.models.interfaces import Codec
@@ -40,12 +41,21 @@ class Weights(NamedTuple):
     discriminator_updates: int | None = 0  # likewise
     losses: dict[str, Tensor] | None = None  # what a run's losses have learned
     origin: Origin | None = None  # what its run started from
+    mono: MonoRule = "mix"  # the `data.mono` that it was trained with
 
     def build(self) -> Codec:
         """Returns the module, on the CPU and in eval mode."""
         codec = build_codec(self.model, "The weights")
         codec.load_state_dict(self.generator)
         return codec.float().eval()
+
+    def notes(self) -> dict[str, Any]:
+        """Returns how the codec takes audio, which an export keeps beside its tensors."""
+        return {"loudness": self.loudness, "mono": self.mono}
+
+    def with_notes(self, notes: Mapping[str, Any]) -> "Weights":
+        """Takes back what `notes` gave, or as much of it as a file has."""
+        return self._replace(**{key: notes[key] for key in self.notes() if key in notes})
 
     def digest(self) -> str:
         """Identifies the whole codec."""

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hvdac.audio.loudness import LevelRule, level, loudness_of_blocks
-from hvdac.audio.signals import as_stereo, with_length
+from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel, with_length
 from hvdac.audio.spectra import shift_phase
 from hvdac.sampling.mix import By, Mix, rng_for
 from hvdac.store.folder import BLOCK
@@ -42,7 +42,7 @@ class Sampling:
     by: By = "auto"  # what has an equal chance within a group
     # "recording" takes one clip from each, and scores it at the level that it is coded at.
     valid_by: Literal["duration", "recording"] = "duration"
-    mono: Literal["mix", "first", "random"] = "mix"  # what to take where a store keeps channels
+    mono: MonoRule = "mix"  # what to take where a store keeps channels
 
     def __post_init__(self) -> None:
         if self.loudness_range and self.loudness_range[0] >= self.loudness_range[1]:
@@ -254,8 +254,9 @@ def _is_loud(draw: Draw, length: int, least: float) -> bool:
 
 
 def _samples(draw: Draw, length: int, stereo: bool) -> np.ndarray:
-    is_mixed = draw.channel is None and not stereo
-    samples = draw.store.audio(draw.recording, draw.start, draw.start + length, mono=is_mixed)
+    samples = draw.store.audio(draw.recording, draw.start, draw.start + length, mono=False)
     if stereo:
         return as_stereo(samples, draw)
-    return samples if is_mixed else samples[draw.channel]
+    channel = 0 if len(samples) == 1 else draw.channel
+    channel = chosen_channel(channel_energies(samples)) if channel is None else channel
+    return np.asarray(samples.mean(axis=0) if channel is None else samples[channel])

@@ -174,8 +174,8 @@ def _neural(
         check_stereo(store)
     if module.sample_rate != store.sample_rate and cluster.rank == 0:
         say(f"{name} takes {module.sample_rate} Hz, so the audio is resampled for it.")
-    loudness = weights.loudness
-    return lambda: (Neural(TrainedCodec(module.to(device), loudness), kept), facts)
+    rules = weights.loudness, weights.mono
+    return lambda: (Neural(TrainedCodec(module.to(device), *rules), kept), facts)
 
 
 def _evenly_spread(available: int, limit: int | None) -> list[int]:

@@ -44,7 +44,7 @@ def load(
         except (RuntimeError, AssertionError) as error:
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise UserError(f"The device {device} cannot be used ({cause}). Try cpu.") from error
-        return TrainedCodec(weights.build().to(device), weights.loudness)
+        return TrainedCodec(weights.build().to(device), weights.loudness, weights.mono)
 
 
 def import_trusted(trust: PathLike | None) -> None:
@@ -85,4 +85,4 @@ def rank_device(cluster: Cluster, device: Device) -> torch.device:
 def on_device(weights: Weights, cluster: Cluster, device: Device) -> TrainedCodec:
     """Builds the codec on this rank's device."""
     chosen = rank_device(cluster, device)
-    return TrainedCodec(weights.build().to(chosen), weights.loudness)
+    return TrainedCodec(weights.build().to(chosen), weights.loudness, weights.mono)

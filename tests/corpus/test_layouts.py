@@ -110,6 +110,23 @@ def test_what_lhotse_writes(cuts, source):
         np.testing.assert_allclose(Store("store").audio(number), cut.load_audio()[0], atol=1e-4)
 
 
+def test_a_cut_has_the_words_only_of_the_supervisions_within_it():
+    import lhotse
+
+    recording = lhotse.Recording.from_file(write("talk.wav", TALK))
+    said = [(0.2, 1.0, "ann", "first"), (1.5, 2.4, "bob", "across the border")]
+    supervisions = [
+        lhotse.SupervisionSegment(text, recording.id, start, seconds, speaker=who, text=text)
+        for start, seconds, who, text in said
+    ]
+    whole = lhotse.MonoCut("cut", 0, 4, 0, supervisions, recording=recording)
+    whole.cut_into_windows(2).to_file("cuts.jsonl")
+    assert rows("cuts.jsonl") == [
+        ("first", 32000, {"speaker": "ann"}),
+        ("", 32000, {"speaker": "bob"}),
+    ]
+
+
 def test_a_cut_that_is_in_no_file_is_refused(cuts):
     for changed, message in (cuts.pad(3), "MixedCut"), (cuts.perturb_speed(1.1), "apply Speed"):
         changed.to_file("cuts.jsonl")

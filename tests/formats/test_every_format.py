@@ -36,7 +36,7 @@ def fitting(name):
         section = load_config(MICRO, [f"model={changes}"]).settings.model
         codec = build_codec(section, MICRO)
         if not FORMATS[name].load().misfit(codec):
-            return Weights(section, codec.state_dict(), -21.0)
+            return Weights(section, codec.state_dict(), -21.0, mono="first")
     pytest.fail(f"No model fits {name}. Add one to MODELS.")
 
 
@@ -96,7 +96,7 @@ def test_a_model_is_found_by_its_own_row_codes_audio_and_is_refused_if_cut_short
 def test_an_export_comes_back_as_the_same_codec_and_replaces_only_its_like(name):
     weights, out = exported(name)
     found, audio = load_weights(out), torch.rand(1, 1, 800) - 0.5
-    assert (found.loudness, found.model["sample_rate"]) == (-21, 16000)
+    assert (found.notes(), found.model["sample_rate"]) == (weights.notes(), 16000)
     with torch.no_grad():
         ours, theirs = weights.build(), found.build()
         torch.testing.assert_close(theirs.encode(audio), codes := ours.encode(audio))

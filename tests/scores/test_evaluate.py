@@ -16,7 +16,7 @@ from support import cli, make_store, mpirun, run, voice, write
 
 from hvdac import Store
 from hvdac.audio.loudness import loudness
-from hvdac.codec.levels import stored_gain
+from hvdac.codec.levels import StoredInput
 from hvdac.scores.table import SCORES
 from hvdac.tasks.codec.stock import stock_mel_distance
 
@@ -93,7 +93,7 @@ def test_a_store_by_group_and_codebooks_alone_and_on_ranks(weights, capsys):
     }
 
     model, opened = DAC.load(weights).eval(), Store(store)
-    real = opened.audio(0) * stored_gain(opened, 0, 1, -16)
+    real = opened.audio(0) * StoredInput(opened, 0, 1).gain(-16)
     assert loudness(real, 16000) == pytest.approx(-16, abs=0.2)
     outputs = {k: model(torch.from_numpy(real)[None, None], n_quantizers=k) for k in (1, 3)}
     rows = list(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))

@@ -9,6 +9,7 @@ from hvdac.corpus.columns import Columns, Listed, column_name, seconds
 from hvdac.util.errors import UserError
 
 _SHAR_TAR = re.compile(r"(\w+)\.(\d+)\.tar")
+_ROUNDING = 0.05  # seconds by which a supervision may pass the ends of its cut
 _RENDER = "Write its audio to files first, with Lhotse's `CutSet.save_audios` or `to_shar`."
 
 
@@ -65,8 +66,13 @@ def labels(cut: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a cut's supervisions and custom fields as one row.
 
     Texts are joined in order of time. Any other field is kept if all supervisions agree on it.
+    Only the supervisions within the cut count. If there are none, those that reach into it still
+    name the speaker, but nothing says which of their words it has.
     """
-    supervisions = sorted(cut.get("supervisions") or (), key=lambda one: one["start"])
+    every = sorted(cut.get("supervisions") or (), key=lambda one: one["start"])
+    end = cut["duration"] + _ROUNDING
+    within = [one for one in every if -_ROUNDING <= one["start"] <= end - one["duration"]]
+    supervisions = within or every
     fields = [
         {name: one.get(name) for name in ("speaker", "language", "gender") if name in one}
         | (one.get("custom") or {})
@@ -78,7 +84,7 @@ def labels(cut: Mapping[str, Any]) -> dict[str, Any]:
         if all(other.get(name) == value for other in fields)
     }
     row |= cut.get("custom") or {}
-    if texts := [one["text"] for one in supervisions if one.get("text")]:
+    if texts := [one["text"] for one in within if one.get("text")]:
         row["text"] = " ".join(texts)
     # A field that is an object refers to an array or a recording somewhere else.
     return {column_name(name): value for name, value in row.items() if not isinstance(value, dict)}
