@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -29,6 +30,8 @@ _SIGNED = frozenset(
 # These are bare sequences of frames, with no stated length. Under another extension, one is
 # believed if it has a tag or if every frame decodes.
 _FRAMED = frozenset("aac ac3 dts eac3 loas mp3".split())
+# With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
+_CLOSED = {"protocol_whitelist": "none"}
 
 
 class Undecodable(Exception):
@@ -75,15 +78,25 @@ class _FileView(io.RawIOBase):
         return position
 
 
+def stated_length(path: str) -> tuple[float, int] | None:
+    """Returns the seconds and the sample rate that a file's header states, if it states them."""
+    with (
+        suppress(OSError, av.FFmpegError, ValueError, IndexError),
+        open(path, "rb") as file,
+        av.open(file, "r", options=_CLOSED, metadata_errors="ignore") as container,
+    ):
+        if container.duration and (rate := container.streams.audio[0].rate):
+            return container.duration / av.time_base, rate
+    return None
+
+
 def decode(
     descriptor: int, size: int, suffix: str, findings: Findings
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yields the first audio stream as (rate, float32 [frames, channels]). Both may change."""
     source = _FileView(descriptor, size, suffix)
-    # With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
-    closed = {"protocol_whitelist": "none"}
     try:
-        with av.open(source, "r", options=closed, metadata_errors="ignore") as container:
+        with av.open(source, "r", options=_CLOSED, metadata_errors="ignore") as container:
             if container.streams.audio:
                 yield from _blocks(container, descriptor, size, suffix, findings)
     except (av.FFmpegError, ValueError) as error:

@@ -46,6 +46,11 @@ def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ..
     help="Name the column that holds the path, text, start or end.",
 )
 @click.option(
+    "--time-unit",
+    type=click.Choice(["seconds", "milliseconds", "samples"]),
+    help="The unit of a table's starts and ends.  [default: the one in which they fit the files]",
+)
+@click.option(
     "--where",
     multiple=True,
     metavar="CONDITION",

@@ -69,7 +69,9 @@ class Columns:
         has_start = any(name in rest for name in self.names["start"])
         offset, end = (self._time(rest, role, where, comma) for role in ("start", "end"))
         duration = seconds(rest.pop("duration", None), f"{where}: duration", comma)
-        if end is not None and (offset is None or duration is None):
+        # Beside a start and an end, a duration that is not theirs is the whole file's.
+        is_the_files = offset is not None and abs((end or 0) - offset - (duration or 0)) > 0.1
+        if end is not None and (offset is None or duration is None or is_the_files):
             if offset is None and has_start:
                 raise UserError(f"{where}: the segment has an end, but no start. Fill it in.")
             offset = offset or 0.0

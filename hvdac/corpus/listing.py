@@ -18,6 +18,7 @@ from hvdac.corpus.layouts.manifests import is_fairseq, read_manifest
 from hvdac.corpus.members import Members, is_table
 from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import selection_of
+from hvdac.corpus.times import with_checked_times
 from hvdac.util.errors import TransientError, UserError
 
 MAX_RECORDINGS = 10_000_000
@@ -67,6 +68,7 @@ class _Source:
         self._source, self._group, self._is_folder = str(self._path), group, self._path.is_dir()
         self._columns, self._selection = Columns(recipe.columns), selection_of(recipe)
         self._report, self._other_roots = report, [os.path.abspath(root), os.getcwd()]
+        self._time_unit = recipe.time_unit
         self._seen_columns: dict[str, None] = {}
 
     def entries(self, limit: int | None, most: int) -> list[Entry]:
@@ -86,6 +88,7 @@ class _Source:
         found = self._noting_columns(found)
         entries = list(itertools.islice(self._limited(found) if limit else found, limit or most))
         self._check_columns(next((entry for entry in entries if entry.is_archive), None))
+        entries = with_checked_times(entries, self._columns, self._time_unit, self._report)
         if any(entry.offset for entry in entries):  # put them in the order that decodes once
             files = {path: i for i, path in enumerate(dict.fromkeys(e.path for e in entries))}
             entries.sort(key=lambda entry: (files[entry.path], entry.offset or 0))

@@ -13,6 +13,8 @@ from pydantic import Field
 from hvdac.util.errors import UserError
 from hvdac.util.settings import Count, Decay, Positive, SampleRate
 
+TimeUnit = Literal["seconds", "milliseconds", "samples"]
+
 
 @dataclass(frozen=True)
 class Group:
@@ -33,6 +35,7 @@ class Recipe:
     valid_fraction: Decay = 0
     limit: Count | None = None
     columns: dict[Literal["path", "text", "start", "end"], str] = field(default_factory=dict)
+    time_unit: TimeUnit | None = None
     where: str | None = None
     max_hours: Positive | None = None
     split_by: str | None = None

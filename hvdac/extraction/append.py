@@ -23,7 +23,7 @@ from hvdac.store.writer import mel_sums_of
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
-_MAY_CHANGE = "sources", "groups", "limit", "columns"
+_MAY_CHANGE = "sources", "groups", "limit", "columns", "time_unit"
 _OF_A_VERSION = "format digest index groups spans columns mel not_audio filtered request".split()
 
 

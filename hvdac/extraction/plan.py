@@ -26,7 +26,7 @@ from hvdac.util.files import fingerprint
 _SHARDS = 32  # at least, so that a small corpus spreads over cores too
 _MAX_ENTRIES = 20_000  # in a shard
 # A request has these only if they are given, so that a new one makes no store out of date.
-_OPTIONAL = "columns", "where", "max_hours", "split_by"
+_OPTIONAL = "columns", "time_unit", "where", "max_hours", "split_by"
 
 
 def folders_of(recipe: Recipe, out: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from hvdac.cluster.protocol import Cluster
 from hvdac.corpus.listing import list_corpus
-from hvdac.corpus.recipe import Recipe, groups_of
+from hvdac.corpus.recipe import Recipe, TimeUnit, groups_of
 from hvdac.extraction import plan
 from hvdac.extraction.append import Appending
 from hvdac.extraction.build import StoreBuild, check_strict
@@ -39,6 +39,7 @@ def extract(
     valid_fraction: float | None = None,
     limit: int | None = None,
     columns: Mapping[str, str] | None = None,
+    time_unit: TimeUnit | None = None,
     where: str | Sequence[str] | None = None,
     max_hours: float | None = None,
     split_by: str | None = None,
@@ -66,6 +67,7 @@ def extract(
         valid_fraction: Puts about this share of the files in a second store, `OUT-valid`.
         limit: Takes only this many recordings, for a trial.
         columns: Names the column for "path", "text", "start" or "end", if its name is unusual.
+        time_unit: "seconds", "milliseconds" or "samples", if the files do not settle which.
         where: Takes only the recordings that meet these conditions, as in "duration >= 3 and
             language in (en, de)".
         max_hours: Takes at most this many hours from each group, in the order of its sources.
@@ -87,6 +89,7 @@ def extract(
         "valid_fraction": valid_fraction,
         "limit": limit,
         "columns": columns or None,
+        "time_unit": time_unit,
         "where": where if isinstance(where, str) else " and ".join(where or ()) or None,
         "max_hours": max_hours,
         "split_by": split_by,
