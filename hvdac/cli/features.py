@@ -65,7 +65,7 @@ def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ..
 )
 @click.option("--limit", type=COUNT, help="Take only this many recordings, for a trial.")
 @click.option("--strict", is_flag=True, help="Fail where audio would be skipped or left out.")
-@click.option("--append", is_flag=True, help="Add new or changed files to a finished store.")
+@click.option("--append", is_flag=True, help="Add new files to a finished store.")
 @click.option(
     "--overwrite",
     is_flag=True,

@@ -191,20 +191,17 @@ class StoreBuild:
         index.add_notes("warnings", self.duplicates.values())
         numbers = {name: number for number, name in enumerate(header["groups"])}
         for job, rows in self.kept_rows():
-            summary, mel_end = job.summary(), 0
+            summary, spans = job.summary(), []  # of the mel frames that are kept
             while batch := list(itertools.islice(rows, BATCH)):
                 for row in batch:
                     row["group"] = numbers.setdefault(row["group"], len(numbers))
                     row["shard"] = job.number
                     digest.update(_content(row))
                 index.add({name: [row[name] for row in batch] for name in index.kinds})
-                mel_end = batch[-1].get("mel_start", 0) + batch[-1].get("mel_length", 0)
+                spans += [(x["mel_start"], x["mel_length"]) for x in batch if "mel_start" in x]
             header["files"][job.path.name] = summary["file"]
-            mel_sums += summary["mel_sums"]
-            if mel_end and self._room:  # the shard's last recordings may have found no room
-                with h5py.File(job.path, "r", locking=False) as file:
-                    for start in range(mel_end, len(file["mel"]), BATCH):
-                        mel_sums -= mel_sums_of(file["mel"][start : start + BATCH])
+            is_whole = not (spans and (self._room or self.duplicates))
+            mel_sums += summary["mel_sums"] if is_whole else _mel_sums(job.path, spans)
         if not numbers:
             raise UserError(self._why_empty())
         weights = header["groups"] | self.request["groups"]
@@ -255,7 +252,7 @@ class StoreBuild:
         if changes:
             cure = "Choose another --out, or add --overwrite to replace it."
             if what == "a store" and not self.request["codes"] and not ignored:
-                cure += " --append adds new or changed sources to it."
+                cure += " --append adds new files to it."
             raise UserError(
                 f"{self.store} holds {what} of other sources or settings: {'; '.join(changes)}. "
                 + cure
@@ -302,6 +299,16 @@ def _content(row: dict[str, Any]) -> bytes:
     """Returns a row's part in the digest. It has no path, so moving a corpus changes nothing."""
     content = [row["group"], row["length"], row["digest"], row["text"]]
     return json.dumps(content).encode()
+
+
+def _mel_sums(shard: Path, spans: Iterable[tuple[int, int]]) -> np.ndarray:
+    """Returns `mel_sums_of` some of a shard's frames, given as (first, count)."""
+    with h5py.File(shard, "r", locking=False) as file:
+        sums = np.zeros((2, file["mel"].shape[1]))
+        for first, count in spans:
+            for start in range(first, first + count, BATCH):
+                sums += mel_sums_of(file["mel"][start : min(start + BATCH, first + count)])
+    return sums
 
 
 def _mel_header(request: dict[str, Any], sums: np.ndarray, frames: int) -> dict[str, Any]:

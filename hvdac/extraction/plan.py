@@ -15,11 +15,10 @@ from hvdac.corpus.entries import Entry, file_stamps
 from hvdac.corpus.members import Members, parts_of
 from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import Selection, selection_of, split_point
-from hvdac.extraction.append import Appending, Stored
+from hvdac.extraction.append import Appending, StoredFiles
 from hvdac.extraction.build import StoreBuild, first_free_shard
 from hvdac.extraction.shard import AudioJob
 from hvdac.store.folder import HEADER, read_header
-from hvdac.store.store import Store
 from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint
 
@@ -102,31 +101,20 @@ def plan_store(
 
 
 def plan_append(
-    base: Store,
-    recipe: Recipe,
-    selection: Selection,
-    entries: Sequence[Entry],
-    listed: Sequence[Entry],
+    stored: StoredFiles, recipe: Recipe, selection: Selection, entries: Sequence[Entry]
 ) -> StoreBuild:
-    """`entries` are for this store, and `listed` are those of both sides of a validation split."""
-    base.require_audio()
-    stored, room = Stored(base), _room(recipe, selection)
+    """Plans to add the entries that `stored` lacks."""
+    base, room = stored.store, _room(recipe, selection)
     request = _request(recipe, selection, entries)
     if not stored.has_only(entries):  # then a plain extraction of these would give another store
         request["sources"] += " and earlier ones"
-    new = stored.new_or_changed(entries)
-    outdated = stored.outdated(new, entries, listed)
-    if room:
-        staying = ~stored.are_from(outdated)
-        for number, name in enumerate(base.groups):
-            if name in room:
-                room[name] -= int(base.lengths[staying & (base.group_numbers == number)].sum())
-        # Changed files have the first claim on the room that their old recordings leave.
-        groups, changed = list(room), {entry.key for entry in outdated.values()}
-        new.sort(key=lambda entry: (groups.index(entry.group), entry.key not in changed))
+    new = stored.lacking(entries)
+    for number, name in enumerate(base.groups):
+        if room and name in room:
+            room[name] -= int(base.lengths[base.group_numbers == number].sum())
     jobs = _jobs(base.path, recipe, selection, new, room, first_free_shard(base.header))
     known_sources = {entry.source for entry in set(entries).difference(new)}
-    return Appending(stored, request, jobs, room, known_sources, outdated)
+    return Appending(stored, request, jobs, room, known_sources)
 
 
 def _request(recipe: Recipe, selection: Selection, entries: Sequence[Entry]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Keeps the same audio out of both a training store and its validation store."""
+"""Keeps the same audio out of both sides of a split, and keeps an append from adding it again."""
 
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,16 +36,16 @@ def check_no_side_alone(recipe: Recipe, out: Path) -> None:
         )
 
 
-def keep_apart(builds: Sequence[StoreBuild], unfinished: Sequence[StoreBuild]) -> None:
-    """Marks the new recordings whose audio the other side has. Of two new ones, training's stays.
+def mark_copies(builds: Sequence[StoreBuild], unfinished: Sequence[StoreBuild]) -> None:
+    """Marks the new recordings whose audio is stored, or that are new to both sides of a split.
 
-    `builds` are the validation store's and the training store's, with their shards written.
+    `builds` are any validation store's and then the training store's, with their shards written.
     """
-    valid, train = builds
-    for build, other in ((train, valid), (valid, train)):
-        if build in unfinished and (other not in unfinished or isinstance(other, Appending)):
-            _mark_stored(build, other)
-    if valid in unfinished and train in unfinished:
+    for other in builds:
+        if other not in unfinished or isinstance(other, Appending):
+            _mark_stored(unfinished, other)
+    if len(unfinished) == 2:
+        valid, train = builds
         held_out = {row["digest"] for job in valid.jobs for row in job.rows()}
         rows = (row for _, own in train.kept_rows() for row in own)
         names = {row["digest"]: row["id"] for row in rows if row["digest"] in held_out}
@@ -53,15 +54,13 @@ def keep_apart(builds: Sequence[StoreBuild], unfinished: Sequence[StoreBuild]) -
                 valid.duplicates[job.number, row["start"]] = _note(row, names[row["digest"]], train)
 
 
-def _mark_stored(build: StoreBuild, other: StoreBuild) -> None:
+def _mark_stored(builds: Sequence[StoreBuild], other: StoreBuild) -> None:
     with Store(other.store) as store:
         copies = Copies(store)
-        stays = other.staying() if isinstance(other, Appending) else np.ones(len(store), bool)
-        for job in build.jobs:
+        for build, job in ((one, job) for one in builds for job in one.jobs):
             for row in job.rows():
                 read = functools.partial(_read, job.path, row)
-                found = (n for n in copies.of(read, row["length"], row["loudness"]) if stays[n])
-                if (number := next(found, None)) is not None:
+                for number in itertools.islice(copies.of(read, row["length"], row["loudness"]), 1):
                     note = _note(row, store.recording(number).id, other)
                     build.duplicates[job.number, row["start"]] = note
 

@@ -11,10 +11,10 @@ from hvdac.cluster.protocol import Cluster
 from hvdac.corpus.listing import list_corpus
 from hvdac.corpus.recipe import Recipe, TimeUnit, groups_of
 from hvdac.extraction import plan
-from hvdac.extraction.append import Appending
+from hvdac.extraction.append import Appending, StoredFiles, in_stored_groups
 from hvdac.extraction.build import StoreBuild, check_strict
 from hvdac.extraction.shard import write_shard
-from hvdac.extraction.sides import check_no_side_alone, keep_apart
+from hvdac.extraction.sides import check_no_side_alone, mark_copies
 from hvdac.store.folder import HEADER, check_destination
 from hvdac.store.index import NOTES, notes_of
 from hvdac.store.store import Store
@@ -74,7 +74,7 @@ def extract(
         split_by: Keeps the recordings that share a value in this column, such as "speaker", on
             one side of the validation split.
         strict: Raises an error where audio would be skipped or left out, or is cut short.
-        append: Adds new or changed files to the store, without rewriting what it has.
+        append: Adds new files to the store, and changes nothing that it has.
         overwrite: Replaces a store that was made from other sources or settings.
         workers: The number of processes, without a launcher. The default is one more than the
             number of cores.
@@ -134,15 +134,19 @@ def _plan(recipe: Recipe, root: Path, out: Path, append: bool, held: ExitStack) 
         check_destination(folder)
     check_no_side_alone(recipe, out)
     listed = list_corpus(recipe, root, say)
-    sides = plan.split(recipe, out, listed, append)
-    for folder in folders:
-        held.enter_context(locked(folder))
+    stored = {}
+    if append:
+        for folder in (folder for folder in folders if (folder / HEADER).exists()):
+            held.enter_context(locked(folder))
+            (base := held.enter_context(Store(folder))).require_audio()
+            stored[folder] = StoredFiles(base)
+        recipe, listed = in_stored_groups(recipe, listed, list(stored.values()))
     builds = []
-    for folder, (selection, entries) in sides.items():
-        if append and (folder / HEADER).exists():
-            base = held.enter_context(Store(folder))
-            builds.append(plan.plan_append(base, recipe, selection, entries, listed))
+    for folder, (selection, entries) in plan.split(recipe, out, listed, append).items():
+        if folder in stored:
+            builds.append(plan.plan_append(stored[folder], recipe, selection, entries))
         else:
+            held.enter_context(locked(folder))
             builds.append(plan.plan_store(folder, recipe, selection, entries))
     return builds
 
@@ -159,8 +163,7 @@ def _build(
         # If one of a pair of stores is already finished, so is this check.
         if all(build in unfinished or isinstance(build, Appending) for build in builds):
             plan.check_sources(builds)
-        if len(builds) == 2:
-            keep_apart(builds, unfinished)
+        mark_copies(builds, unfinished)
         for build in unfinished:
             build.check()
     except UserError:

@@ -1,19 +1,24 @@
 """Adding to a store, and stores that release 0.1.0 wrote."""
 
+import contextlib
 import os
 import pickle
 import shutil
 import tarfile
+import tempfile
 import time
 from pathlib import Path
 
+import hypothesis
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import MICRO, ROOT, cli, final_digest, voice, write, write_manifest
 
 from hvdac import Store, UserError
 from hvdac.corpus.entries import Entry
-from hvdac.extraction.append import Stored
+from hvdac.extraction.append import Appending, StoredFiles
 from hvdac.sampling.sampler import Excerpts, Sampling
 from hvdac.workflows.extract import extract
 
@@ -37,15 +42,17 @@ def first():
     return add("in", mel=4)
 
 
-def test_new_and_changed_files_are_added_and_nothing_is_rewritten(first, capsys):
+def test_new_files_are_added_and_nothing_is_rewritten(first, capsys):
     before, earlier = stamps(), contents(first)
     drawn = Excerpts([first], Sampling(), 0).batch(range(9))[1]
-    write("in/1.wav", voice(0.7, seed=7))
     write("in/3.wav", voice(0.5, seed=3))
     with pytest.raises(UserError, match="--append"):
         extract("in", "store", sample_rate=16000, mel=4)
-    store, fresh = add("in", mel=4), extract("in", "fresh", sample_rate=16000, mel=4)
-    assert list(store.column("id")) == ["0.wav", "2.wav", "1.wav", "3.wav"]
+    fresh = extract("in", "fresh", sample_rate=16000, mel=4)
+    shutil.copy("in/0.wav", "in/2 (a copy).wav")  # whose frames must not count
+    store = add("in", mel=4)
+    Path("in/2 (a copy).wav").unlink()
+    assert list(store.column("id")) == ["0.wav", "1.wav", "2.wav", "3.wav"]
     assert contents(store) == contents(fresh) and before.items() < stamps().items()
     for name in ("mean", "std"):
         np.testing.assert_allclose(store.header["mel"][name], fresh.header["mel"][name], rtol=1e-9)
@@ -57,8 +64,25 @@ def test_new_and_changed_files_are_added_and_nothing_is_rewritten(first, capsys)
         np.testing.assert_array_equal(Excerpts([old], Sampling(), 0).batch(range(9))[1], drawn)
 
     after = stamps()
+    assert add("in", mel=4).header == store.header
+    assert stamps() == after and "up to date" in capsys.readouterr().err
+
+
+def test_an_appended_store_is_up_to_date_for_a_plain_extraction(first):
+    write("in/3.wav", voice(0.5, seed=3))
     assert add("in", mel=4).header == extract("in", "store", sample_rate=16000, mel=4).header
-    assert stamps() == after and capsys.readouterr().err.count("up to date") == 2
+
+
+def test_an_append_that_is_killed_between_its_two_stores_loses_nothing(monkeypatch):
+    for n in range(12):
+        write(f"in/{n}.wav", voice(0.1, seed=20 + n))
+    add("in", valid_fraction=0.4)
+    eight_in_a_tar()
+    finish = Appending.finish
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Appending, "finish", lambda *given: (finish(*given), 1 / 0))
+        add("a.tar", valid_fraction=0.4)
+    assert len(add("a.tar", valid_fraction=0.4)) + len(Store("store-valid")) == 20
 
 
 @pytest.mark.slow
@@ -69,7 +93,7 @@ def test_a_run_resumes_on_the_contents_that_it_began_with(first, capsys):
 
     train("whole", 2)
     train("resumed", 1)
-    write("in/0.wav", voice(1, pitch=300))
+    write("in/3.wav", voice(1, pitch=300))
     add("in", mel=4)
     assert "carries on with its earlier contents" in train("resumed", 2)
     assert "earlier contents" not in train("new", 2)
@@ -91,8 +115,19 @@ def test_a_corpus_that_has_moved_is_not_added_again_in_silence(first, capsys):
     assert add("moved/in", mel=4).header["digest"] == first.header["digest"]
     assert "already has 3 of these" in capsys.readouterr().err
     shutil.copytree("in", "copied/in", copy_function=shutil.copy)  # with new times
-    assert len(add("copied/in", mel=4)) == 6
-    assert "3 new recordings, such as 0.wav" in capsys.readouterr().err
+    before = stamps()
+    assert len(add("copied/in", mel=4)) == 3 and stamps() == before
+    assert "3 recordings are copies of stored ones" in capsys.readouterr().err
+
+
+def test_a_stored_source_keeps_its_group_when_another_takes_its_name():
+    for seed, name in enumerate(["en/clips/a.wav", "de/clips/a.wav"]):
+        write(name, voice(0.2, seed=seed))
+    add("en/clips")
+    write("en/clips/b.wav", voice(0.3))
+    store = add("en/clips", "de/clips")
+    assert [store.recording(n).group for n in range(len(store))] == ["clips", "clips", "de-clips"]
+    assert len(add("en")) == 3
 
 
 def test_a_failed_append_leaves_the_store_as_it_was(first, capsys):
@@ -106,18 +141,29 @@ def test_a_failed_append_leaves_the_store_as_it_was(first, capsys):
     assert add("in", mel=4).header == header  # the bad file is tried again, and changes nothing
 
 
-def test_a_file_that_has_become_unreadable_keeps_its_old_recording(first):
-    Path("in/1.wav").write_text("not audio")
+@pytest.mark.parametrize("change", ["audio", "unreadable", "a bad row", "a text", "an archive"])
+def test_a_change_to_what_is_stored_is_refused_and_nothing_is_lost(change):
+    write("in/a.wav", voice(2))
+    rows = "file_name,start,end,text\na.wav,0,1,one\na.wav,1,2,two\n"
+    Path("in/metadata.csv").write_text(rows)
+    eight_in_a_tar()
+    header = add("in", "a.tar").header
+    write("in/new.wav", voice(0.3))
+    {
+        "audio": lambda: write("in/a.wav", voice(2, seed=1)),
+        "unreadable": lambda: Path("in/a.wav").write_text("not audio"),
+        "a bad row": lambda: Path("in/metadata.csv").write_text(rows.replace("0,1", "zero,1")),
+        "a text": lambda: Path("in/metadata.csv").write_text(rows.replace("two", "too")),
+        "an archive": lambda: os.truncate("a.tar", 80000),
+    }[change]()
+    with pytest.raises(UserError, match=r"a\.(wav|tar) has changed.*--overwrite"):
+        add("in", "a.tar")
+    assert Store("store").header == header
+
+
+def test_a_stored_file_that_has_gone_stays(first):
+    Path("in/1.wav").unlink()
     assert contents(add("in", mel=4)) == contents(first)
-
-
-def test_a_changed_archive_replaces_its_recordings():
-    for count in (2, 3):
-        Path("in").mkdir(exist_ok=True)
-        with tarfile.open("in/a.tar", "w") as archive:
-            for n in range(count):
-                archive.add(write(f"{n}.wav", voice(0.1 * count)))
-        assert add("in").lengths.tolist() == [1600 * count] * count
 
 
 def test_the_split_and_the_cap_hold_across_appends():
@@ -138,7 +184,7 @@ def test_the_split_and_the_cap_hold_across_appends():
 def test_staging_brings_a_copy_up_to_date(first, capsys):
     cli(capsys, "features", "stage", "store", "copy")
     reader = Store("copy")
-    write("in/3.wav", voice(0.5))
+    write("in/3.wav", voice(0.5, seed=3))
     add("in", mel=4)
     assert "copied 2 files; 2 were" in cli(capsys, "features", "stage", "store", "copy").err
     assert len(Store("copy")) == 4 and contents(reader) == contents(first)
@@ -177,14 +223,14 @@ def test_an_append_knows_the_files_of_a_store_of_format_1(released):
     entry = Entry(old.id, old.path, old.id, old.group, "any source", 1, 0, text=old.text)
     changed = [entry._replace(text="other"), entry._replace(modified=time.time_ns())]
     for store in (released, add(write_manifest("new", ["abba"]), mel=8)):
-        assert not Stored(store).new_or_changed([entry])
+        assert not StoredFiles(store).lacking([entry])
         for one in changed:
-            assert Stored(store).new_or_changed([one]) == [one]
-            assert Stored(store).are_from(Stored(store).outdated([one], [one], [one]))[1]
+            with pytest.raises(UserError, match="has changed"):
+                StoredFiles(store).lacking([one])
 
 
 def test_overwriting_removes_the_earlier_contents(first):
-    shutil.copy("in/0.wav", "in/3.wav")
+    write("in/3.wav", voice(0.5, seed=3))
     add("in", mel=4)
     extract("in", "store", sample_rate=16000, overwrite=True)
     assert set(stamps()) == {"index.h5", "shard-00002.h5"}  # the old store used 0 and 1
@@ -198,39 +244,7 @@ def eight_in_a_tar():
             archive.add(write(f"{n}.wav", voice(1, seed=n)))
 
 
-@pytest.mark.parametrize(("seconds", "count"), [(10, 8), (5, 5)])
-def test_replaced_recordings_give_their_room_back(seconds, count, capsys):
-    eight_in_a_tar()
-    add("a.tar", max_hours=seconds / 3600)
-    os.utime("a.tar", (1, 1))
-    assert len(add("a.tar", max_hours=seconds / 3600)) == count
-    assert f"{count} recordings were replaced by {count}" in capsys.readouterr().err
-
-
-def test_a_file_that_is_read_in_part_replaces_nothing():
-    eight_in_a_tar()
-    header = add("a.tar").header
-    with pytest.raises(UserError, match="--limit cuts it short"):
-        add("a.tar", limit=2)
-    os.truncate("a.tar", 80000)
-    with pytest.raises(UserError, match=r"a\.tar again would lose audio .* damaged"):
-        add("a.tar")
-    assert Store("store").header == header
-
-
-def test_a_changed_file_in_a_full_group_is_replaced_or_refused():
-    for n in range(3):
-        write(f"in/{n}.wav", voice(1, seed=n))
-    add("in", max_hours=2 / 3600)
-    write("in/1.wav", voice(0.5))
-    write("in/00.wav", voice(0.75))
-    assert add("in", max_hours=2 / 3600).lengths.tolist() == [16000, 8000]
-    write("in/1.wav", voice(1.5))
-    with pytest.raises(UserError, match="--max-hours leaves no room"):
-        add("in", max_hours=2 / 3600)
-
-
-def test_a_corrected_row_leaves_the_store_that_it_no_longer_belongs_in():
+def test_a_corrected_speaker_moves_no_recording_to_the_other_side():
     speakers = {write(f"{n}.wav", voice(0.1, seed=n)).name: f"s{n}" for n in range(10)}
 
     def sides():
@@ -239,11 +253,8 @@ def test_a_corrected_row_leaves_the_store_that_it_no_longer_belongs_in():
         return [list(side.column("id")) for side in (store, Store("store-valid"))]
 
     train, valid = sides()
-    speakers |= {train[0]: speakers[valid[0]], train[1]: "nobody"}
-    assert sides() == [train[2:], [*valid, train[0]]]
-    speakers |= dict.fromkeys(train, speakers[valid[0]])
-    with pytest.raises(UserError, match="with no recording"):
-        sides()
+    speakers[train[0]] = speakers[valid[0]]
+    assert sides() == [train, valid]
 
 
 def test_renaming_the_root_adds_nothing():
@@ -253,3 +264,26 @@ def test_renaming_the_root_adds_nothing():
     add("lists/m.csv", root="audio")
     os.rename("audio", "renamed")
     assert list(add("lists/m.csv", root="renamed").column("id")) == ["a.wav"]
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 11)), min_size=1, max_size=5))
+@hypothesis.settings(max_examples=6)
+def test_any_appends_store_each_recording_once_with_its_own_samples(additions):
+    """Clips come under any name in any folder, so that some are copies of others."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for seed in range(20, 32):
+            write(f"a/{seed}.wav", voice(0.02, seed=seed))
+        seen, held_out = set(range(20, 32)), set()
+        for turn, (source, seed) in enumerate([("a", 20), *additions]):
+            if turn:
+                write(f"{source}/{turn}.wav", voice(0.02, seed=seed))
+            seen.add(seed)
+            sides = add(source, valid_fraction=0.4, workers=1), Store("store-valid")
+            found = [[side.audio(n) for n in range(len(side))] for side in sides]
+            train, valid = ([_seed_of(samples, seen) for samples in side] for side in found)
+            assert sorted(train + valid) == sorted(seen) and held_out <= set(valid)
+            held_out = set(valid)
+
+
+def _seed_of(samples, seeds):
+    return next(n for n in seeds if np.allclose(samples, voice(0.02, seed=n), atol=1e-4))
