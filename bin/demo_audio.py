@@ -7,9 +7,9 @@ import numpy as np
 import soundfile
 
 from hvdac import Store, UserError
-from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.listing import Corpus
 from hvdac.corpus.recipe import Group, Recipe
-from hvdac.corpus.selection import split_point
+from hvdac.corpus.split import Split
 
 RATE = 16000
 
@@ -28,9 +28,9 @@ def synthesise(folder: Path) -> None:
 
 def fraction(folder: Path) -> None:
     """Prints the smallest validation fraction that holds some files out, or 0 if none does."""
-    entries = list_corpus(Recipe(RATE, {"audio": Group(["."])}), folder)
+    entries = Corpus(Recipe(RATE, {"audio": Group(["."])}), folder).entries()
     entries = [entry for entry in entries if entry.claimed and entry.size > 0]
-    counts = {f: sum(split_point(entry) < f for entry in entries) for f in (0.03, 0.1, 0.3)}
+    counts = {f: sum(map(Split(f).holds_out, entries)) for f in (0.03, 0.1, 0.3)}
     print(next((f for f, count in counts.items() if 3 <= count <= len(entries) / 2), 0))
 
 

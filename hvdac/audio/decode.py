@@ -1,13 +1,14 @@
 """Decodes any audio file, a block at a time, with libsndfile or else with FFmpeg."""
 
 import errno
+import io
 import itertools
 import os
 import re
 import stat
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -307,3 +308,26 @@ def checked_blocks(audio: AudioFile) -> Iterator[np.ndarray]:
         yield block
     if is_empty:
         raise Undecodable("it is empty")
+
+
+def measured(path: str, data: bytes | None, exact: bool) -> tuple[float, int]:
+    """Returns a file's seconds, and its rate as `AudioFile` reads it.
+
+    Unless they have to be `exact`, what its header states will do.
+    """
+    if not exact and (stated := _stated_length(path, data)):
+        return stated
+    with closing(AudioFile(path, data)) as audio:
+        frames = sum(map(len, audio.blocks())) if audio.frames is None else audio.frames
+        return frames / audio.rate, audio.rate
+
+
+def _stated_length(path: str, data: bytes | None) -> tuple[float, int] | None:
+    with suppress(OSError), open(path, "rb") if data is None else io.BytesIO(data) as file:
+        # libsndfile comes first, as in decoding: FFmpeg gives every Opus file 48 kHz.
+        with suppress(soundfile.SoundFileError, TypeError), soundfile.SoundFile(file) as sound:
+            if 0 < sound.frames < _ENDLESS and not sound.subtype.startswith("MPEG"):
+                return sound.frames / sound.samplerate, sound.samplerate
+        file.seek(0)
+        return ffmpeg.stated_length(file)
+    return None

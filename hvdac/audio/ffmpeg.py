@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
+from typing import BinaryIO, cast
 
 import av
 import numpy as np
@@ -78,11 +78,10 @@ class _FileView(io.RawIOBase):
         return position
 
 
-def stated_length(path: str) -> tuple[float, int] | None:
+def stated_length(file: BinaryIO) -> tuple[float, int] | None:
     """Returns the seconds and the sample rate that a file's header states, if it states them."""
     with (
-        suppress(OSError, av.FFmpegError, ValueError, IndexError),
-        open(path, "rb") as file,
+        suppress(av.FFmpegError, ValueError, IndexError),
         av.open(file, "r", options=_CLOSED, metadata_errors="ignore") as container,
     ):
         if container.duration and (rate := container.streams.audio[0].rate):

@@ -21,7 +21,7 @@ def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ..
 
 
 @features.command()
-@click.argument("sources", nargs=-1, type=PATH)
+@click.argument("sources", nargs=-1)
 @click.option("--out", required=True, type=PATH, help="The store's folder.")
 @click.option("--sample-rate", type=int, help="The rate of the model to train, in Hz.")
 @click.option("--recipe", type=PATH, help="A YAML file of groups and settings, instead of SOURCES.")
@@ -57,14 +57,15 @@ def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ..
     help='Take only the recordings that meet it, as in "duration >= 3 and language = en".',
 )
 @click.option("--max-hours", type=float, help="Take at most this many hours from each group.")
-@click.option("--valid-fraction", type=float, help="Put this share of the files in OUT-valid.")
+@click.option("--valid-fraction", type=float, help="Put this share of the recordings in OUT-valid.")
 @click.option(
     "--split-by",
     metavar="COLUMN",
-    help="Keep each value of this column, such as a speaker, on one side of that split.",
+    help="Keep each value of this column, or each `recording`, on one side of that split.  "
+    "[default: the speaker if that comes near the share, or else the recording]",
 )
 @click.option("--limit", type=COUNT, help="Take only this many recordings, for a trial.")
-@click.option("--strict", is_flag=True, help="Fail where audio would be skipped or left out.")
+@click.option("--strict", is_flag=True, help="Fail where audio or labels would be left out.")
 @click.option("--append", is_flag=True, help="Add new files to a finished store.")
 @click.option(
     "--overwrite",
@@ -74,12 +75,12 @@ def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ..
 @click.option(
     "--workers", type=COUNT, help="The number of processes, without mpirun.  [default: cores + 1]"
 )
-def extract(sources: tuple[Path, ...], out: Path, **options: Any) -> None:
+def extract(sources: tuple[str, ...], out: Path, **options: Any) -> None:
     """Decode and resample SOURCES into a store.
 
-    Each source becomes one group. It is a folder, an audio file, an archive (tar, zip or Parquet),
-    or a manifest (JSON Lines, CSV, TSV, a list of paths, Lhotse's cuts or Kaldi's wav.scp). Under
-    mpirun the work spreads over the ranks. If it is killed, the same command carries on.
+    Each source becomes one group. It is a folder, an audio file, an archive (tar, zip or Parquet)
+    or a manifest, on a disk or at a URL such as s3://bucket/corpus. Under mpirun the work spreads
+    over the ranks. If it is killed, the same command carries on.
     """
     from hvdac.workflows.extract import extract
 

@@ -1,11 +1,15 @@
 """Makes sense of a row of a manifest or table, whatever its columns are called."""
 
+import difflib
 import functools
+import itertools
 import math
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hvdac.corpus.sources.files import File
 from hvdac.util.errors import UserError
 
 # The usual names for each role, in order of preference.
@@ -13,26 +17,38 @@ _NAMES = {
     "path": "audio_filepath path file_name audio_path audio_file audio_filename wav_path "
     "wav_filename file_path filepath filename audio wav file",
     "text": "text sentence transcript transcription normalized_text text_normalized normalized "
-    "raw_text txt wrd caption",
+    "raw_text txt wrd words utterance src_text tgt_text caption",
     "start": "offset start start_time begin begin_time start_sec start_seconds",
     "end": "end end_time stop end_sec end_seconds",
 }
+# Each of these claims to be what is said. The other names are its forms, or are something else.
+_RIVALS = "text", "sentence", "transcript", "transcription", "utterance"
+SPEAKERS = "speaker speaker_id spk_id spk spkid speaker_name client_id reader_id".split()
+SAMPLED = 200  # rows of a table, from which its columns are judged
 _DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")
 _CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:\.\d+)?)")
+_FILE_NAME = re.compile(r"(\S*|.*/.*)\w\.(txt|lab|json|srt|vtt|textgrid|wav|flac|mp3)", re.I)
+
+Cells = Mapping[str, Any]  # by the names of their columns
 
 
-class Listed(NamedTuple):
+class Ambiguous(UserError):
+    """A table has no one reading that fits. The message gives the flag that settles it."""
+
+
+class Row(NamedTuple):
     """One row of a manifest. With an offset it is a segment, and without one a whole file."""
 
     path: str  # is empty if the row leaves it blank
     line: int
-    text: str = ""
+    cells: Mapping[str, Any] = {}  # its text, and its other columns
     offset: float | None = None
     duration: float | None = None
     id: str | None = None
-    metadata: Mapping[str, Any] = {}
     channel: int | None = None
-    is_nemo: bool = False
+    ends_at_duration: bool = False  # even though it has no offset
+    origin: str = ""  # the recording that it was cut from, if that is not its file
+    part: Callable[[File], File] | None = None  # takes its audio out of a file that holds more
 
 
 @functools.lru_cache(1024)
@@ -42,7 +58,7 @@ def column_name(heading: str) -> str:
 
 
 class Columns:
-    """Finds the path, text and times in one source's rows, and remembers which columns it used.
+    """Finds the path, text and times in one table's rows, and remembers which columns it used.
 
     `chosen` has the user's column for some roles, where "" means none.
     """
@@ -53,7 +69,7 @@ class Columns:
         self.names |= {role: [name] if name else [] for role, name in self.chosen.items()}
         self.used: dict[str, dict[str, None]] = {role: {} for role in [*_NAMES, "other"]}
 
-    def listed(self, row: Mapping[str, Any], where: str, line: int, comma: bool = False) -> Listed:
+    def row(self, row: Cells, where: str, line: int, comma: bool = False) -> Row:
         """Reads a row that names a file. `comma` says that numbers have a decimal comma."""
         rest = dict(row)
         if not any(name in row for name in self.names["path"]):
@@ -78,13 +94,29 @@ class Columns:
             if end <= offset:
                 raise UserError(f"{where}: the segment ends before it starts. Mend its times.")
             duration = end - offset
-        text, metadata = self.labels(rest)
         is_nemo = "audio_filepath" in row and offset is None and bool(duration)
-        return Listed(
-            (path or "").strip(), line, text, offset, duration, None, metadata, None, is_nemo
-        )
+        return Row((path or "").strip(), line, rest, offset, duration, ends_at_duration=is_nemo)
 
-    def labels(self, row: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    def choose_text(self, sample: Sequence[Cells], where: str) -> None:
+        """Puts first the text column that these rows bear out. Refuses if none or several do."""
+        names = [] if "text" in self.chosen else self.names["text"]
+        filled = [name for name in names if any(not _is_blank(row.get(name)) for row in sample)]
+        fitting = [name for name in filled if not _names_files(row.get(name) for row in sample)]
+        if filled and not fitting:
+            raise Ambiguous(
+                f"{where}: `{filled[0]}` holds the names of files, not text. Name the transcripts "
+                "with --column text=NAME, or give --column text= for none."
+            )
+        for one, other in itertools.combinations([x for x in fitting if x in _RIVALS], 2):
+            if not are_alike((row.get(one), row.get(other)) for row in sample):
+                raise Ambiguous(
+                    f"{where}: `{one}` and `{other}` say different things, and either may be the "
+                    f"transcript. Give --column text={one} or --column text={other}."
+                )
+        if names:
+            self.names["text"] = fitting + [name for name in names if name not in filled]
+
+    def labels(self, row: Cells) -> tuple[str, dict[str, Any]]:
         """Returns a row's transcript, and those of its other columns that have a value."""
         rest = dict(row)
         text = self.take(rest, "text")
@@ -122,6 +154,11 @@ class Columns:
         except UserError as error:
             raise UserError(f"{error} If the column is no time, give --column {role}=") from error
 
+    def include(self, other: "Columns") -> None:
+        """Counts as used the columns that another table has used."""
+        for role, names in other.used.items():
+            self.used[role] |= names
+
     def report(self) -> str:
         """Says which columns were used for what, or returns "" if there were none."""
         verbs = {"path": "audio from", "other": "other columns kept:"}
@@ -130,6 +167,31 @@ class Columns:
             for role, names in self.used.items()
             if names
         )
+
+
+def clip_duration(cells: dict[str, Any]) -> float | None:
+    """Removes `duration` from the labels of a whole clip, and returns it if it is in seconds."""
+    value = cells.pop("duration", None)
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e9 else None
+
+
+def speaker_of(metadata: Cells) -> str | None:
+    return next((str(metadata[name]) for name in SPEAKERS if name in metadata), None)
+
+
+def are_alike(pairs: Iterable[tuple[Any, Any]]) -> bool:
+    """Tells whether these are mostly two forms of one text, such as the raw and the normalised."""
+    texts = ([str(cell)[:200].casefold() for cell in pair] for pair in pairs if all(pair))
+    ratios = [
+        difflib.SequenceMatcher(None, one, other, autojunk=False).ratio()
+        for one, other in itertools.islice(texts, 20)
+    ]
+    return not ratios or statistics.mean(ratios) > 0.6
+
+
+def _names_files(cells: Iterable[Any]) -> bool:
+    texts = [str(cell).strip()[-500:] for cell in cells if not _is_blank(cell)]
+    return all(map(_FILE_NAME.fullmatch, texts))
 
 
 def _is_blank(value: Any) -> bool:

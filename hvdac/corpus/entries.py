@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import xxhash
+
+from hvdac.corpus.sources.files import File, Place
 
 # A name only says what to expect. A file that claims to be audio and is not gets reported, a
 # document or picture is passed over unopened, and anything else is tried.
@@ -22,7 +22,7 @@ CLUTTER = MANIFESTS | frozenset(
     ".npy .pdf .pls .png .pt .pth .py .rar .safetensors .sh .tar .textgrid .tgz .webp .xml .xz "
     ".yaml .yml .zip".split()
 )
-_ARCHIVE = re.compile(r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet)$", re.IGNORECASE)
+_ARCHIVE = re.compile(r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet|arrow)$", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     name: str  # the file's path from its source, which stays the same when the corpus moves
     group: str
     source: str
-    size: int  # with `modified`, this tells that a file has changed; it is -1 for a missing file
+    size: int  # which is -1 for a missing file
     modified: int
     claimed: bool = True  # whether a manifest or its extension says that it is audio
     text: str = ""
@@ -41,31 +41,35 @@ class Entry(NamedTuple):
     duration: float | None = None
     metadata: str = "{}"  # the corpus's other columns, as JSON
     channel: int | None = None  # the only one to read
-    is_nemo: bool = False  # NeMo reads `duration` seconds even if there is no offset
+    ends_at_duration: bool = False  # even though it has no offset
     problem: str | None = None  # why it has to be skipped
     is_archive: bool = False
-    take: int | None = None  # how many of an archive's recordings to read, under a limit
+    # Stores keep a fingerprint of the fields above, so a new field goes below.
+    place: Place | None = None
+    origin: str = ""  # names the recording that it was cut from, if its `name` does not
+    is_clip: bool = False  # the file is already cut, and the times refer to its origin
+    labels: tuple[File, ...] = ()  # the manifests beside an archive
+    within: "Entry | None" = None  # its archive
+    is_stored: bool = False  # an append only has to check that its samples are the same
+
+    @property
+    def file(self) -> File:
+        return File(self.path, self.size, self.modified, self.place)
 
     @property
     def key(self) -> int:
-        return file_key(self.group, self.source, self.path)
+        return self.within.key if self.within else file_key(self.group, self.source, self.path)
+
+    @property
+    def stamp(self) -> int:
+        """A number that changes when the file, or its archive, is written."""
+        whole = self.within or self
+        return xxhash.xxh3_64_intdigest(b"%d %d" % (whole.size, whole.modified))
 
 
 def file_key(group: str, source: str, path: str) -> int:
-    """Returns the number by which an append recognises a file that a store already has."""
+    """Returns the number by which an append knows from which source a file was stored."""
     return xxhash.xxh3_64_intdigest(json.dumps([group, source, path]).encode())
-
-
-def file_stamps(entries: Iterable[Entry]) -> dict[int, int]:
-    """Returns, by each file's key, a number that changes with the file or with its entries.
-
-    It stays the same when the corpus moves, if the file keeps its modification time.
-    """
-    stamps: defaultdict[int, int] = defaultdict(int)
-    for entry in entries:
-        key, facts = entry.key, json.dumps(entry._replace(path="", source=""))
-        stamps[key] = (stamps[key] + xxhash.xxh3_64_intdigest(facts.encode())) % 2**64
-    return dict(stamps)
 
 
 def suffix_of(name: str) -> str:
@@ -73,5 +77,5 @@ def suffix_of(name: str) -> str:
 
 
 def is_archive(name: str) -> bool:
-    """Tells whether this is the name of a tar, zip or Parquet file."""
+    """Tells whether this is the name of a tar, zip, Parquet or Arrow file."""
     return bool(_ARCHIVE.search(name))

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from hvdac.util.credentials import masked
 from hvdac.util.errors import UserError
+from hvdac.util.remote import is_url
 from hvdac.util.settings import Count, Decay, Positive, SampleRate
 
 TimeUnit = Literal["seconds", "milliseconds", "samples"]
@@ -41,9 +43,10 @@ class Recipe:
     split_by: str | None = None
 
 
-def groups_of(sources: Sequence[Path]) -> dict[str, Any]:
+def groups_of(sources: Sequence[Path | str]) -> dict[str, Any]:
     """Makes a group of each source, named after it, and after its parents where names collide."""
-    paths = [Path(os.path.abspath(source)) for source in sources]
+    addresses = [str(one) if is_url(one) else os.path.abspath(one) for one in sources]
+    paths = [Path(masked(one) if is_url(one) else one) for one in addresses]
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise UserError(f"{twice[0]} is given twice. Give it once; a recipe can raise its weight.")
     bare = [path if path.is_dir() else path.with_name(_stem(path.name)) for path in paths]
@@ -57,7 +60,7 @@ def groups_of(sources: Sequence[Path]) -> dict[str, Any]:
 
     names = [name(own) for own in parts]
     names = names if len(set(names)) == len(names) else [printable(str(path)) for path in paths]
-    return {key: {"sources": [str(path)]} for key, path in zip(names, paths, strict=True)}
+    return {key: {"sources": [one]} for key, one in zip(names, addresses, strict=True)}
 
 
 def _stem(name: str) -> str:

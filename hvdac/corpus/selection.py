@@ -1,9 +1,7 @@
 """Decides which recordings go into a store: the conditions of --where, and the validation split."""
 
-import hashlib
 import json
 import operator
-import os
 import re
 import unicodedata
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 from hvdac.corpus.columns import column_name, with_decimal_point
 from hvdac.corpus.entries import Entry
 from hvdac.corpus.recipe import Recipe
+from hvdac.corpus.split import Split
 from hvdac.util.errors import UserError
 
 _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'<>=!,()&|]+)"""
@@ -31,7 +30,6 @@ _ORDERINGS: dict[str, Callable[[Decimal, Decimal], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-ALWAYS_THERE = "duration", "text"  # columns that every recording has
 
 
 class Condition(NamedTuple):
@@ -90,13 +88,13 @@ class Selection(NamedTuple):
 
     conditions: tuple[Condition, ...] = ()
     split_by: str | None = None
-    threshold: float = 0  # recordings whose `split_point` is below it are for validation
+    split: Split | None = None
     is_valid: bool = False  # whether this is the validation store
 
     def columns(self) -> set[str]:
-        """Returns the names of the corpus's columns that it depends on."""
-        names = {condition.column for condition in self.conditions} | {self.split_by or "text"}
-        return names.difference(ALWAYS_THERE)
+        """Returns the names of the corpus's own columns that it depends on."""
+        names = {condition.column for condition in self.conditions} - {"duration", "text"}
+        return names | ({self.split_by or "text"} - {"recording", "text"})
 
     def passes(self, entry: Entry, seconds: float | None = None) -> bool:
         """Applies the conditions. One on the duration waits until `seconds` if none is listed."""
@@ -113,12 +111,12 @@ class Selection(NamedTuple):
         )
 
     def is_on_this_side(self, entry: Entry) -> bool:
-        if not self.threshold:
+        if not self.split:
             return True
         is_stray = self.split_by and not entry.claimed and entry.metadata == "{}"
         if is_stray or entry.problem or not self.passes(entry):
             return not self.is_valid  # it need not have the column, and one store has to count it
-        return (split_point(entry, self.split_by) < self.threshold) == self.is_valid
+        return self.split.holds_out(entry) == self.is_valid
 
 
 def selection_of(recipe: Recipe) -> Selection:
@@ -129,21 +127,3 @@ def selection_of(recipe: Recipe) -> Selection:
         )
     conditions = () if recipe.where is None else parse_where(recipe.where)
     return Selection(conditions, recipe.split_by and column_name(recipe.split_by))
-
-
-def split_point(entry: Entry, split_by: str | None = None) -> float:
-    """Hashes the file's name, or its value in the column `split_by`, to a number from 0 to 1.
-
-    So a file's segments stay together, and new files move no old one to the other side.
-    """
-    name = entry.name
-    if split_by:
-        value = (json.loads(entry.metadata) | {"text": entry.text}).get(split_by)
-        if value is None:
-            raise UserError(
-                f"{entry.source}: {entry.id} has no {split_by}, which --split-by needs. Fill it "
-                f"""in, or leave such recordings out with --where "{split_by} != ''"."""
-            )
-        name = str(value)
-    digest = hashlib.sha256(os.fsencode(unicodedata.normalize("NFC", name))).digest()
-    return int.from_bytes(digest[:8], "big") / 2**64

@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from hvdac.audio.spectra import LogMel
+from hvdac.corpus.notes import COUNTED, Account, Note
 from hvdac.extraction.jobs import ShardJob, file_facts
 from hvdac.store import upgrade
 from hvdac.store.folder import (
@@ -21,6 +22,7 @@ from hvdac.store.folder import (
     HEADER,
     INDEX,
     REQUEST,
+    RULES,
     UNFINISHED,
     damaged,
     data_files,
@@ -29,7 +31,7 @@ from hvdac.store.folder import (
     read_header,
     shard_name,
 )
-from hvdac.store.index import NOTES, IndexWriter, Note, notes_of
+from hvdac.store.index import IndexWriter, notes_of
 from hvdac.store.store import Store
 from hvdac.store.writer import mel_sums_of, new_hdf5
 from hvdac.util.errors import UserError
@@ -39,6 +41,7 @@ BATCH = 4096  # rows of the index that are in memory at once
 _SPARE_INDEX = "index-00000.h5"  # appends number theirs from 1
 _CHANGES = {
     "sources": "files were added, removed or changed",
+    "split": "they would be split in another way",
     "codes": "the model or the levelling differs",
 }
 
@@ -58,11 +61,14 @@ class StoreBuild:
         room: Mapping[str, int] | None = None,
     ) -> None:
         self.store, self.request, self.jobs = store, request, jobs
+        self.account = Account()  # of what is in no job
+        self.newest = 0  # the latest time at which one of the sources' files was written
         self.known_sources: set[str] = set()  # those that are known to have usable audio
         self.duplicates: dict[tuple[int, int], Note] = {}  # rows to leave out, by shard and start
-        self._room = room
+        self.room = room
         self._filled_groups: set[str] = set()  # any other gets one recording, even if too long
         self._request_file = store / REQUEST
+        self._is_checked = False
         self._replaced_header: dict[str, Any] | None = None
 
     def is_finished(self, overwrite: bool) -> bool:
@@ -75,12 +81,13 @@ class StoreBuild:
                 "another --out."
             )
         if present:
-            upgrade.check_sources_comparable(self.store, present, self.request)
+            upgrade.check_sources_comparable(self.store, present, self.request, self.newest)
         try:
             if (self.store / HEADER).exists():
                 header = read_header(self.store)
                 self._compare(header.get("request", {}), "a store")
-                self._check_files(header, overwrite)
+                self._check_files(header, overwrite and not self._is_checked)
+                self._is_checked = True
                 if (self.store / UNFINISHED).exists():  # from a replacement that was given up
                     with suppress(UserError):  # the store may be read-only
                         self._clean_up(header)
@@ -167,7 +174,7 @@ class StoreBuild:
     def _first_header(self) -> dict[str, Any]:
         """Returns the header that `_fill` completes."""
         settings = {key: self.request[key] for key in ("sample_rate", "channels", "codes", "mel")}
-        empty = {"groups": {}, "not_audio": 0, "filtered": 0, "earlier": [], "files": {}}
+        empty = {"rules": RULES, "groups": {}, "earlier": [], "files": {}}
         is_taken = self._replaced_header and INDEX in self._replaced_header["files"]
         index = _SPARE_INDEX if is_taken else INDEX
         return {"format": FORMAT, **settings, "index": index, **empty, "request": self.request}
@@ -181,16 +188,13 @@ class StoreBuild:
         """Writes the receipts' rows and notes into the index, and completes the header."""
         digest = xxhash.xxh3_128()
         mel_sums = self._add_earlier(index, digest)
-        for job in self.jobs:
-            summary = job.summary()
-            for table in NOTES:
-                check_strict(job.notes(table) if strict else ())
-                index.add_notes(table, job.notes(table))
-            header["not_audio"] += summary["not_audio"]
-            header["filtered"] += summary["filtered"]
-        index.add_notes("warnings", self.duplicates.values())
+        notes, counts = self.all_notes(), self._counts()
+        check_strict(notes if strict else ())
+        notes = list(dict.fromkeys([*self._earlier_notes(), *notes]))
+        index.add_notes("skipped", (note for note in notes if note.kind == "skipped"))
+        index.add_notes("warnings", (note for note in notes if note.kind != "skipped"))
         numbers = {name: number for number, name in enumerate(header["groups"])}
-        for job, rows in self.kept_rows():
+        for job, rows in self.kept_rows(counts):
             summary, spans = job.summary(), []  # of the mel frames that are kept
             while batch := list(itertools.islice(rows, BATCH)):
                 for row in batch:
@@ -200,12 +204,12 @@ class StoreBuild:
                 index.add({name: [row[name] for row in batch] for name in index.kinds})
                 spans += [(x["mel_start"], x["mel_length"]) for x in batch if "mel_start" in x]
             header["files"][job.path.name] = summary["file"]
-            is_whole = not (spans and (self._room or self.duplicates))
+            is_whole = not (spans and (self.room or self.duplicates))
             mel_sums += summary["mel_sums"] if is_whole else _mel_sums(job.path, spans)
         if not numbers:
             raise UserError(self._why_empty())
         weights = header["groups"] | self.request["groups"]
-        header |= {
+        header |= {key: counts[key] for key in COUNTED} | {
             "groups": {name: weights[name] for name in numbers},
             "spans": index.spans,
             "columns": list(index.metadata_names),
@@ -213,19 +217,48 @@ class StoreBuild:
             "mel": self.request["mel"] and _mel_header(self.request, mel_sums, index.mel_frames),
         }
 
-    def kept_rows(self) -> Iterator[tuple[ShardJob, Iterator[dict[str, Any]]]]:
+    def all_notes(self) -> list[Note]:
+        of_jobs = (note for job in self._needed_jobs() for note in job.notes())
+        return [*self.account.notes, *of_jobs, *self.duplicates.values()]
+
+    def _earlier_notes(self) -> list[Note]:
+        return []
+
+    def _counts(self) -> Counter[str]:
+        counts, needed = Counter(self.account.counts), {job.number for job in self._needed_jobs()}
+        for job in self.jobs:
+            is_needed = job.number in needed
+            counts.update(job.summary()["counts"] if is_needed else {"capped": len(job.entries)})
+        return counts
+
+    def _needed_jobs(self) -> Iterator[ShardJob]:
+        """Yields the jobs that begin before their group is full. Whether others ran is chance."""
+        used: Counter[str] = Counter()
+        for job in self.jobs:
+            if self.room is None:
+                yield job
+            elif not used[group := job.entries[0].group] or used[group] < self.room[group]:
+                used[group] += job.summary()["samples"]
+                yield job
+
+    def kept_rows(
+        self, counts: Counter[str] | None = None
+    ) -> Iterator[tuple[ShardJob, Iterator[dict[str, Any]]]]:
         """Yields each job that gives the store a recording, with those of its rows that fit."""
         used: Counter[str] = Counter()
 
         def fits(row: dict[str, Any]) -> bool:
-            if self._room is None:
+            if self.room is None:
                 return True
-            room, before = self._room[row["group"]], used[row["group"]]
+            room, before = self.room[row["group"]], used[row["group"]]
             used[row["group"]] += row["length"]
             is_first = before == 0 and row["group"] not in self._filled_groups
-            return bool(is_first or before + row["length"] <= room)
+            is_kept = bool(is_first or before + row["length"] <= room)
+            if counts is not None:
+                counts["capped"] += not is_kept
+            return is_kept
 
-        for job in self.jobs:
+        for job in self._needed_jobs():
             unique = (x for x in job.rows() if (job.number, x["start"]) not in self.duplicates)
             rows = filter(fits, unique)
             if first := next(rows, None):
@@ -235,10 +268,10 @@ class StoreBuild:
         cures = []
         if self.request.get("where"):
             cures.append("loosen --where")
-            if self.request.get("limit") and "duration" in self.request["where"].lower():
-                cures.append("raise --limit, which counts files before their durations are known")
         if self.request.get("valid_fraction"):
             cures.append("change --valid-fraction")
+        if self.duplicates:
+            cures.append("remove the copies of the other side's audio")
         cure = ", or ".join(cures or ["check the sources"]).capitalize()
         return f"No recording is left for {self.store}. {cure}, and add --overwrite."
 
@@ -267,10 +300,11 @@ class StoreBuild:
         if not job.has_whole_receipt():
             return False
         summary = job.summary()
-        if summary.get("provisional") or (retry_skipped and summary["skipped"]):
+        if summary.get("provisional") or summary["key"] != job.key() or "notes" not in summary:
             return False
-        is_whole = not file_problem(self.store, job.path.name, summary["file"], False)
-        return bool(is_whole and summary["key"] == job.key())
+        if retry_skipped and any(note.kind == "skipped" for note in job.notes()):
+            return False
+        return not file_problem(self.store, job.path.name, summary["file"], False)
 
     def _remove_files_but(self, kept: Iterable[str]) -> None:
         with writing(self.store) as store:
@@ -290,7 +324,7 @@ def first_free_shard(header: dict[str, Any]) -> int:
 
 
 def check_strict(notes: Iterable[Note]) -> None:
-    """Raises the error of --strict for the first note that tells of audio left out."""
+    """Raises the error of --strict for the first note that tells of audio or labels left out."""
     for path, reason, _ in filter(Note.is_loss, notes):
         raise UserError(f"{path}: {reason}. Mend or remove it, or drop --strict to go on.")
 

@@ -1,6 +1,7 @@
 """Extraction in one process, for small stores and for audio that a codec is given."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,8 @@ import numpy as np
 from hvdac.audio.decode import resampled
 from hvdac.audio.loudness import loudness_of_blocks
 from hvdac.audio.signals import with_length
-from hvdac.corpus.listing import list_corpus
 from hvdac.corpus.recipe import Recipe
-from hvdac.corpus.selection import selection_of
-from hvdac.extraction.plan import plan_store
+from hvdac.extraction.plan import plan_stores
 from hvdac.extraction.shard import write_shard
 from hvdac.store.folder import BLOCK
 from hvdac.store.store import unpacked
@@ -24,10 +23,12 @@ _READ = 1024 * BLOCK  # samples
 
 def extract_here(store: Path, recipe: Recipe, root: Path) -> Path:
     """Makes a small store in this process, with no validation split."""
-    build = plan_store(store, recipe, selection_of(recipe), list_corpus(recipe, root))
-    for job in build.begin():
-        write_shard(job, strict=False)
-    build.finish()
+    with ExitStack() as held:
+        (build,) = plan_stores(recipe, root, store, held, overwrite=True)
+        if not build.is_finished(overwrite=True):
+            for job in build.begin():
+                write_shard(job, strict=False)
+            build.finish()
     return store
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hvdac.corpus.notes import Note
 from hvdac.store.chunks import locate_chunk_map
 from hvdac.store.folder import UNFINISHED, shard_name
-from hvdac.store.index import Note
 from hvdac.util.files import atomic, checksum
 
 _END = "end"  # the last line of a receipt
-_EMPTY_RECEIPT = {"skipped": [], "warnings": [], "not_audio": 0, "filtered": 0, "mel_sums": 0}
+_EMPTY_RECEIPT = {"notes": [], "counts": {}, "mel_sums": 0}
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,8 @@ class ShardJob:
         with self.receipt.open() as file:
             return dict(json.loads(file.readline()))
 
-    def notes(self, table: str) -> list[Note]:
-        """Returns the receipt's skipped files, or its warnings."""
-        return [Note(*one) for one in self.summary()[table]]
+    def notes(self) -> list[Note]:
+        return [Note(*one) for one in self.summary()["notes"]]
 
     def rows(self) -> Iterator[dict[str, Any]]:
         with self.receipt.open() as file:

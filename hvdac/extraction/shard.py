@@ -6,9 +6,8 @@ import json
 import math
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -18,18 +17,20 @@ import numpy as np
 from hvdac.audio.decode import AudioFile, resampled
 from hvdac.audio.ffmpeg import Undecodable
 from hvdac.audio.signals import chosen_channel
-from hvdac.corpus.archives import Part, Unreadable, Untrustworthy
-from hvdac.corpus.columns import Columns
 from hvdac.corpus.entries import Entry
-from hvdac.corpus.members import Members
-from hvdac.corpus.parquet import NoAudio
+from hvdac.corpus.listing import recordings_in
+from hvdac.corpus.notes import Account
+from hvdac.corpus.reading import Reading
 from hvdac.corpus.recipe import Recipe
 from hvdac.corpus.selection import Selection
+from hvdac.corpus.sources.files import Unreadable
+from hvdac.extraction.append import changed
 from hvdac.extraction.build import check_strict
 from hvdac.extraction.jobs import ShardJob
-from hvdac.store.index import Note
+from hvdac.store.overlap import Copies
+from hvdac.store.store import Store
 from hvdac.store.writer import AudioWriter, new_hdf5
-from hvdac.util.errors import UserError, explaining_memory
+from hvdac.util.errors import explaining_memory
 from hvdac.util.files import fingerprint
 
 _MAX_SAMPLE = 1e12  # squares of larger values overflow float32
@@ -41,8 +42,8 @@ class AudioJob(ShardJob):
     recipe: Recipe
     selection: Selection
     entries: Sequence[Entry]
-    stamps: dict[int, int]  # of the entries' files, by their keys
-    part: Part | None = None  # of its only entry, an archive
+    roots: Sequence[str]  # where a manifest's paths may start
+    stored: Sequence[Path]  # the stores whose audio an append leaves out
     # Under --max-hours, a job has one group. These are the samples that the group may get, and
     # the number of its first job.
     room: float = math.inf
@@ -56,28 +57,30 @@ class AudioJob(ShardJob):
     def key(self) -> str:
         recipe = self.recipe
         settings = recipe.sample_rate, recipe.channels, recipe.mel, recipe.columns, self.room
-        return fingerprint([settings, self.selection, self.entries, self.stamps, self.part])
+        return fingerprint(
+            [settings, self.selection, self.entries, recipe.time_unit, len(self.stored)]
+        )
 
 
 def write_shard(job: AudioJob, strict: bool) -> None:
     is_needed = job.room == math.inf or not _is_group_full(job)
     # The rows wait in a file, so that memory does not grow with an archive.
-    with tempfile.TemporaryFile("w+", dir=job.receipt.parent) as rows:
+    with tempfile.TemporaryFile("w+", dir=job.receipt.parent) as rows, ExitStack() as opened:
+        stored = [Copies(opened.enter_context(Store(folder))) for folder in job.stored if is_needed]
         with new_hdf5(job.path) as file:
             writer = AudioWriter(file, job.recipe.sample_rate, job.recipe.mel)
-            with closing(_Shard(job, writer, rows, strict)) as shard:
+            with closing(_Shard(job, writer, rows, stored, strict)) as shard:
                 for entry in job.entries if is_needed else ():
                     shard.add(entry)
             writer.flush()
-            rows.flush()
+        rows.seek(0)
         job.write_receipt(
-            shard.rows(),
+            map(json.loads, rows),
             mel_sums=writer.mel_sums.tolist(),
             provisional=not is_needed,  # it stands only as long as the earlier shards do
-            skipped=shard.skipped,
-            warnings=shard.warnings,
-            **shard.counts,
+            samples=shard.samples,
             sources=shard.sources,
+            **vars(shard.account),
         )
 
 
@@ -101,12 +104,17 @@ def _samples_in(store: Path, number: int, stamp: object) -> int:
 
 
 class _Shard:
-    def __init__(self, job: AudioJob, writer: AudioWriter, rows: IO[str], strict: bool) -> None:
+    def __init__(
+        self,
+        job: AudioJob,
+        writer: AudioWriter,
+        rows: IO[str],
+        stored: Sequence[Copies],
+        strict: bool,
+    ) -> None:
         self._job, self._recipe, self._selection = job, job.recipe, job.selection
-        self._writer, self._rows, self._strict = writer, rows, strict
-        self.skipped: list[Note] = []
-        self.warnings: list[Note] = []
-        self.counts = Counter(not_audio=0, filtered=0, samples=0)
+        self._writer, self._rows, self._stored, self._strict = writer, rows, stored, strict
+        self.account, self.samples = Account(), 0
         self.sources: dict[str, bool] = {}  # whether each that was tried has any usable audio
         # By channel, and kept open, so that a file's segments cost one pass for each channel.
         self._readers: dict[int, AudioFile] = {}
@@ -115,159 +123,115 @@ class _Shard:
         while self._readers:
             self._readers.popitem()[1].close()
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        self._rows.seek(0)
-        return map(json.loads, self._rows)
-
     def add(self, entry: Entry) -> None:
-        if self.counts["samples"] >= self._job.room:
+        if self.samples >= self._job.room:
+            self.account.counts["capped"] += 1
             return
         self.sources.setdefault(entry.source, False)
+        noted = len(self.account.notes)
         with explaining_memory(entry.path):
-            if entry.is_archive:
-                self._add_archive(entry)
-            else:
-                self._add_recording(entry, entry.key, None)
-        self._check()
-
-    def _check(self) -> None:
-        if self._strict:
-            check_strict([*self.skipped, *self.warnings[-3:]])
+            (self._add_archive if entry.is_archive else self._add_recording)(entry)
+        check_strict(self.account.notes[noted:] if self._strict else ())
 
     def _add_archive(self, archive: Entry) -> None:
-        members = Members(archive, Columns(self._recipe.columns), self._job.part)
-        mark, first_row, samples = self._writer.mark(), self._rows.tell(), self.counts["samples"]
-        taken, key, was_usable = 0, archive.key, self.sources[archive.source]
-        try:
-            with closing(iter(members)) as found:
-                for entry, read in found:
-                    with explaining_memory(entry.path):
-                        self._add_recording(entry, key, read)
-                    self.close()  # the next member may have the same name
-                    self._check()
-                    taken += self._selection.passes(entry)
-                    if taken == archive.take or self.counts["samples"] >= self._job.room:
-                        break
-        except Untrustworthy as error:
-            self._writer.undo(mark)
-            self._rows.truncate(self._rows.seek(first_row))
-            self.counts["samples"], self.sources[archive.source] = samples, was_usable
-            self.skipped.append(Note(archive.path, f"{error}, so any of its audio may be wrong"))
-        except Unreadable as error:
-            if isinstance(error, NoAudio) and archive.path != archive.source:
-                self.counts["not_audio"] += 1
-            elif members.last_name is None:
-                self.skipped.append(Note(archive.path, f"it cannot be read: {error}"))
-            else:
-                reason = f"what follows {members.last_name} cannot be read: {error}"
-                self.skipped.append(Note(archive.path, f"{reason}; what precedes is kept"))
-        if members.absent and not self._selection.is_valid:  # one store has to report it
-            reason = f"{len(members.absent):,} listed recordings are not in it"
-            self.skipped.append(Note(archive.path, f"{reason}, such as {members.absent[0]}"))
-        if members.has_late_labels():
-            self._add_late_labels(members, archive, first_row)
-        self.warnings += [Note(archive.path, reason, "changed") for reason in members.warnings]
+        # Both sides of a split open the archive, and one has to account for it.
+        account = Account() if self._selection.is_valid else self.account
+        reading = Reading(archive.group, archive.source, self._recipe, self._job.roots, account)
+        with tempfile.TemporaryDirectory(dir=self._job.receipt.parent) as scratch:
+            for entry in recordings_in([archive], reading, Path(scratch)):
+                if self._selection.is_on_this_side(entry):
+                    self.add(entry)
+                else:
+                    self.sources[entry.source] |= entry.claimed and not entry.problem
 
-    def _add_late_labels(self, members: Members, archive: Entry, first_row: int) -> None:
-        """Rewrites the archive's rows with the labels that came after their audio."""
-        deciding = {one.column for one in self._selection.conditions} | {self._selection.split_by}
-        if late := members.late_columns().intersection(deciding):
-            raise UserError(
-                f"{archive.path} has the {min(late)} of some recordings after their audio, which "
-                "is too late for --where or --split-by. Unpack the archive, and give its folder."
-            )
-        with tempfile.TemporaryFile("w+", dir=self._job.receipt.parent) as labelled:
-            self._rows.seek(first_row)
-            rows = map(json.loads, iter(self._rows.readline, ""))
-            for path, channels in itertools.groupby(rows, lambda row: row["path"]):
-                text, more = members.late_labels(path)
-                for row in channels:
-                    metadata = json.dumps(json.loads(row["metadata"]) | more, ensure_ascii=False)
-                    row |= {"text": row["text"] or text, "metadata": metadata}
-                    labelled.write(json.dumps(row) + "\n")
-            self._rows.truncate(self._rows.seek(first_row))
-            labelled.seek(0)
-            self._rows.writelines(labelled)
-
-    def _add_recording(self, entry: Entry, key: int, read: Callable[[], bytes] | None) -> None:
-        """Adds a file or segment, or the member of an archive that `read` gives."""
-        selection, mark = self._selection, self._writer.mark()
-        if not selection.is_on_this_side(entry):
-            self.sources[entry.source] |= bool(read) and entry.claimed
-            return
+    def _add_recording(self, entry: Entry) -> None:
+        selection, mark, counts = self._selection, self._writer.mark(), self.account.counts
         try:
             if entry.problem:
                 raise Undecodable(entry.problem)
-            rows = self._write(entry, read and read()) if selection.passes(entry) else []
+            rows = self._write(entry) if selection.passes(entry) else []
         except (Undecodable, Unreadable) as error:
             self._writer.undo(mark)
-            if entry.claimed or self._readers:
+            if entry.is_stored:
+                raise changed(entry) from error
+            if entry.claimed or any(one.path == entry.path for one in self._readers.values()):
                 segment = "" if entry.offset is None else f"segment {entry.id}: "
-                self.skipped.append(Note(entry.path, f"{segment}{error}"))
+                self.account.note(entry.path, f"{segment}{error}")
             else:
-                self.counts["not_audio"] += 1
+                counts["not_audio"] += 1
             self.close()
             return
         self.sources[entry.source] = True
         if not rows or not selection.passes(entry, rows[0]["length"] / self._recipe.sample_rate):
             self._writer.undo(mark)
-            self.counts["filtered"] += entry.claimed or bool(rows)
-            return
-        for row in rows:
-            self.counts["samples"] += row["length"]
-            row |= {"file_key": key, "file_stamp": self._job.stamps[key]}
-            self._rows.write(json.dumps(row) + "\n")
+            counts["filtered" if entry.claimed or rows else "not_audio"] += 1
+        elif self._stored and all(map(self._is_copy, rows)):
+            self._writer.undo(mark)
+            counts["copies"] += 1
+        elif entry.is_stored:
+            raise changed(entry)
+        else:
+            for row in rows:
+                self.samples += row["length"]
+                row |= {"file_key": entry.key, "file_stamp": entry.stamp}
+                self._rows.write(json.dumps(row) + "\n")
 
-    def _write(self, entry: Entry, data: bytes | None) -> list[dict[str, Any]]:
+    def _is_copy(self, row: dict[str, Any]) -> bool:
+        read = functools.partial(self._writer.read, row)
+        return any(
+            True for one in self._stored for _ in one.of(read, row["length"], row["loudness"])
+        )
+
+    def _write(self, entry: Entry) -> list[dict[str, Any]]:
         """Writes an entry's audio, and returns its rows: one, or one for each channel."""
-        audio, mark = self._open(entry, data, 0), self._writer.mark()
+        audio, mark, note = self._open(entry, 0), self._writer.mark(), self.account.note
+        if entry.is_clip:
+            entry = entry._replace(offset=None)
+            note(
+                entry.source,
+                "files that are already cut to their segment are kept whole",
+                "changed",
+            )
         channels: Sequence[int | None] = [entry.channel]
         if entry.channel is None and self._recipe.channels == "split" and audio.channels > 1:
             channels = range(audio.channels)
         elif (entry.channel or 0) >= audio.channels:
             raise Undecodable(f"it has no channel {entry.channel}, counting from 0")
-        rows = [self._write_channel(entry, data, channel) for channel in channels]
+        rows = [self._write_channel(entry, channel) for channel in channels]
         whole = math.inf if audio.frames is None else audio.frames / audio.rate
         if entry.offset and entry.offset > _ROUNDING >= abs(whole - (entry.duration or -1)):
-            # As in MLS, where the times are those of the clip within the book that it is from.
             self._writer.undo(mark)
-            rows = [self._write_channel(entry._replace(offset=None), data, c) for c in channels]
-            self._warn(entry.source, "files that are already cut to their segment are kept whole")
-        seconds = rows[0]["length"] / self._recipe.sample_rate
+            return self._write(entry._replace(is_clip=True))
+        seconds, listed = rows[0]["length"] / self._recipe.sample_rate, entry.duration or 0
         if not seconds:
             past = f"it starts at {entry.offset} seconds, which is past the file's end"
             raise Undecodable(past if entry.offset else "it is empty")
         if audio.findings.left_out:
-            self._warn(entry.path, f"left out: {audio.findings.left_out}", "left out")
+            note(entry.path, f"left out: {audio.findings.left_out}", "left out")
         if audio.findings.conversion:
-            self._warn(entry.path, audio.findings.conversion)
-        if audio.findings.damage:
-            self._warn(
-                entry.path, f"truncated: {audio.findings.damage}; what decodes is kept", "truncated"
+            note(entry.path, audio.findings.conversion, "changed")
+        if damage := audio.findings.damage:
+            note(entry.path, f"truncated: {damage}; what decodes is kept", "truncated")
+        elif seconds < 0.99 * listed - (
+            0.5 if listed % 1 == 0 else _ROUNDING
+        ):  # which may be rounded
+            note(
+                entry.path, f"truncated: {seconds:.2f} s of the {listed:.2f} s listed", "truncated"
             )
-        elif seconds < 0.99 * (entry.duration or 0) - _ROUNDING:
-            listed = f"{seconds:.2f} s of the {entry.duration:.2f} s listed"
-            self._warn(entry.path, f"truncated: {listed}", "truncated")
         return rows
 
-    def _open(self, entry: Entry, data: bytes | None, reader: int) -> AudioFile:
+    def _open(self, entry: Entry, reader: int) -> AudioFile:
         if self._readers and self._readers[0].path != entry.path:
             self.close()
         if entry.size < 0:
             raise Undecodable("there is no such file")
         if reader not in self._readers:
-            self._readers[reader] = AudioFile(entry.path, data)
+            self._readers[reader] = AudioFile(entry.path, entry.file.data())
         return self._readers[reader]
 
-    def _warn(self, path: str, reason: str, kind: Any = "changed") -> None:
-        if Note(path, reason, kind) not in self.warnings[-3:]:
-            self.warnings.append(Note(path, reason, kind))
-
-    def _write_channel(
-        self, entry: Entry, data: bytes | None, channel: int | None
-    ) -> dict[str, Any]:
+    def _write_channel(self, entry: Entry, channel: int | None) -> dict[str, Any]:
         """Writes one channel as a recording, or with None, all of them."""
-        audio = self._open(entry, data, channel or 0)
+        audio = self._open(entry, channel or 0)
         blocks, kept, mark = self._segment(entry, audio), 1, self._writer.mark()
         energies = np.zeros(1 + audio.channels)  # of the channels' mean, and then of each one
         if channel is not None:
@@ -279,8 +243,9 @@ class _Shard:
         row = self._writer.add(resampled(blocks, audio.rate, self._recipe.sample_rate), kept)
         if (loudest := chosen_channel(energies)) is not None:
             self._writer.undo(mark)
-            self._warn(entry.path, "its channels cancel each other, so only the loudest is kept")
-            return self._write_channel(entry._replace(channel=loudest), data, loudest)
+            reason = "its channels cancel each other, so only the loudest is kept"
+            self.account.note(entry.path, reason, "changed")
+            return self._write_channel(entry._replace(channel=loudest), loudest)
         return row | {
             "id": entry.id if channel == entry.channel else f"{entry.id}#{channel}",
             "path": entry.path,
@@ -296,10 +261,10 @@ class _Shard:
     def _segment(self, entry: Entry, audio: AudioFile) -> Iterator[np.ndarray]:
         """Yields the entry's part of the file, as [frames, channels]."""
         start, stop = round((entry.offset or 0) * audio.rate), None
-        if entry.duration and (entry.offset is not None or entry.is_nemo):
+        if entry.duration and (entry.offset is not None or entry.ends_at_duration):
             stop = start + round(entry.duration * audio.rate)
         blocks = audio.blocks(start, stop)
-        if entry.is_nemo and stop is not None:
+        if entry.ends_at_duration and stop is not None:
             blocks = itertools.chain(blocks, self._rounded_off(entry, audio, stop))
         for block in blocks:
             if not -_MAX_SAMPLE < block.min() <= block.max() < _MAX_SAMPLE:
@@ -313,7 +278,8 @@ class _Shard:
         if sum(map(len, rest)) <= most:
             yield from rest
         else:
-            self._warn(entry.source, "files longer than their `duration` are cut to it, as in NeMo")
+            reason = "files longer than their `duration` are cut to it"
+            self.account.note(entry.source, reason, "changed")
 
 
 def _mixed(blocks: Iterator[np.ndarray], energies: np.ndarray) -> Iterator[np.ndarray]:

@@ -98,10 +98,10 @@ def plan_run(
     _check_ranks_agree(cluster, stores | {"--test": test and _identity(test)})
 
     definition = _compared(config, request, past, _flat(config) | past.start.definition | stores)
-    # A run that has begun keeps the stores that it began with.
+    # A run that has begun keeps the stores that it began with, and has to be able to carry on.
     held_out = [one for one in (None if "--valid" in saved else valid, test) if one]
     if not request.allow_overlap:
-        on_rank_zero(cluster, lambda: _check_held_out(train, held_out))
+        on_rank_zero(cluster, lambda: _check_held_out(train, held_out, test if saved else None))
     first_position = branch.first_position(config.stream.batch_size)
     if branch.parent and first_position and config.schedule.epochs:
         raise UserError(
@@ -202,16 +202,25 @@ def _compared(
     return definition
 
 
-def _check_held_out(train: Sequence[Store], held_out: Sequence[Store]) -> None:
-    """Refuses a store that shares audio with a training store, unless it plainly is that store."""
+def _check_held_out(
+    train: Sequence[Store], held_out: Sequence[Store], spared: Store | None
+) -> None:
+    """Refuses a store that shares audio with a training store, unless it plainly is that store.
+
+    It only warns of the `spared` one.
+    """
     for own, other in itertools.product(held_out, train):
         if own.header["digest"] != other.header["digest"] and (pairs := overlap(own, other)):
             ours, theirs = own.recording(pairs[0][0]).id, other.recording(pairs[0][1]).id
-            raise UserError(
+            problem = (
                 f"{len(pairs):,} of the {len(own):,} recordings of {own.path} are in {other.path} "
                 f"too, such as {ours} (there {theirs}), so its scores would flatter the model. "
-                "Extract both at once with --valid-fraction, or add --allow-overlap."
+                "Extract both at once, into a new folder, with --valid-fraction, or add "
+                "--allow-overlap."
             )
+            if own is not spared:
+                raise UserError(problem)
+            say(f"Warning: {problem}")
 
 
 def _flat(config: Config) -> dict[str, Any]:

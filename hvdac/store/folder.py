@@ -13,6 +13,7 @@ from hvdac.util.files import checksum
 from hvdac.util.outputs import check_apart
 
 FORMAT = 2
+RULES = 2  # by which sources are read and files are stamped; up to release 0.2.0 they were 1
 BLOCK = 256  # the samples that share a scale and a power; every recording starts on a block
 SILENT_SCALE = 2.0**-100  # the scale of a block of zeros
 HEADER, INDEX, UNFINISHED = "store.json", "index.h5", ".hvdac-unfinished"
@@ -63,8 +64,18 @@ def parse_header(data: bytes, store: object) -> dict[str, Any]:
 
 
 def versions(header: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the header, and then the header as it was before each append, newest first."""
-    return [header, *(header | earlier for earlier in reversed(header["earlier"]))]
+    """Returns the header, and then the header as it was before each append, newest first.
+
+    Where a version's own index has been removed, its rows are the first ones of the latest.
+    """
+    earlier = (header | upgrade.ADDED_TO_VERSIONS | one for one in reversed(header["earlier"]))
+    latest = {"index": header["index"]}
+    return [header, *(one if one["index"] in header["files"] else one | latest for one in earlier)]
+
+
+def count_of(header: dict[str, Any]) -> int:
+    """Returns the number of recordings in a version of a store."""
+    return sum(count for _, _, count, _ in header["spans"])
 
 
 def data_files(folder: Path) -> set[str]:

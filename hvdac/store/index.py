@@ -3,11 +3,12 @@
 import itertools
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
+from hvdac.corpus.notes import Note
 from hvdac.corpus.recipe import printable
 from hvdac.store.store import PLACES_PER_CHUNK, Store
 from hvdac.store.writer import Column
@@ -37,18 +38,6 @@ _PLACE = "shard", "start", "length", "channels"
 NOTES = "skipped", "warnings"
 
 Span = list[int]  # consecutive recordings of one group: [group, first, count, samples]
-
-
-class Note(NamedTuple):
-    """Why a file was skipped, or a warning about it. Only people read the `reason`."""
-
-    path: str
-    reason: str
-    kind: Literal["skipped", "left out", "truncated", "changed", "duplicate"] = "skipped"
-
-    def is_loss(self) -> bool:
-        """Tells whether some of the corpus's audio is in no store."""
-        return self.kind in ("skipped", "left out", "truncated")
 
 
 class IndexWriter:

@@ -1,7 +1,10 @@
 """Finds the audio that two stores share, whatever its name or path, without reading most of it."""
 
+import bisect
+import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,24 +26,68 @@ class Copies:
         self._loudness = loudness[self._order]
 
     def of(self, read: Read, length: int, loudness: float) -> Iterator[int]:
-        """Yields the numbers of a recording's copies. Digital silence has none."""
+        """Yields the numbers of a recording's copies."""
         bounds = np.array([loudness - _SAME_LOUDNESS, loudness + _SAME_LOUDNESS], np.float32)
-        numbers = self._order[slice(*self._loudness.searchsorted(bounds))]
-        numbers = numbers[self.store.lengths[numbers] == length]
+        first, last = (
+            self._loudness.searchsorted(bounds[0]),
+            self._loudness.searchsorted(bounds[1], "right"),
+        )
+        numbers = self._order[first:last]
         spans = [(start, min(start + _READ, length)) for start in range(0, length, _READ)]
-        if len(numbers) and any(read(*span).any() for span in spans):
-            for number in numbers.tolist():
-                own = (self.store.audio(number, *span, mono=False) for span in spans)
-                if all(map(np.array_equal, own, (read(*span) for span in spans))):
-                    yield number
+        for number in numbers[self.store.lengths[numbers] == length].tolist():
+            own = (self.store.audio(number, *span, mono=False) for span in spans)
+            if all(map(np.array_equal, own, (read(*span) for span in spans))):
+                yield number
+
+
+class Stretch(NamedTuple):
+    """The part of a file that a recording is, in seconds. A channel of -1 stands for all."""
+
+    start: float
+    stop: float
+    channel: int
+    path: str
+
+
+class Stretches:
+    """Looks recordings up in a store by the part of their file that they are."""
+
+    def __init__(self, store: Store) -> None:
+        self._of_file: defaultdict[str, list[tuple[float, float, int, int]]] = defaultdict(list)
+        self._longest: dict[str, float] = {}
+        for number, (start, stop, channel, path) in enumerate(_stretches(store)):
+            self._of_file[path := _tidy(path)].append((start, stop, channel, number))
+            self._longest[path] = max(self._longest.get(path, 0), stop - start)
+        for stretches in self._of_file.values():
+            stretches.sort()
+
+    def meeting(self, other: Stretch) -> Iterator[tuple[int, Stretch, float]]:
+        """Yields each recording that has some of this stretch, its own, and the seconds shared."""
+        if stretches := self._of_file.get(path := _tidy(other.path)):
+            bounds = (other.start - self._longest[path],), (other.stop,)
+            for start, stop, channel, number in stretches[
+                slice(*(bisect.bisect(stretches, x) for x in bounds))
+            ]:
+                shared = min(stop, other.stop) - max(start, other.start)
+                if shared > 0 and (channel == other.channel or min(channel, other.channel) < 0):
+                    yield number, Stretch(start, stop, channel, path), shared
+
+    def sharing(self, other: Stretch) -> Iterator[int]:
+        """Yields the recordings that have more of this stretch than a neighbouring segment may."""
+        for number, own, shared in self.meeting(other):
+            shorter = min(own.stop - own.start, other.stop - other.start)
+            if shared > min(_SHARED_SECONDS, shorter / 2):
+                yield number
 
 
 def overlap(small: Store, large: Store) -> list[tuple[int, int]]:
     """Pairs each recording of `small` with one of `large` that has its audio, if there is one.
 
-    That is one with the same samples, or with some of the same stretch of the same file.
+    That is one with some of the same stretch of a file, or with the same samples, unless those are
+    digital silence.
     """
-    pairs = dict(_same_stretch(small, large))
+    own = Stretches(small)
+    pairs = {n: other for other, one in enumerate(_stretches(large)) for n in own.sharing(one)}
     if not (small.header["codes"] or large.header["codes"]):
         copies = Copies(large)
         for number, loudness in enumerate(small.column("loudness").tolist()):
@@ -48,27 +95,20 @@ def overlap(small: Store, large: Store) -> list[tuple[int, int]]:
             def read(start: int, stop: int, number: int = number) -> np.ndarray:
                 return small.audio(number, start, stop, mono=False)
 
-            for other in copies.of(read, int(small.lengths[number]), loudness):
+            other = next(copies.of(read, int(small.lengths[number]), loudness), None)
+            if other is not None and small.power(number).any():
                 pairs[number] = other
-                break
     return sorted(pairs.items())
 
 
-def _same_stretch(small: Store, large: Store) -> Iterator[tuple[int, int]]:
-    stretches = defaultdict(list)
-    for number, path, start, stop in _stretches(small):
-        stretches[path].append((number, start, stop))
-    for other, path, other_start, other_stop in _stretches(large):
-        for number, start, stop in stretches.get(path, ()):
-            if min(stop, other_stop) - max(start, other_start) > _SHARED_SECONDS:
-                yield number, other
-
-
-def _stretches(store: Store) -> Iterator[tuple[int, str, float, float]]:
-    """Yields each recording's number and file, and its start and end there in seconds."""
+def _stretches(store: Store) -> Iterator[Stretch]:
     for first in range(0, len(store), _READ):
         rows = slice(first, first + _READ)
         starts = store.column("offset", rows)
         stops = starts + store.lengths[rows] / store.sample_rate
-        columns = store.column("path", rows), starts.tolist(), stops.tolist()
-        yield from zip(range(first, len(store)), *columns, strict=False)
+        channels, paths = store.column("channel", rows).tolist(), store.column("path", rows)
+        yield from map(Stretch, starts.tolist(), stops.tolist(), channels, paths)
+
+
+def _tidy(path: str) -> str:
+    return posixpath.normpath(path) if "/." in path else path

@@ -111,13 +111,14 @@ class Reader:
         return file
 
     def _check_not_replaced(self) -> None:
-        """Passes if the folder's header still lists all our files, as it does after an append."""
+        """Passes if the folder's header still lists our shards, as it does after an append."""
         with contextlib.suppress(FileNotFoundError):
             stamp = _stamp(os.stat(os.path.join(self._folder, HEADER)))
             if stamp == self._stamps.get(HEADER):
                 return
             listed = read_header(self._folder)["files"]
-            if all(listed.get(name) == file for name, file in self._header["files"].items()):
+            ours = self._header["files"].items()
+            if all(listed.get(name) == file for name, file in ours if "index-" not in name):
                 self._stamps[HEADER] = stamp
                 return
         raise UserError(

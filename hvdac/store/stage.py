@@ -1,5 +1,6 @@
 """Copies a store, between folders or to and from object storage, and checks one."""
 
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,11 +20,12 @@ from hvdac.store.folder import (
     read_header,
     versions,
 )
-from hvdac.store.remote import Remote
 from hvdac.util.errors import UserError
 from hvdac.util.files import atomic, checksum, remove_partials, writing
 from hvdac.util.locks import locked
+from hvdac.util.remote import Remote
 
+_UPLOADING = f"{UNFINISHED}/{HEADER}"  # the header of the store that is being uploaded
 _CHECKED_AT_START = 1 << 30  # bytes for each rank; beyond that, each read checks its own chunks
 
 
@@ -109,7 +111,9 @@ def upload(store: Path, data: bytes, destination: Remote) -> Iterator[bool]:
 
     An object of the right size is trusted if a header there lists it with the right checksum.
     """
-    header, sizes, present = parse_header(data, store), destination.sizes(), destination.headers()
+    header, sizes = parse_header(data, store), destination.sizes()
+    there = map(destination.read, (HEADER, _UPLOADING))
+    present = [parse_header(one, destination.url) for one in there if one]
     if not present and any(not name.startswith(".") for name in sizes):
         raise UserError(f"{destination.url} holds something other than a store. Choose a new URL.")
     for other in present:
@@ -118,12 +122,12 @@ def upload(store: Path, data: bytes, destination: Remote) -> Iterator[bool]:
     # The same audio may have been cut into other shards, under the same names.
     stale = {name for name, facts in listed if header["files"].get(name, facts) != facts}
     if stale:
-        destination.begin_upload(present[0])
+        destination.write(_UPLOADING, json.dumps(present[0]).encode())
         for name in (HEADER, *stale):
             if sizes.pop(name, None) is not None:
                 destination.remove(name)
     trusted = {name for name, _ in listed}
-    destination.begin_upload(header)
+    destination.write(_UPLOADING, data)
     for name, expected in header["files"].items():
         is_needed = name not in trusted or sizes.get(name) != expected["bytes"]
         if is_needed:
@@ -132,7 +136,9 @@ def upload(store: Path, data: bytes, destination: Remote) -> Iterator[bool]:
             destination.upload(store / name, name)
         yield is_needed
     destination.write(HEADER, data)
-    destination.end_upload()
+    for name in (_UPLOADING, *trusted.intersection(sizes).difference(header["files"])):
+        destination.remove(name)
+    destination.remove_folder(UNFINISHED)
 
 
 def _check_same_store(present: dict[str, Any], wanted: dict[str, Any], where: object) -> None:

@@ -5,20 +5,24 @@ import json
 import math
 import operator
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import h5py
 import numpy as np
 
 from hvdac.store import upgrade
-from hvdac.store.folder import BLOCK, read_header, shard_name, versions
+from hvdac.store.folder import BLOCK, count_of, header_if_whole, read_header, shard_name, versions
 from hvdac.store.reader import Reader
 from hvdac.util.errors import UserError
 
 PLACES_PER_CHUNK = 256
 _CACHED_CHUNKS = 1024  # of places, at 8 kB each
 _CHECKED_ON_OPENING = 1 << 28  # bytes of index; a larger one is checked when a column is read
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Recording(NamedTuple):
@@ -31,6 +35,28 @@ class Recording(NamedTuple):
     length: int  # in samples
     loudness: float  # in LUFS
     offset: float  # in seconds from the start of its file
+
+
+def _outliving_the_index(
+    read: Callable[Concatenate["Store", _P], _T],
+) -> Callable[Concatenate["Store", _P], _T]:
+    """Makes a method carry on with the latest index if appends have removed the store's own.
+
+    On a local disk a removed file stays readable, but not on NFS.
+    """
+
+    @functools.wraps(read)
+    def retrying(store: "Store", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return read(store, *args, **kwargs)
+        except (OSError, UserError):
+            latest = header_if_whole(store._folder)
+            if not latest or store.header["index"] in latest["files"]:
+                raise
+            store._open(latest, store.header["digest"])
+        return read(store, *args, **kwargs)
+
+    return retrying
 
 
 class Store:
@@ -57,7 +83,12 @@ class Store:
         if not isinstance(path, str | os.PathLike):
             raise UserError(f"A store is given as a {type(path).__name__}. Give its folder's path.")
         self.path = Path(path)
-        found = [one for one in versions(read_header(self.path)) if digest in (None, one["digest"])]
+        self._folder = self.path.absolute()  # the working directory may change
+        self._places: dict[int, np.ndarray] = {}
+        self._open(read_header(self.path), digest)
+
+    def _open(self, latest: dict[str, Any], digest: str | None) -> None:
+        found = [one for one in versions(latest) if digest in (None, one["digest"])]
         if not found:
             raise UserError(
                 f"The store {self.path} has been replaced: it no longer holds the contents with "
@@ -66,15 +97,14 @@ class Store:
         self.header: dict[str, Any] = found[0]
         self.sample_rate: int = self.header["sample_rate"]
         self.groups: dict[str, float] = self.header["groups"]
-        self._folder = self.path.absolute()  # the working directory may change
         self._reader = Reader(self._folder, self.header)
         index = self.header["index"]
         if self.header["files"][index]["bytes"] < _CHECKED_ON_OPENING:
             self._reader.verify(index)
         with self._reader.explaining(index):
             self._index = h5py.File(self._folder / index, "r", locking=False)
-            self._count = len(self._index["length"])
-        self._places: dict[int, np.ndarray] = {}
+            count = len(self._index["length"])
+        self._count = min(count, count_of(self.header)) if self.header["spans"] else count
         upgrade.add_spans(self)
 
     def __fspath__(self) -> str:
@@ -110,12 +140,15 @@ class Store:
         """The place in `groups` of every recording's group, as int32 [recordings]."""
         return self.column("group")
 
+    @_outliving_the_index
     def column(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """Returns a column of the index, or of the corpus's own, as an array [recordings].
 
         `header["columns"]` lists the corpus's own, such as "speaker". Where a recording has no
         value in one, it gets NaN among numbers and "" among text.
         """
+        if "/" not in name:  # the index may have the rows of later appends too
+            rows = slice(*rows.indices(self._count))
         if isinstance(data := self._datasets().get(name), h5py.Dataset):
             return np.asarray(data.asstr()[rows] if data.dtype == object else data[rows])
         if (added := upgrade.added_column(self, name, rows)) is not None:
@@ -125,6 +158,7 @@ class Store:
         names = ", ".join([*self._index, *self.header["columns"]])
         raise UserError(f"{self.path} has no column {name}. It has {names}.")
 
+    @_outliving_the_index
     def recording(self, number: int) -> Recording:
         """Returns a recording's id, path, transcript, group, length, loudness and offset."""
         number, index = self._checked(number), self._datasets()
@@ -215,6 +249,7 @@ class Store:
             places = self._places[chunk] = self._read_places(first, first + PLACES_PER_CHUNK)
         return list(places[row].tolist())
 
+    @_outliving_the_index
     def _read_places(self, start: int, stop: int) -> np.ndarray:
         """Returns the places of recordings `[start:stop]`, as int64 [recordings, 4]."""
         if self._added_places is not None:
@@ -238,6 +273,7 @@ class Store:
         window = slice(start % BLOCK, start % BLOCK + stop - start)
         return shard_name(shard), range(first, last), channels, window
 
+    @_outliving_the_index
     def _frames(self, number: int, name: str, start: int, stop: int | None) -> np.ndarray:
         number, index = self._checked(number), self._datasets()
         first, count = (int(index[f"{name}_{part}"][number]) for part in ("start", "length"))

@@ -1,10 +1,13 @@
 """What a store holds, as plain values and as text."""
 
+import json
 import textwrap
 from typing import Any
 
 import numpy as np
 
+from hvdac.corpus.columns import SPEAKERS, speaker_of
+from hvdac.corpus.notes import COUNTED
 from hvdac.store.index import notes_of
 from hvdac.store.store import Store
 from hvdac.util.console import table
@@ -12,7 +15,8 @@ from hvdac.util.console import table
 _MUCH_UPSAMPLED = 0.25  # of a group's time
 _SELDOM_DRAWN = 10  # times less often than its share of the group's time
 _SHOWN = 10
-_FROM_HEADER = "channels", "columns", "not_audio", "filtered", "mel", "codes", "digest", "format"
+_READ = 1 << 16  # rows of the index
+_FROM_HEADER = "channels", "columns", "mel", "codes", "digest", "format", *COUNTED
 _CHANNELS = {
     "mix": "are mixed down from files of several channels",
     "split": "are single channels split from files of several channels",
@@ -52,12 +56,43 @@ def summarise(store: Store) -> dict[str, Any]:
         "sample_rate": store.sample_rate,
         "groups": groups,
         "multichannel": int((store.column("source_channels") > 1).sum()),
+        **_labels(store),
+        "split_by": _split_by(store.header["request"]),
         "skipped": _notes(store, "skipped"),
         "warnings": warnings,
         "bytes": sum(file["bytes"] for file in store.header["files"].values()),
         "appends": len(store.header["earlier"]),
         **{key: store.header[key] for key in _FROM_HEADER},
     }
+
+
+def _labels(store: Store) -> dict[str, Any]:
+    """Counts the recordings with a text and with a speaker, and shows the first with either."""
+    texts = spoken = 0
+    speakers, example = set[str | None](), None
+    has_speakers = not set(SPEAKERS).isdisjoint(store.header["columns"])
+    for first in range(0, len(store), _READ):
+        rows = slice(first, first + _READ)
+        said = store.column("text", rows)
+        cells = store.column("metadata", rows) if has_speakers else ["{}"] * len(said)
+        parsed = {one: speaker_of(json.loads(one)) for one in set(cells)}
+        who = [parsed[one] for one in cells]
+        texts, spoken = texts + sum(map(bool, said)), spoken + len(who) - who.count(None)
+        speakers.update(who)
+        for number in range(0 if example else len(said)):
+            if said[number] or who[number] is not None:
+                key = store.recording(first + number).id
+                example = {"id": key, "text": said[number], "speaker": who[number]}
+                break
+    counts = {"with_text": texts, "with_speaker": spoken, "speakers": len(speakers - {None})}
+    return counts | {"example": example}
+
+
+def _split_by(request: dict[str, Any]) -> str | None:
+    if not request.get("valid_fraction"):
+        return None
+    by = request.get("split", {}).get("by", "file")
+    return str(request.get("split_by") or ("source recording" if by == "recording" else by))
 
 
 def _imbalance(seconds: np.ndarray) -> str | None:
@@ -99,6 +134,15 @@ def describe(store: Store) -> str:
     lines.append(textwrap.indent(table(rows), "  "))
     if count := found["multichannel"]:
         lines.append(f"{count:,} recordings {_CHANNELS[found['channels']]} (--channels).")
+    lines.append(
+        f"{found['with_text']:,} recordings have a text, and {found['with_speaker']:,} have a "
+        + (f"speaker ({found['speakers']:,} in all)." if found["speakers"] else "speaker.")
+    )
+    if example := found["example"]:
+        who = "" if example["speaker"] is None else f", by {example['speaker']!r}"
+        lines.append(f"  For example {example['id']}{who}: {example['text'][:100]!r}")
+    if found["split_by"]:
+        lines.append(f"The validation split is by {found['split_by']}.")
     if found["columns"]:
         lines.append(f"Other columns: {', '.join(found['columns'])}.")
     if found["mel"]:
@@ -113,12 +157,11 @@ def describe(store: Store) -> str:
             f"Codes, and no audio: {frame}, every {codes['hop']} samples, from the encoder "
             f"{codes['encoder']}."
         )
-    if found["filtered"]:
-        lines.append(f"Recordings that --where left out: {found['filtered']:,}.")
     if hours := store.header["request"].get("max_hours"):
         lines.append(f"Each group is capped by --max-hours {hours:g}.")
-    if found["not_audio"]:
-        lines.append(f"Other files that are not audio: {found['not_audio']:,}.")
+    if limit := store.header["request"].get("limit"):
+        lines.append(f"What follows the first {limit:,} recordings is not read (--limit).")
+    lines += [f"{words}: {found[key]:,}." for key, words in COUNTED.items() if found[key]]
     for title, notes in (("Skipped", found["skipped"]), ("Warnings", found["warnings"])):
         if notes:
             lines.append(f"{title}: {len(notes):,}")

@@ -4,23 +4,22 @@ Nothing on disk is changed. An append gives the store a new header and index, bu
 shards and the keys of its old files, so those may turn up in a store of any format.
 """
 
-import json
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-import xxhash
 
-from hvdac.corpus.entries import Entry, file_key
-from hvdac.corpus.recipe import printable
+from hvdac.corpus.entries import file_key
+from hvdac.corpus.notes import COUNTED
 from hvdac.store.chunks import ChunkFile, Layout, find_layouts
 from hvdac.util.errors import UserError
 
 if TYPE_CHECKING:
     from hvdac.store.store import Store
 
+ADDED_TO_VERSIONS = {"rules": 1} | dict.fromkeys(COUNTED, 0)
 _INDEX = "index.h5"
 _ADDED_COLUMNS = {"channels": np.int16(1), "metadata": np.array("{}", object)}
 _METADATA_BYTES = 1 << 15  # of HDF5's own, that are read at once
@@ -29,8 +28,8 @@ _METADATA_BYTES = 1 << 15  # of HDF5's own, that are read at once
 def added_keys(version: int) -> dict[str, Any]:
     """Returns the keys that a header of this format lacks. `spans` waits for `add_spans`."""
     if version > 1:
-        return {}
-    return {"index": _INDEX, "columns": [], "filtered": 0, "earlier": [], "spans": None}
+        return ADDED_TO_VERSIONS
+    return ADDED_TO_VERSIONS | {"index": _INDEX, "columns": [], "earlier": [], "spans": None}
 
 
 def add_spans(store: "Store") -> None:
@@ -56,17 +55,15 @@ def added_column(store: "Store", name: str, rows: slice) -> np.ndarray | None:
     if name in ("skipped/kind", "warnings/kind"):  # which release 0.2.0 told by the wording
         reasons = store.column(name.replace("kind", "reason"), rows)
         kinds = (one.partition(":")[0] for one in reasons)
-        kinds = (one if one in ("left out", "truncated") else "changed" for one in kinds)
+        kinds = (one if one == "left out" else "changed" for one in kinds)
         return np.array(["skipped" if name == "skipped/kind" else one for one in kinds], object)
     if name not in ("file_key", "file_stamp") or store.header["codes"]:
         return None
+    if name == "file_stamp":
+        return np.zeros(len(store), np.uint64)[rows]
     groups = list(store.groups)
-    files = zip(store.group_numbers, store.column("path"), strict=True)
-    keys = [old_key(groups[number], path) for number, path in files]
-    if name == "file_key":
-        return np.array(keys, np.uint64)[rows]
-    stamps = _stamps(zip(keys, store.column("offset").tolist(), store.column("text"), strict=True))
-    return np.array([stamps[key] for key in keys], np.uint64)[rows]
+    files = zip(store.group_numbers[rows], store.column("path", rows), strict=True)
+    return np.array([old_key(groups[number], path) for number, path in files], np.uint64)
 
 
 def find_chunk_map(file: ChunkFile) -> dict[str, Layout]:
@@ -89,43 +86,40 @@ def old_key(group: str, path: str) -> int:
     return file_key(group, "", path)
 
 
-def unchanged_old_files(
-    store: "Store", stored: Mapping[int, int], entries: Sequence[Entry]
-) -> dict[int, bool]:
-    """Tells, by `Entry.key`, whether each file that was stored in format 1 is still the same.
+def older_rows(store: "Store") -> tuple[int, int]:
+    """Returns how many of the first recordings an earlier release stored, and when it last did.
 
-    `stored` has the store's stamps, by their keys. Format 1 kept no sizes or times, so a file has
-    changed if its segments or texts differ, or if it is newer than the store's first index.
+    Their stamps do not compare with today's, so a file counts as unchanged if it is no newer.
     """
-    old = [(key, entry) for entry in entries if (key := old_key(entry.group, entry.path)) in stored]
-    stamps = _stamps((key, entry.offset or 0.0, printable(entry.text)) for key, entry in old)
-    extracted = (store.path / _INDEX).stat().st_mtime_ns if old else 0
-    return {one.key: stamps[key] == stored[key] and one.modified <= extracted for key, one in old}
+    versions = [store.header, *reversed(store.header["earlier"])]
+    for header in (one for one in versions if one.get("rules", 1) == 1):
+        written = (store.path / header["index"]).stat().st_mtime_ns
+        return sum(span[2] for span in header["spans"]), written
+    return 0, 0
 
 
 def check_sources_comparable(
-    store: object, header: Mapping[str, Any], request: Mapping[str, Any]
+    store: Path, header: Mapping[str, Any], request: Mapping[str, Any], newest: int
 ) -> None:
-    """Refuses to extract over a store of format 1 that has the same settings.
+    """Refuses to extract over an earlier release's store whose sources may well be the same.
 
-    Its fingerprint of the sources never matches, so it would be replaced even if it is up to date.
-    Today's readers find more in the same sources, so its runs might then refuse to resume.
+    Today's readers find more in the same sources, so it would be replaced, and its runs could not
+    resume. `newest` is the latest time at which one of the sources' files was written.
     """
-    has_same_settings = header.get("request", {}) | {"sources": request["sources"]} == request
-    if header["format"] == 1 and not header["codes"] and has_same_settings:
+    earlier = header.get("request", {})
+    if (
+        header["rules"] > 1
+        or header["codes"]
+        or earlier | {"sources": request["sources"]} != request
+    ):
+        return
+    is_older = (store / header["index"]).exists() and newest <= (
+        store / header["index"]
+    ).stat().st_mtime_ns
+    if header["format"] == 1 or (earlier != request and is_older):
         raise UserError(
-            f"{store} is from release 0.1.0, so hvdac cannot tell whether its sources have "
-            "changed, and leaves it as it is. Use it without extracting it again, add new or "
-            "changed files with --append, or choose another --out. To replace it, remove it first."
+            f"{store} is from release {'0.1.0' if header['format'] == 1 else '0.2.0'}, which read "
+            "sources by other rules, so hvdac cannot tell whether they have changed, and leaves it "
+            "as it is. Use it without extracting it again, add new files with --append, or choose "
+            "another --out. To replace it, remove it first."
         )
-
-
-def _stamps(recordings: Iterable[tuple[int, float, str]]) -> dict[int, int]:
-    """Returns a stamp for each file's key, from the (key, offset, text) of its recordings."""
-    segments = defaultdict(set)
-    for key, offset, text in recordings:
-        segments[key].add((offset, text))
-    return {
-        key: xxhash.xxh3_64_intdigest(json.dumps(sorted(found)).encode())
-        for key, found in segments.items()
-    }

@@ -1,7 +1,7 @@
 """Writes a store's HDF5 files in bounded memory."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from hvdac.audio.loudness import Weighting, loudness_of_blocks
 from hvdac.audio.spectra import LogMel
 from hvdac.store.chunks import write_chunk_map
 from hvdac.store.folder import BLOCK, FORMAT, SILENT_SCALE
+from hvdac.store.store import unpacked
 from hvdac.util.files import atomic
 
 _BUFFER_BYTES = 1 << 20
@@ -92,6 +93,10 @@ class Column:
             self._data[self._written :] = rows
             self._held, self._held_bytes, self._written = [rest.copy()], rest.nbytes, stop
 
+    def read(self, start: int, stop: int) -> np.ndarray:
+        self.flush()
+        return np.asarray(self._data[start:stop])
+
     def truncate(self, length: int) -> None:
         """Drops the rows from `length` on."""
         if length < self._written:
@@ -129,6 +134,10 @@ class AudioWriter:
     def flush(self) -> None:
         for column in self._columns.values():
             column.flush()
+
+    def read(self, row: dict[str, Any], start: int, stop: int) -> np.ndarray:
+        """Reads back the samples of a recording that has been added, as `samples_of` does."""
+        return samples_of(lambda name, *rows: self._columns[name].read(*rows), row, start, stop)
 
     def add(self, pieces: Iterable[np.ndarray], channels: int = 1) -> dict[str, Any]:
         """Writes a recording that comes in pieces [samples, channels], and returns its row.
@@ -170,6 +179,19 @@ class AudioWriter:
         stored = frames.astype(np.float16)
         self._columns["mel"].append(stored)
         self.mel_sums += mel_sums_of(stored)
+
+
+def samples_of(
+    read: Callable[[str, int, int], np.ndarray], row: dict[str, Any], start: int, stop: int
+) -> np.ndarray:
+    """Returns a row's [channels, start:stop], by a `read` of a shard's datasets.
+
+    `start` is on a block.
+    """
+    blocks = start // BLOCK, -(-stop // BLOCK)
+    first, last = (row["start"] // BLOCK + row["channels"] * number for number in blocks)
+    integers, scale = read("samples", first * BLOCK, last * BLOCK), read("scale", first, last)
+    return unpacked(integers, scale, row["channels"])[:, : stop - start]
 
 
 def mel_sums_of(frames: np.ndarray) -> np.ndarray:

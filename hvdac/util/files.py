@@ -35,7 +35,7 @@ class HeldFolder(NamedTuple):
 held_folders: dict[Path, HeldFolder] = {}  # by the absolute path of the lock file
 
 
-def raise_if_passing(path: Path, error: BaseException) -> None:
+def raise_if_passing(path: Path | str, error: BaseException) -> None:
     """Raises `TransientError` for the errors from which a network file system may recover."""
     number = getattr(error, "errno", None)
     if number in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE):
@@ -196,7 +196,7 @@ def is_lfs_pointer(head: bytes) -> bool:
     return head.startswith(b"version https://git-lfs")
 
 
-def read_text(path: Path, data: bytes | None = None, most: int = _MAX_TEXT) -> str:
+def read_text(path: Path | str, data: bytes | None = None, most: int = _MAX_TEXT) -> str:
     """Reads a whole text file of at `most` so many characters, as `read_lines` does."""
     text = io.StringIO()
     for line in read_lines(path, data):
@@ -209,7 +209,7 @@ def read_text(path: Path, data: bytes | None = None, most: int = _MAX_TEXT) -> s
     return text.getvalue()
 
 
-def read_lines(path: Path, data: bytes | None = None) -> Generator[str, None, None]:
+def read_lines(path: Path | str, data: bytes | None = None) -> Generator[str, None, None]:
     """Streams a text file in UTF-8, -16 or -32, gzipped or not. Each line's ending becomes "\\n".
 
     With `data`, those bytes are the file, and `path` only names it in messages.
@@ -217,8 +217,8 @@ def read_lines(path: Path, data: bytes | None = None) -> Generator[str, None, No
     number = 0
     try:
         with ExitStack() as stack:
-            file: Any = path.open("rb") if data is None else io.BufferedReader(io.BytesIO(data))
-            stack.enter_context(file)
+            raw = stack.enter_context(open(path, "rb", 0)) if data is None else io.BytesIO(data)
+            file: Any = stack.enter_context(io.BufferedReader(raw))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = gzip.GzipFile(fileobj=file)
             if is_lfs_pointer(head := file.peek(64)):

@@ -11,7 +11,7 @@ from hvdac.cluster.protocol import on_rank_zero
 from hvdac.codec.inference import audio_in_chunks, check_codebooks
 from hvdac.codec.reconstruction import reconstruct_file
 from hvdac.codec.trained import TrainedCodec, full_precision
-from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.listing import Corpus
 from hvdac.corpus.recipe import Group, Recipe
 from hvdac.store.names import file_names
 from hvdac.store.store import Store
@@ -119,7 +119,7 @@ def _targets(sources: Sequence[Path], out: Path, rate: int, overwrite: bool) -> 
             continue
         if out.resolve().is_relative_to(source.resolve()):
             raise UserError(f"{out} is within {source}, among the inputs. Choose another --out.")
-        entries = list_corpus(Recipe(rate, {"audio": Group(["."])}), source)
+        entries = Corpus(Recipe(rate, {"audio": Group(["."])}), source).entries()
         for entry in entries:
             if entry.problem:
                 say(f"Warning: {entry.path} is skipped: {entry.problem}.")

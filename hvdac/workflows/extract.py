@@ -8,20 +8,17 @@ from pathlib import Path
 from typing import Literal
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.corpus.listing import list_corpus
 from hvdac.corpus.recipe import Recipe, TimeUnit, groups_of
-from hvdac.extraction import plan
-from hvdac.extraction.append import Appending, StoredFiles, in_stored_groups
+from hvdac.extraction.append import Appending
 from hvdac.extraction.build import StoreBuild, check_strict
+from hvdac.extraction.plan import check_sources, plan_stores
 from hvdac.extraction.shard import write_shard
-from hvdac.extraction.sides import check_no_side_alone, mark_copies
-from hvdac.store.folder import HEADER, check_destination
+from hvdac.extraction.sides import mark_shared
 from hvdac.store.index import NOTES, notes_of
 from hvdac.store.store import Store
 from hvdac.store.summary import describe
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
-from hvdac.util.locks import locked
 from hvdac.util.settings import parse, read_yaml
 from hvdac.workflows.common import PathLike, workflow
 from hvdac.workflows.spreading import open_on_every_rank, write_shards
@@ -54,8 +51,8 @@ def extract(
     interrupted, the same call carries on. If the store is up to date, it only opens it.
 
     Args:
-        sources: Folders, audio files, archives or manifests, each of which becomes a group. It is
-            None with a `recipe`.
+        sources: Folders, audio files, archives or manifests, as paths or as URLs of object storage.
+            Each becomes a group. It is None with a `recipe`.
         out: The store's folder.
         sample_rate: The rate of the model to train, in Hz.
         recipe: A YAML file of groups and settings. The other arguments override its settings.
@@ -64,7 +61,8 @@ def extract(
         channels: "mix" (the default) averages a file's channels, "split" makes a recording of
             each, and "keep" stores them together.
         mel: Also stores log-mel frames, with this many bands.
-        valid_fraction: Puts about this share of the files in a second store, `OUT-valid`.
+        valid_fraction: Puts about this share of the recordings in a second store, `OUT-valid`. It
+            goes by speaker if that comes near the share, and otherwise by source recording.
         limit: Takes only this many recordings, for a trial.
         columns: Names the column for "path", "text", "start" or "end", if its name is unusual.
         time_unit: "seconds", "milliseconds" or "samples", if the files do not settle which.
@@ -73,7 +71,7 @@ def extract(
         max_hours: Takes at most this many hours from each group, in the order of its sources.
         split_by: Keeps the recordings that share a value in this column, such as "speaker", on
             one side of the validation split.
-        strict: Raises an error where audio would be skipped or left out, or is cut short.
+        strict: Raises an error where audio or labels would be left out, or audio is cut short.
         append: Adds new files to the store, and changes nothing that it has.
         overwrite: Replaces a store that was made from other sources or settings.
         workers: The number of processes, without a launcher. The default is one more than the
@@ -106,7 +104,8 @@ def extract(
         with ExitStack() as held:  # rank 0 plans, holds the locks, and finishes
             builds = []
             if cluster.rank == 0:
-                builds = _plan(parsed, root, Path(out), append, held)
+                flags = {"append": append, "overwrite": overwrite, "strict": strict}
+                builds = plan_stores(parsed, root, Path(out), held, report=say, **flags)
             _build(cluster, builds, strict, overwrite, workers)
         return open_on_every_rank(cluster, Path(out))
 
@@ -117,7 +116,7 @@ def _recipe(
     """Checks the arguments, and returns the recipe that they amount to."""
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
-    paths = [Path(source) for source in sources or ()]
+    paths = [os.fspath(source) for source in sources or ()]
     if bool(paths) == bool(file):
         raise UserError("Give either SOURCES or --recipe.")
     if paths and settings["sample_rate"] is None:
@@ -125,30 +124,6 @@ def _recipe(
     values = read_yaml(Path(file)) if file else {"groups": groups_of(paths)}
     values |= {key: value for key, value in settings.items() if value is not None}
     return parse(Recipe, values, file or "The arguments")
-
-
-def _plan(recipe: Recipe, root: Path, out: Path, append: bool, held: ExitStack) -> list[StoreBuild]:
-    """Lists the corpus, locks the stores' folders until `held` is closed, and plans the stores."""
-    folders = plan.folders_of(recipe, out)
-    for folder in folders:
-        check_destination(folder)
-    check_no_side_alone(recipe, out)
-    listed = list_corpus(recipe, root, say)
-    stored = {}
-    if append:
-        for folder in (folder for folder in folders if (folder / HEADER).exists()):
-            held.enter_context(locked(folder))
-            (base := held.enter_context(Store(folder))).require_audio()
-            stored[folder] = StoredFiles(base)
-        recipe, listed = in_stored_groups(recipe, listed, list(stored.values()))
-    builds = []
-    for folder, (selection, entries) in plan.split(recipe, out, listed, append).items():
-        if folder in stored:
-            builds.append(plan.plan_append(stored[folder], recipe, selection, entries))
-        else:
-            held.enter_context(locked(folder))
-            builds.append(plan.plan_store(folder, recipe, selection, entries))
-    return builds
 
 
 def _build(
@@ -162,16 +137,19 @@ def _build(
     try:
         # If one of a pair of stores is already finished, so is this check.
         if all(build in unfinished or isinstance(build, Appending) for build in builds):
-            plan.check_sources(builds)
-        mark_copies(builds, unfinished)
+            check_sources(builds)
         for build in unfinished:
             build.check()
     except UserError:
         for build in unfinished:
             build.give_up()
         raise
-    for build in builds:
+    for number, build in enumerate(builds):
         if build in unfinished:
+            # What is stored stays. Of new audio on both sides, the validation store keeps its own.
+            for other in builds[:number] + builds[number + 1 :]:
+                if number or other not in unfinished or isinstance(other, Appending):
+                    mark_shared(build, other.store)
             build.finish(strict)
         with Store(build.store) as store:
             if strict and not isinstance(build, Appending):

@@ -4,10 +4,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from hvdac.store.folder import damaged, file_problem, parse_header, read_header
-from hvdac.store.remote import Remote, is_url
 from hvdac.store.stage import copy_to_folder, header_bytes, upload
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
+from hvdac.util.remote import Remote, is_url
 from hvdac.workflows.common import PathLike, workflow
 
 

@@ -105,7 +105,7 @@ def test_clutter_does_no_harm():
     write("in/plain.wav", voice(0.1)).rename(os.fsdecode(b"in/caf\xe9.wav"))
     store = Store(make_store("store", "in"))
     assert list(store.column("id")) == ["a.wav", "caf\\udce9.wav", "linked/c.wav", "sub/b.wav"]
-    assert not notes("store", "skipped") and store.header["not_audio"] == 4
+    assert not notes("store", "skipped") and store.header["not_audio"] == 5
 
 
 def test_broken_files_are_skipped_and_leave_no_trace(capsys):

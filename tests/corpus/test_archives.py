@@ -5,6 +5,7 @@ import decimal
 import gzip
 import io
 import json
+import re
 import sys
 import tarfile
 import zipfile
@@ -21,6 +22,7 @@ from hypothesis import strategies as st
 from support import HVDAC, cli, make_store, mpirun, run, voice, write
 
 from hvdac import Store, UserError
+from hvdac.corpus.sources import archives
 from hvdac.store.index import notes_of
 from hvdac.workflows.extract import extract
 
@@ -136,10 +138,10 @@ def test_the_tables_of_librispeech_and_ljspeech_inside_an_archive():
         ("J/metadata.csv", b"LJ1|3|three\n"),
     ]
     store = Store(make_store("store", pack("a.tar.bz2", members)))
-    assert list(store.column("text")) == ["ONE", "TWO", "three"]
-    assert list(store.column("speaker")) == ["7", "7", ""]
-    with pytest.raises(UserError, match="too late for --where"):
-        make_store("chosen", "a.tar.bz2", where="speaker = 7")
+    assert list(store.column("text")) == ["three", "ONE", "TWO"]
+    assert list(store.column("speaker")) == ["", "7", "7"]
+    chosen = Store(make_store("chosen", "a.tar.bz2", where="speaker = 7"))
+    assert list(chosen.column("text")) == ["ONE", "TWO"]
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip", "parquet"])
@@ -223,8 +225,11 @@ def test_a_bad_member_is_skipped_alone_and_joined_tars_are_read_on():
     ]
     Path("a.tar").write_bytes(b"".join(parts))
     store = Store(make_store("store", "a.tar"))
-    assert numbers_in(store) == [0, 1]
-    assert [Path(note.path).name for note in notes_of(store, "skipped")] == ["x.wav", "y.wav"]
+    assert list(store.column("text")) == ["t0", "t1", ""]
+    assert [Path(note.path).name for note in notes_of(store, "skipped")] == ["x.wav"]
+    assert [(Path(x.path).name, x.kind) for x in notes_of(store, "warnings")] == [
+        ("y.json", "bad labels")
+    ]
 
 
 def test_a_members_name_is_only_text(tmp_path):
@@ -236,7 +241,7 @@ def test_a_members_name_is_only_text(tmp_path):
         link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "secret.wav")
         archive.addfile(link)
     store = Store(make_store("store", "in/a.tar"))
-    assert list(store.column("id")) == names and "link" in notes_of(store, "skipped")[0][1]
+    assert set(store.column("id")) == set(names) and "link" in notes_of(store, "skipped")[0][1]
     assert {path.name for path in tmp_path.rglob("*.wav")} == {"secret.wav"}
     assert not (tmp_path.parent / "up.wav").exists()
 
@@ -278,30 +283,32 @@ print(json.dumps(peaks))
 """
 
 
-def test_memory_does_not_grow_with_an_archive():
+def test_memory_grows_only_by_an_archives_index():
     """It has a process of its own. pathlib interns names, and in pytest's process Python's table of
     interned strings is so large that its rebuilding, at any moment, would count as megabytes.
     """
-    audio, labels = packed(0, 0.02), json.dumps({"text": "word " * 4000}).encode()
+    audio, labels = packed(0, 1), json.dumps({"text": "some words"}).encode()
     for count in (40, 240):
         pairs = (((f"{n}.wav", audio), (f"{n}.json", labels)) for n in range(count))
         pack(f"{count}.tar.gz", (member for pair in pairs for member in pair))
     _, small, large = json.loads(run(sys.executable, "-c", PEAKS, *["40.tar.gz"] * 2, "240.tar.gz"))
-    assert large < small + 1e6  # the further transcripts alone take 4 MB
+    assert large < small + 1e6  # the further audio takes 6 MB
 
 
 @pytest.mark.slow
 def test_a_member_that_does_not_fit_in_memory_is_named():
     member = tarfile.TarInfo("huge.wav")
     member.size = 1 << 31
-    zeros = gzip.compress(bytes(1 << 24), 1) * 129
+    zeros = gzip.compress(bytes(1 << 24), 1) * 128 + gzip.compress(bytes(1024))
     Path("big.tar.gz").write_bytes(gzip.compress(member.tobuf()) + zeros)
     extract = (
         "ulimit -v 1500000; exec hvdac features extract big.tar.gz --sample-rate 16000 --out s"
     )
     said = run("sh", "-c", extract, status=2)
-    assert "too little memory for its member huge.wav" in said and "Traceback" not in said
-    assert not list(Path().rglob("*.partial"))
+    assert (
+        re.search(r"too little memory for \S*big.tar.gz/huge.wav", said) and "Traceback" not in said
+    )
+    assert not list(Path().rglob("*.partial")) and not Path("s/.hvdac-unpacked").exists()
 
 
 def skips(source, **settings):
@@ -309,20 +316,24 @@ def skips(source, **settings):
     with pytest.raises(UserError, match="--strict"):
         extract(source, "strict", sample_rate=16000, strict=True, workers=1, **settings)
     store = extract(source, "lenient", sample_rate=16000, workers=1, **settings)
-    return list(store.column("id")), " ".join(map(": ".join, notes_of(store, "skipped")))
+    return list(store.column("id")), " ".join(
+        map(": ".join, notes_of(store, "skipped") + notes_of(store, "warnings"))
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "data", "reason"),
     [
-        ("inner.tar", b"", "inner.tar: an archive within an archive"),
-        ("metadata.csv", b"file_name\na.wav\ngone.wav\n", "not in it, such as gone"),
-        ("metadata.csv", b"file_name,start,end\nb.wav,0,0.1\nb.wav,0.1,0.2\n", "into segments"),
+        ("inner.tar.gz", bytes(40000), "inner.tar.gz: an archive beside audio files"),
+        ("metadata.csv", b"file_name\na.wav\ngone.wav\n", "gone.wav: there is no such file"),
+        ("metadata.csv", "file_name,text\na.wav,é".encode("cp1252"), "Save the file as UTF-8"),
+        ("labels.csv", b"clip,label\n7,dog\n", "labels.csv: it looks like labels"),
     ],
+    ids=range(4),
 )
 def test_what_an_archive_does_not_give_is_named(name, data, reason):
     ids, notes = skips(pack("a.tar", [(name, data), ("a.wav", packed(0)), ("b.wav", packed(1))]))
-    assert reason in notes and ids == ["a.wav", "b.wav"][: 1 if "segments" in reason else 2]
+    assert reason in notes and ids == ["a.wav", "b.wav"]
 
 
 def test_a_short_zeroed_tail_is_named():
@@ -331,14 +342,6 @@ def test_a_short_zeroed_tail_is_named():
     path.write_bytes(path.read_bytes()[:start].ljust(path.stat().st_size, b"\0"))
     ids, notes = skips(path)
     assert ids == ["000.wav", "001.wav"] and "all zeros" in notes
-
-
-def test_cuts_without_their_audio_are_named():
-    pack("in/recording.000000.tar", [("a.wav", packed(0))])
-    Path("in/cuts.000000.jsonl").write_text('{"id": "a"}\n{"id": "gone"}\n')
-    Path("in/cuts.000001.jsonl").write_text('{"id": "b"}\n')
-    _, notes = skips("in")
-    assert "such as gone" in notes and "cuts.000001.jsonl: its recording tar is missing" in notes
 
 
 def test_shards_beside_one_audio_file_are_named():
@@ -353,21 +356,21 @@ def test_a_found_manifest_is_used_up_to_its_bad_row(monkeypatch):
     Path("in/metadata.jsonl").write_text(rows)
     ids, notes = skips("in")
     assert ids == ["a.wav@0.000"] and "b.wav: there is no such file" in notes and "line 3" in notes
-    monkeypatch.setattr("hvdac.corpus.listing.MAX_RECORDINGS", 1)
+    monkeypatch.setattr("hvdac.corpus.reading.MAX_ROWS", 1)
     with pytest.raises(UserError, match=r"metadata\.jsonl, the corpus passes the limit"):
         extract("in", "store", sample_rate=16000)
 
 
-def test_a_late_table_is_refused_for_where_even_with_sidecars():
+def test_a_table_after_its_audio_beats_the_sidecars_and_counts_for_where():
     pack("a.tar", [*samples(range(2)), ("metadata.csv", b"file_name,speaker\n000.wav,9\n")])
-    with pytest.raises(UserError, match="too late"):
-        extract("a.tar", "store", sample_rate=16000, where="speaker != 9")
+    store = extract("a.tar", "store", sample_rate=16000, where="speaker != 9")
+    assert numbers_in(store) == [1]
 
 
-def test_an_append_with_another_column_reads_an_archive_again():
+def test_an_append_with_another_column_relabels_nothing():
     extract(pack("a.tar", samples([3])), "store", sample_rate=16000)
-    store = extract("a.tar", "store", sample_rate=16000, append=True, columns={"text": "speaker"})
-    assert list(store.column("text")) == ["3"]
+    with pytest.raises(UserError, match="from 't3' to '3'"):
+        extract("a.tar", "store", sample_rate=16000, append=True, columns={"text": "speaker"})
 
 
 def test_dates_and_decimals_in_parquet_are_kept_as_text():
@@ -377,12 +380,61 @@ def test_dates_and_decimals_in_parquet_are_kept_as_text():
     assert store.metadata(0) == {"day": "2020-01-02", "mos": "3.5"}
 
 
-def test_errors_give_the_cure_for_late_labels_unknown_durations_and_odd_times():
-    pack("a.tar", [("1-1-0.flac", packed(0)), ("1-1.trans.txt", b"1-1-0 HI\n")])
-    with pytest.raises(UserError, match="unpack the archive"):
-        extract("a.tar", "one", sample_rate=16000, valid_fraction=0.5, split_by="speaker")
-    with pytest.raises(UserError, match="raise --limit"):
-        extract("a.tar", "two", sample_rate=16000, limit=1, where="duration > 2")
+def test_a_start_that_is_no_time_gets_its_cure():
     Path("m.csv").write_text("path,start\na.wav,Paris\n")
     with pytest.raises(UserError, match="--column start="):
         extract("m.csv", "three", sample_rate=16000)
+
+
+def test_a_label_that_tar_has_updated_counts_and_a_recording_twice_is_refused():
+    first = [("a.txt", b"wrong"), ("a.wav", packed(0))]
+    store = Store(make_store("store", pack("a.tar", [*first, ("a.txt", b"right")])))
+    assert store.recording(0).text == "right" and store.header["repeated"] == 1
+    with pytest.raises(UserError, match=r"2 members called a\.wav"):
+        make_store("twice", pack("b.tar", [*first, ("a.txt", b"other"), ("a.wav", packed(1))]))
+
+
+def test_a_compressed_tar_is_read_once_and_leaves_nothing_behind(monkeypatch):
+    passes, decompressed = [], archives._decompressed
+    monkeypatch.setattr(archives, "_decompressed", lambda *x: passes.append(x) or decompressed(*x))
+    pack("a.tar.gz", samples(range(10)))
+    for _ in range(2):  # the second finds the store up to date
+        train = extract("a.tar.gz", "store", sample_rate=16000, valid_fraction=0.2, workers=1)
+    assert sorted(numbers_in(train) + numbers_in(Store("store-valid"))) == list(range(10))
+    assert len(passes) == 1 and [path.name for path in Path("store").glob(".*")] == [".lock"]
+
+
+@pytest.mark.parametrize("kind", ["tar", "tar.gz", "parquet"])
+def test_many_archives_are_opened_by_the_workers_and_give_the_same_stores(kind, monkeypatch):
+    for first in range(0, 30, 3):
+        pack(f"in/{first:02}.{kind}", samples(range(first, first + 3), 0.05))
+    settings = {"sample_rate": 16000, "valid_fraction": 0.2, "where": "speaker != 7", "workers": 1}
+    early = extract("in", "early", **settings)
+    monkeypatch.setattr("hvdac.corpus.listing._FEW", 2)
+    assert extract("in", "late", **settings).header == early.header
+    assert numbers_in(Store("late-valid"), 0.05) == numbers_in(Store("early-valid"), 0.05) != []
+
+
+def test_what_datasets_saves_to_disk():
+    import datasets
+
+    audio = [{"bytes": packed(n), "path": f"{n}.wav"} for n in range(3)]
+    table = {"audio": audio, "text": ["t0", "t1", "t2"], "speaker": [0, 1, 2]}
+    dataset = datasets.Dataset.from_dict(table).cast_column("audio", datasets.Audio(decode=False))
+    dataset.save_to_disk("saved")
+    assert numbers_in(extract("saved", "store", sample_rate=16000, strict=True)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("form", ["path", "array", "file_name"])
+def test_parquet_without_bytes(form):
+    paths = [write(f"in/{n}.wav", clip(n)).name for n in range(3)]
+    kind = pyarrow.struct([("bytes", pyarrow.binary()), ("path", pyarrow.string())])
+    audio = {
+        "path": {"audio": pyarrow.array([{"bytes": None, "path": path} for path in paths], kind)},
+        "array": {"audio": [{"array": clip(n).tolist(), "sampling_rate": 16000} for n in range(3)]},
+        "file_name": {"file_name": paths},
+    }[form]
+    table = pyarrow.table(audio | {"text": ["t0", "t1", "t2"], "speaker": [0, 1, 2]})
+    pyarrow.parquet.write_table(table, "in/metadata.parquet")
+    for number, source in enumerate(["in/metadata.parquet", "in"][: 1 if form == "array" else 2]):
+        assert numbers_in(extract(source, f"{number}", sample_rate=16000, strict=True)) == [0, 1, 2]

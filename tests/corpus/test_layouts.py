@@ -10,6 +10,7 @@ import pytest
 from support import cli, make_store, voice, write
 
 from hvdac import Store, UserError, tokenize
+from hvdac.corpus.notes import COUNTED
 from hvdac.store.index import notes_of
 from hvdac.workflows.extract import extract
 
@@ -63,7 +64,7 @@ def test_a_table_of_something_else_does_not_stand_in_the_way(capsys):
     write("in/a.wav", TALK)
     Path("in/metadata.csv").write_text("path,text\na.wav,one,two\n")
     assert rows("in") == [("", 64000, {})]
-    assert "metadata.csv is not used" in capsys.readouterr().err
+    assert "metadata.csv: it is not used: line 2: 3 cells" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("source", ["lists", "lists/train.tsv"])
@@ -207,3 +208,120 @@ def test_a_manifest_is_streamed(name, header, row):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(Store("store")) == 10 and peak < 5e6
+
+
+def test_lhotses_recordings_and_supervisions():
+    import lhotse
+
+    write("audio/talk.wav", np.stack([TALK, TALK[::-1]], 1))
+    recordings = [lhotse.Recording.from_file(write("audio/quiet.wav", TALK[:800]))]
+    recordings.append(lhotse.Recording.from_file("audio/talk.wav"))
+    said = [
+        lhotse.SupervisionSegment(f"s{n}", "talk", 2 * n, 1.5, n, f"text {n}") for n in range(2)
+    ]
+    Path("lists").mkdir()
+    lhotse.RecordingSet(recordings).to_file("lists/c_recordings_dev.jsonl.gz")
+    lhotse.SupervisionSet(said).to_file("lists/c_supervisions_dev.jsonl.gz")
+    for source in ("lists", *Path("lists").iterdir()):
+        found = rows(source, strict=True)
+        assert found == [("", 800, {}), ("text 0", 24000, {}), ("text 1", 24000, {})]
+        np.testing.assert_allclose(Store("store").audio(2), TALK[::-1][32000:56000], atol=1e-4)
+    Path("lists/c_recordings_dev.jsonl.gz").unlink()
+    with pytest.raises(UserError, match=r"Lhotse's supervisions, but c_recordings_dev"):
+        rows("lists/c_supervisions_dev.jsonl.gz")
+
+
+def test_a_shar_keeps_the_cuts_of_a_recording_on_one_side_and_names_what_it_lacks():
+    import lhotse
+
+    recordings = [
+        lhotse.Recording.from_file(write(f"{n}.wav", voice(0.3, seed=n))) for n in range(9)
+    ]
+    cuts = lhotse.CutSet.from_manifests(lhotse.RecordingSet(recordings)).cut_into_windows(0.1)
+    Path("shar").mkdir()
+    cuts.to_shar("shar", {"recording": "wav"}, shard_size=4)
+    train = extract("shar", "c", sample_rate=16000, valid_fraction=0.4, strict=True)
+    sides = [{Path(key).name[0] for key in one.column("id")} for one in (train, Store("c-valid"))]
+    assert len(sides[0]) + len(sides[1]) == 9 and all(sides)
+    Path("shar/recording.000001.tar").unlink()
+    with pytest.raises(UserError, match=r"cuts\.000001\.jsonl\.gz: it looks like labels"):
+        rows("shar", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "flag", "found"),
+    [
+        ("a.wav|7|so it begins\nb.wav|9|and ends", None, ("and ends", {"speaker": "9"})),
+        ("a.wav|so it begins|ann\nb.wav|and ends|bob", None, ("and ends", {"speaker": "bob"})),
+        ("a.wav|ann|ZH|你好\nb.wav|ann|ZH|再见", None, ("再见", {"speaker": "ann", "3": "ZH"})),
+        (
+            "a.wav|so it begins|il pleut ici\nb.wav|and ends|oh la la",
+            "2",
+            ("and ends", {"3": "oh la la"}),
+        ),
+        ("path,text,sentence\na.wav,,one\nb.wav,,two", None, ("two", {})),
+        ("path,text,words\na.wav,a.txt,one\nb.wav,b.txt,two", None, ("two", {"text": "b.txt"})),
+        ("path,text\na.wav,txt/a.txt\nb.wav,txt/b.txt", "", ("", {"text": "txt/b.txt"})),
+        (
+            "path,text,transcript\na.wav,Who?,one\nb.wav,Why?,two",
+            "transcript",
+            ("two", {"text": "Why?"}),
+        ),
+        ("path,text,sentence\na.wav,One!,one\nb.wav,Two!,two", None, ("Two!", {"sentence": "two"})),
+    ],
+)
+def test_the_text_column_is_checked_against_what_it_holds(text, flag, found):
+    write("a.wav", TALK[:100]), write("b.wav", TALK[:200])
+    Path("m.csv").write_text(text)
+    if flag is not None:
+        with pytest.raises(UserError, match=r"m\.csv: .*--column text="):
+            rows("m.csv")
+    assert rows("m.csv", columns=None if flag is None else {"text": flag})[1][::2] == found
+
+
+def test_files_of_one_stem_get_their_own_labels_and_no_neighbours():
+    for number, name in enumerate(["a.flac", "a.wav", "s1/x.wav", "s2/y.wav", "wavs/a.wav"], 1):
+        write(f"in/{name}", TALK[:number])
+    Path("in/metadata.csv").write_text("file_name,text\na.wav,2\nwavs/a.wav,5\na.flac,1\n")
+    Path("in/s1/x.txt").write_text("3")
+    Path("in/s1/y.txt").write_text("of a recording that has gone")
+    assert [row[:2] for row in rows("in")] == [("1", 1), ("2", 2), ("3", 3), ("", 4), ("5", 5)]
+    assert [note[::2] for note in notes_of(Store("store"), "warnings")] == [
+        (str(Path("in/s1/y.txt").absolute()), "unused labels")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("events.csv", "filename,start,end,event\ntalk.wav,1,2,dog\n"),
+        ("said.txt", '( talk "as Festvox has it" )\n'),
+        ("talk.TextGrid", "File type = ooTextFile"),
+        ("talk.txt", "0.0\t1.5\tas Audacity\n1.5\t3\thas it\n"),
+    ],
+)
+def test_labels_that_are_not_used_are_named(name, text):
+    write("in/talk.wav", TALK)
+    Path("in/README.txt").write_text("This is talk.wav.")
+    Path("in", name).write_text(text)
+    with pytest.raises(UserError, match=f"{name}: .*--strict"):
+        rows("in", strict=True)
+    assert rows("in") == [("", 64000, {})]
+    assert [Path(note.path).name for note in notes_of(Store("store"), "warnings")] == [name]
+
+
+def test_the_summary_accounts_for_every_file_and_row(capsys):
+    for n in range(6):
+        write(f"in/{n}.wav", voice(1, seed=n))
+    write("outside.wav", TALK)
+    Path("in/cover.jpg").touch()
+    names = "0 1 1 2 3 4 ../outside gone".split()
+    table = "".join(f"{name}.wav,said {name},{'ann' if name < '2' else ''}\n" for name in names)
+    Path("in/metadata.csv").write_text(f"file_name,text,speaker\n{table}")
+    flags = "--where", "text != 'said 2'", "--max-hours", 3.5 / 3600, "--workers", 1
+    said = cli(capsys, "features", "extract", "in", "--sample-rate=16000", "--out=s", *flags).err
+    assert "3 recordings have a text, and 2 have a speaker" in said and "by 'ann': 'said 0'" in said
+    found = json.loads(cli(capsys, "features", "info", "s", "--json").out)
+    counts = {key: found[key] for key in ("items", *COUNTED) if found[key]}
+    ones = dict.fromkeys(["filtered", "repeated", "outside", "label_files", "not_audio"], 1)
+    assert counts == {"items": 3, "capped": 3} | ones

@@ -13,7 +13,11 @@ from hypothesis import strategies as st
 from support import cli, make_store, voice, write
 
 from hvdac import Store, UserError
-from hvdac.corpus.layouts.manifests import read_manifest
+from hvdac.corpus.columns import Columns
+from hvdac.corpus.layouts.manifest import Manifest
+from hvdac.corpus.layouts.table import layout_of
+from hvdac.corpus.notes import Account
+from hvdac.corpus.sources.folders import located
 
 ROWS = [("audio/a b.WAV", 'She said "hi", twice'), ("audio/été.wav", "Ça va; oui")]
 
@@ -32,6 +36,12 @@ def table(delimiter=",", header=("path", "text"), rows=ROWS):
 
 def json_lines(**extra):
     return "".join(json.dumps({"audio_filepath": p, "text": t} | extra) + "\n" for p, t in ROWS)
+
+
+def read_manifest(path):
+    source, file = located(str(path.absolute()))
+    manifest = Manifest(file, source, Columns(), Account(), set())
+    return layout_of(manifest).read(manifest)
 
 
 def contents(name, data):
@@ -55,6 +65,10 @@ SAME = {
     "windows.csv": table().replace("/", "\\"),
     "clean.jsonl": json_lines(duration=1.0),
     "nemo.json": "\n" + json_lines(duration=0.99) + "\n",
+    "list.json": json.dumps([{"path": path, "text": text} for path, text in ROWS], indent=1),
+    "speechbrain.json": json.dumps(
+        {path: {"wav": "{data_root}/" + path, "words": text} for path, text in ROWS}, indent=2
+    ),
     "packed.jsonl.gz": gzip.compress(json_lines().encode("utf-8-sig")),
 }
 
@@ -89,13 +103,13 @@ def test_common_voice_has_its_clips_apart_and_its_quotes_bare():
 )
 def test_a_quote_in_a_tsv_may_span_lines_or_be_plain_text(body, texts):
     Path("m.tsv").write_text(f"path\ttext\tspeaker\n{body}")
-    assert [row.text for row in read_manifest(Path("m.tsv"))] == texts
+    assert [row.cells["text"] for row in read_manifest(Path("m.tsv"))] == texts
 
 
 @pytest.mark.parametrize("text", ['sep=|\n"a"|"1"|"say ""one"""\n||\n', 'a|1|say "one"|\n'])
 def test_ljspeechs_table_after_a_spreadsheet(text):
     Path("m.csv").write_text(text)
-    assert [(row.path, row.text) for row in read_manifest(Path("m.csv"))] == [
+    assert [(row.path, row.cells["text"]) for row in read_manifest(Path("m.csv"))] == [
         ("a.wav", 'say "one"')
     ]
 
@@ -133,7 +147,7 @@ def test_kaldi():
         ("m.jsonl", json_lines(offset=-1), "line 1: offset is -1"),
         ("m.jsonl", json_lines(offset=float("nan")), "line 1: offset is nan"),
         ("m.csv", "path,start,end\na.wav,,2\n", "line 2: .* no start"),
-        ("m.json", '[{"audio_filepath": "a.wav"}]', "one JSON list"),
+        ("m.json", '[{"audio_filepath": "a.wav"},\n{"audio_f', "line 2: .* not a JSON object"),
         ("m.csv", "path,text\na.wav,one, two\n", "line 2: 3 cells under 2"),
         ("m.csv", 'path,text\na.wav,x\nb.wav,"open\nc.wav,y\n', "line 3: unbalanced"),
         ("m.csv", 'path,duration\na.wav,"1,234"\n', "line 2: duration is '1,234'"),
@@ -169,7 +183,7 @@ WORDS = st.text("ab é\"',;|#{\u2028", max_size=8).map(lambda text: f"x{text}y")
 )
 def test_any_table_reads_back(rows, delimiter, encoding, ending):
     Path("any.csv").write_bytes(table(delimiter, rows=rows).replace("\n", ending).encode(encoding))
-    assert [(row.path, row.text) for row in read_manifest(Path("any.csv"))] == rows
+    assert [(row.path, row.cells["text"]) for row in read_manifest(Path("any.csv"))] == rows
 
 
 @given(

@@ -118,3 +118,8 @@ def test_max_hours_caps_each_group_whoever_builds_it(capsys):
     assert store.header == Store("3").header and len(list(Path("1").glob("shard-*"))) == 3
     frames = np.concatenate([store.mel(n) for n in range(4)], dtype=float)
     np.testing.assert_allclose(store.header["mel"]["mean"], frames.mean(0), rtol=1e-9)
+
+
+def test_a_limit_counts_what_passes_a_condition_on_the_duration(table):
+    store = extract(table, "s", sample_rate=16000, where="duration > 0.65", limit=4)
+    assert numbers(store) == [6, 7, 8, 9]

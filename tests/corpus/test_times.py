@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import cli, make_store, speech, write
 
 from hvdac import Store, UserError
-from hvdac.corpus.listing import list_corpus
+from hvdac.corpus.listing import Corpus
 from hvdac.corpus.recipe import Group, Recipe
 
 TALK = speech(9)
@@ -66,8 +66,25 @@ def test_segments_in_any_unit_are_read_rightly_or_refused(tenths, scale):
     rows = [("talk.wav", start * scale, (start + length) * scale) for start, length in tenths]
     recipe = Recipe(16000, {"a": Group([table("path,start,end", rows)])})
     try:
-        found = sorted((one.offset, one.duration) for one in list_corpus(recipe, Path()))
+        found = sorted((one.offset, one.duration) for one in Corpus(recipe, Path()).entries())
     except UserError as error:
         assert scale > 1 and "--time-unit" in str(error)
     else:
         np.testing.assert_allclose(found, np.array(sorted(tenths)) / 10, atol=1e-6)
+
+
+def test_samples_count_at_the_rate_that_is_decoded():
+    """FFmpeg says that any Opus file has 48 kHz."""
+    write("talk.opus", TALK, format="OGG", subtype="OPUS")
+    Path("m.csv").write_text("wav,start,stop\ntalk.opus,48000,96000\n")
+    found = Store(make_store("s", "m.csv")).recording(0)
+    assert (found.offset, found.length) == (3, 48000)
+
+
+def test_padded_clips_are_not_cut_again():
+    starts = 0.2, 0.25, 20, 60
+    for number in range(4):
+        write(f"in/{number}.wav", TALK[number : 52800 + number])
+    rows = "".join(f"{n}.wav,{start},{start + 3},3.3\n" for n, start in enumerate(starts))
+    Path("in/metadata.csv").write_text(f"file_name,start,end,duration\n{rows}")
+    assert Store(make_store("s", "in")).lengths.tolist() == [52800] * 4

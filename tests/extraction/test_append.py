@@ -18,7 +18,8 @@ from support import MICRO, ROOT, cli, final_digest, voice, write, write_manifest
 
 from hvdac import Store, UserError
 from hvdac.corpus.entries import Entry
-from hvdac.extraction.append import Appending, StoredFiles
+from hvdac.corpus.notes import Account
+from hvdac.extraction.append import Appending, Stored, lacking
 from hvdac.sampling.sampler import Excerpts, Sampling
 from hvdac.workflows.extract import extract
 
@@ -113,11 +114,11 @@ def test_a_new_source_alone_joins_the_old_ones(first):
 def test_a_corpus_that_has_moved_is_not_added_again_in_silence(first, capsys):
     shutil.copytree("in", "moved/in")
     assert add("moved/in", mel=4).header["digest"] == first.header["digest"]
-    assert "already has 3 of these" in capsys.readouterr().err
+    assert "3 recordings are already stored" in capsys.readouterr().err
     shutil.copytree("in", "copied/in", copy_function=shutil.copy)  # with new times
     before = stamps()
     assert len(add("copied/in", mel=4)) == 3 and stamps() == before
-    assert "3 recordings are copies of stored ones" in capsys.readouterr().err
+    assert "3 recordings are already stored" in capsys.readouterr().err
 
 
 def test_a_stored_source_keeps_its_group_when_another_takes_its_name():
@@ -156,7 +157,7 @@ def test_a_change_to_what_is_stored_is_refused_and_nothing_is_lost(change):
         "a text": lambda: Path("in/metadata.csv").write_text(rows.replace("two", "too")),
         "an archive": lambda: os.truncate("a.tar", 80000),
     }[change]()
-    with pytest.raises(UserError, match=r"a\.(wav|tar) has changed.*--overwrite"):
+    with pytest.raises(UserError, match=r"a\.(wav|tar) has changed.*--overwrite|csv: .*line 2"):
         add("in", "a.tar")
     assert Store("store").header == header
 
@@ -221,12 +222,12 @@ def test_a_store_of_format_1_is_replaced_only_for_other_settings(released):
 def test_an_append_knows_the_files_of_a_store_of_format_1(released):
     old = released.recording(1)
     entry = Entry(old.id, old.path, old.id, old.group, "any source", 1, 0, text=old.text)
-    changed = [entry._replace(text="other"), entry._replace(modified=time.time_ns())]
+    touched = entry._replace(modified=time.time_ns())
     for store in (released, add(write_manifest("new", ["abba"]), mel=8)):
-        assert not StoredFiles(store).lacking([entry])
-        for one in changed:
-            with pytest.raises(UserError, match="has changed"):
-                StoredFiles(store).lacking([one])
+        account = Account()
+        left = lacking([entry, entry._replace(text="other"), touched], [Stored(store)], account)
+        assert list(left) == [touched._replace(is_stored=True)]
+        assert "keep the texts" in account.notes[0].reason
 
 
 def test_overwriting_removes_the_earlier_contents(first):
@@ -287,3 +288,64 @@ def test_any_appends_store_each_recording_once_with_its_own_samples(additions):
 
 def _seed_of(samples, seeds):
     return next(n for n in seeds if np.allclose(samples, voice(0.02, seed=n), atol=1e-4))
+
+
+@pytest.mark.parametrize("second", ["day1.csv", "day2.csv"])
+def test_new_segments_of_a_stored_file_are_added(second):
+    talk = voice(9)
+    write("talk.wav", talk)
+    Path("day1.csv").write_text("path,start,end\ntalk.wav,0,4\n")
+    add("day1.csv")
+    Path(second).write_text("path,start,end\ntalk.wav,0,4\ntalk.wav,5,9\n")
+    store = add(*sorted({"day1.csv", second}), strict=True)
+    assert list(store.column("id")) == ["talk.wav@0.000", "talk.wav@5.000"]
+    np.testing.assert_allclose(store.audio(1), talk[80000:], atol=1e-4)
+
+
+def test_a_file_that_was_only_touched_does_not_stand_in_the_way(first):
+    os.utime("in/1.wav", (1, 1))
+    write("in/3.wav", voice(0.5, seed=3))
+    store = add("in", mel=4)
+    assert len(store) == 4 and store.header["copies"] == 3
+
+
+def test_an_archive_gives_the_rest_after_a_limit_and_what_it_gains():
+    eight_in_a_tar()
+    assert len(add("a.tar", limit=2)) == 2 and len(add("a.tar")) == 8
+    with tarfile.open("a.tar", "a") as archive:
+        archive.add(write("8.wav", voice(1, seed=8)))
+    assert list(add("a.tar").column("id")) == [f"{n}.wav" for n in range(9)]
+
+
+def test_copies_take_no_room_under_a_cap_or_on_the_disk():
+    for n in range(4):
+        write(f"in/{n}.wav", voice(1, seed=n))
+    before = add("in", max_hours=6.5 / 3600).header["files"]
+    shutil.copytree("in", "in/again")
+    write("in/new/a.wav", voice(1, seed=9))
+    store = add("in", max_hours=6.5 / 3600)
+    assert len(store) == 5
+    assert store.header["files"]["shard-00001.h5"]["bytes"] < before["shard-00000.h5"]["bytes"] / 2
+
+
+def test_a_source_that_a_recipe_moves_changes_no_weight():
+    write("x/a.wav", voice(0.1)), write("y/a.wav", voice(0.2)), write("z/a.wav", voice(0.3))
+    for groups in ("{sources: [x, y]}", "{sources: [x]}, noisy: {sources: [y, z], weight: 0.1}"):
+        Path("r.yaml").write_text(f"{{sample_rate: 16000, groups: {{speech: {groups}}}}}")
+        store = extract(None, "store", recipe="r.yaml", append=True)
+    assert store.groups == {"speech": 1, "noisy": 0.1} and store.group_numbers.tolist() == [0, 0, 1]
+
+
+def test_appends_keep_three_indexes_and_every_version(first):
+    versions = [first]
+    for n in range(3, 9):
+        write(f"in/{n}.wav", voice(0.1, seed=n))
+        versions.append(add("in", mel=4))
+    indexes = sorted(name for name in stamps() if "index" in name)
+    assert indexes == ["index-00005.h5", "index-00006.h5", "index.h5"]
+    with open(os.devnull) as nothing:  # as NFS does, take a removed file from a reader
+        os.dup2(nothing.fileno(), versions[2]._reader._index.descriptor)
+    for count, opened in enumerate(versions, 3):
+        for store in (opened, Store("store", digest=opened.header["digest"])):
+            assert len(store) == len(store.lengths) == count
+            assert contents(store) == dict(list(contents(versions[-1]).items())[:count])

@@ -32,7 +32,7 @@ def test_a_folder_that_is_given_within_another_is_on_one_side():
     extract(["s", "s/a"], valid_fraction=0.4, strict=True)
     train, valid = sides()
     assert valid and not train & valid and len(train | valid) == 20
-    assert {note.kind for note in notes_of(Store("c-valid"), "warnings")} == {"duplicate"}
+    assert {note.kind for note in notes_of(Store("c"), "warnings")} == {"duplicate"}
 
 
 @pytest.mark.parametrize("channels", ["mix", "keep"])
@@ -86,3 +86,57 @@ def test_training_refuses_stores_that_partly_overlap_unless_that_is_meant(capsys
         assert "1 of the 2 recordings of second are in first too, such as 2.wav" in said
     cli(capsys, *train, 1, "--valid", "second", "--allow-overlap")
     assert "Resuming" in cli(capsys, *train, 2, "--valid", "second").err
+
+
+def spoken(speakers, each=3):
+    clips("s", range(speakers * each), seconds=0.02)
+    rows = "".join(f"{n}.wav,p{n % speakers}\n" for n in range(speakers * each))
+    Path("s/metadata.csv").write_text(f"file_name,speaker_id\n{rows}")
+
+
+@pytest.mark.parametrize(
+    ("speakers", "by"), [(5, "speaker"), (12, "speaker"), (2, "source recording")]
+)
+def test_the_split_is_by_speaker_where_that_comes_near_the_fraction(speakers, by, capsys):
+    spoken(speakers, 60 // speakers)
+    train, valid = extract("s", valid_fraction=0.2), Store("c-valid")
+    assert f"The validation split is by {by}." in capsys.readouterr().err
+    assert set(train.column("speaker_id")).isdisjoint(valid.column("speaker_id")) == (
+        by == "speaker"
+    )
+    assert 8 <= len(valid) <= 18 and len(train) + len(valid) == 60
+
+
+def test_an_append_keeps_the_split_that_the_store_has():
+    spoken(2, 10)
+    extract("s", valid_fraction=0.3)
+    for n in range(20, 60):
+        write(f"t/{n}.wav", voice(0.02, seed=n))
+        Path(f"t/{n}.json").write_text(f'{{"speaker": {n % 10}}}')
+    train = extract("t", valid_fraction=0.3, append=True)
+    assert train.header["request"]["split"]["by"] == "recording" and len(set.union(*sides())) == 60
+
+
+@pytest.mark.parametrize("channels", ["AB", "AA"])
+def test_training_accepts_a_split_of_speakers_who_talk_at_once(channels):
+    """On two channels nothing is shared. On one, the training side leaves those turns out."""
+    for n in range(5):
+        write(f"{n}.wav", np.stack([voice(1, seed=n), voice(1, pitch=300, seed=9 + n)], 1))
+    turns = [(f"{n}{k}", n, 0.3 * k, channels[k]) for n in range(5) for k in range(2)]
+    Path("wav.scp").write_text("".join(f"r{n} {n}.wav\n" for n in range(5)))
+    Path("segments").write_text("".join(f"{u} r{n} {at} {at + 0.6} {c}\n" for u, n, at, c in turns))
+    Path("utt2spk").write_text("".join(f"{turn[0]} {turn[0]}\n" for turn in turns))
+    train, valid = extract("wav.scp", valid_fraction=0.1), Store("c-valid")
+    assert not overlap(valid, train) and (len(valid), len(train)) == (
+        1,
+        9 if "B" in channels else 8,
+    )
+
+
+def test_a_corpus_in_two_formats_can_be_split():
+    for seed in range(20):
+        for suffix in ("wav", "flac"):
+            write(f"s/{seed}.{suffix}", np.round(voice(0.05, seed=seed) * 128) / 128)
+    extract("s", valid_fraction=0.2)
+    train, valid = sides()
+    assert valid and not train & valid and len(train | valid) == 20

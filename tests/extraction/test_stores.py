@@ -27,7 +27,7 @@ from support import (
 )
 
 from hvdac import Store, UserError
-from hvdac.corpus import listing
+from hvdac.corpus import reading
 from hvdac.corpus.recipe import Recipe, groups_of
 from hvdac.store import reader
 from hvdac.util.settings import parse, read_yaml
@@ -153,7 +153,7 @@ def test_the_shipped_recipes_extract(path, capsys):
 
 
 def test_too_many_recordings_are_refused_before_any_is_decoded(corpus, capsys, monkeypatch):
-    monkeypatch.setattr(listing, "MAX_RECORDINGS", 4)
+    monkeypatch.setattr(reading, "MAX_ROWS", 4)
     assert "several stores" in cli(capsys, *extract(corpus / "low"), status=2).err
     assert not Path("store").exists()
 

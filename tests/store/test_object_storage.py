@@ -10,7 +10,7 @@ from support import Job, cli, flip_a_byte, need, run, voice, write
 
 from hvdac import Store
 from hvdac.cluster.supervisor import search_path
-from hvdac.store.remote import Remote
+from hvdac.util.remote import Remote
 from hvdac.workflows.extract import extract
 
 URL = "s3://bucket/corpora/speech"
@@ -86,3 +86,23 @@ def test_a_file_url_and_a_storage_with_real_folders(store, capsys):
     for folder in ("new folder/copy", "deep/er", "back"):
         cli(capsys, "features", "verify", folder)
         assert not Path(folder, ".hvdac-unfinished").exists()
+
+
+@pytest.mark.slow
+def test_a_corpus_in_a_bucket_gives_the_store_that_its_folder_does(objects, capsys):
+    for number in range(3):
+        write(objects / f"loose/wavs/{number}.wav", voice(0.5, seed=number))
+    (objects / "loose/metadata.csv").write_text("0|zero\n1|one\n2|two\n")
+    for kind in ("gztar", "zip"):
+        shutil.make_archive(objects / "packed" / kind, kind, objects / "loose")
+    wanted = extract(objects / "loose", "folder", sample_rate=16000).header["digest"]
+    for source in ("loose", "loose/metadata.csv", "packed/gztar.tar.gz", "packed/zip.zip"):
+        command = "features", "extract", f"{URL}/{source}", "--sample-rate=16000", "--strict"
+        cli(capsys, *command, "--out", out := f"stores/{Path(source).name}")
+        store = Store(out)
+        assert store.header["digest"] == wanted and store.recording(0).path.startswith(URL)
+        assert "up to date" in cli(capsys, *command, "--out", out).err
+    assert (
+        "does not exist"
+        in cli(capsys, *command[:2], f"{URL}/gone", *command[3:], "--out=x", status=2).err
+    )

@@ -1,49 +1,105 @@
-"""Reads Lhotse's cuts, as they are in a manifest or beside the tars of a Shar folder."""
+"""Reads Lhotse's manifests: cuts, recordings with their supervisions, and the cuts of a Shar."""
 
-import os
-import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from hvdac.corpus.columns import Columns, Listed, column_name, seconds
+from hvdac.corpus.columns import Cells, Row, column_name, seconds
+from hvdac.corpus.layouts.manifest import Manifest
 from hvdac.util.errors import UserError
 
-_SHAR_TAR = re.compile(r"(\w+)\.(\d+)\.tar")
-_ROUNDING = 0.05  # seconds by which a supervision may pass the ends of its cut
+_ROUNDING = 0.1  # seconds by which a supervision may pass the ends of its cut
 _RENDER = "Write its audio to files first, with Lhotse's `CutSet.save_audios` or `to_shar`."
 
 
-def is_cut(row: Mapping[str, Any]) -> bool:
-    return row.get("type") in ("Cut", "MonoCut", "MultiCut", "MixedCut", "PaddingCut")
+def has_cuts(manifest: Manifest) -> bool:
+    kinds = "Cut", "MonoCut", "MultiCut", "MixedCut", "PaddingCut"
+    return manifest.first.get("type") in kinds
 
 
-def shar_cuts(tar: str) -> str | None:
-    """Returns the path of the cuts that go with FIELD.NUMBER.tar, if it is in a Shar folder."""
-    if found := _SHAR_TAR.fullmatch(os.path.basename(tar)):
-        cuts = os.path.join(os.path.dirname(tar), f"cuts.{found[2]}.jsonl")
-        return next(filter(os.path.isfile, (f"{cuts}.gz", cuts)), None)
-    return None
+def is_recording(row: Cells) -> bool:
+    return {"sources", "sampling_rate"} <= row.keys()
 
 
-def listed(cut: Mapping[str, Any], where: str, line: int, columns: Columns) -> Listed:
-    """Returns the segment of a file that a cut stands for."""
-    if cut["type"] in ("MixedCut", "PaddingCut"):
-        raise UserError(f"{where}: a {cut['type']} is in no file. {_RENDER}")
-    if not cut.get("recording"):
-        raise UserError(f"{where}: the cut has no recording. Give cuts that refer to audio.")
-    try:
-        path, channel = _file_and_channel(cut, where)
-        start = seconds(cut["start"], f"{where}: start")
-        duration = seconds(cut["duration"], f"{where}: duration")
-        text, metadata = columns.labels(labels(cut))
-        return Listed(path, line, text, start, duration, str(cut["id"]), metadata, channel)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+def is_half_of_a_pair(manifest: Manifest) -> bool:
+    """Tells whether this holds recordings, or the supervisions that go with some."""
+    is_supervision = {"id", "recording_id", "start", "duration"} <= manifest.first.keys()
+    return is_recording(manifest.first) or (is_supervision and "supervisions" in manifest.file.name)
+
+
+def read_cuts(manifest: Manifest) -> Iterator[Row]:
+    for line, cut in manifest.objects():
+        with _whole(manifest, line) as where:
+            row = _row(cut, manifest, line, where)
+        yield row
+
+
+def read_pair(manifest: Manifest) -> Iterator[Row]:
+    """Yields a segment for each supervision, and the whole of a recording that has none."""
+    name, other = manifest.file.name, manifest.file.name.replace("supervisions", "recordings")
+    recordings: Manifest | None = manifest
+    supervisions: Manifest | None = manifest
+    if is_recording(manifest.first):
+        other = name.replace("recordings", "supervisions")
+        supervisions = manifest.beside(other) if other != name else None
+    else:
+        recordings = manifest.beside(other)
+    if not recordings:
         raise UserError(
-            f"{where}: this is not a whole Lhotse cut ({error!r}). Write the manifest again."
+            f"{manifest} has Lhotse's supervisions, but {other} is not beside it. Put the "
+            "recordings there, or make cuts of both with `lhotse cut simple`."
+        )
+    said = defaultdict(list)
+    for line, one in supervisions.objects() if supervisions else ():
+        said[str(one.get("recording_id"))].append((line, one))
+    for line, recording in recordings.objects():
+        with _whole(recordings, line) as where:
+            cut = {"recording": recording, "channel": recording["sources"][0]["channels"]}
+            own = said.pop(str(recording["id"]), [])
+            rows = [] if own else [_file_row(cut, line, where)._replace(id=str(recording["id"]))]
+        for number, one in own:
+            with _whole(supervisions or recordings, number) as where:
+                within = {"type": "Cut", "supervisions": [one | {"start": 0}], "custom": None}
+                rows.append(_row(cut | one | within, recordings, number, where))
+        yield from rows
+    if said:
+        reason = f"{len(said):,} recordings that it names, such as {min(said)}, are not listed"
+        manifest.account.note(str(supervisions), reason, "unused labels")
+
+
+@contextmanager
+def _whole(manifest: Manifest, line: int) -> Iterator[str]:
+    """Yields the line's place for messages, and explains a field that is missing or wrong."""
+    where = f"{manifest}, line {line}"
+    try:
+        yield where
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        raise UserError(
+            f"{where}: this is not as Lhotse writes it ({error!r}). Write the manifest again."
         ) from error
 
 
-def _file_and_channel(cut: Mapping[str, Any], where: str) -> tuple[str, int | None]:
+def _row(cut: Cells, manifest: Manifest, line: int, where: str) -> Row:
+    """Returns the segment of a file that a cut stands for, or in a Shar, its member."""
+    recording = cut.get("recording")
+    if recording and recording["sources"][0]["type"].startswith("shar"):
+        if not manifest.source.files:
+            raise UserError(f"{where}: these cuts belong to a Shar folder. Give the folder.")
+        return Row(str(cut["id"]), line, _labels(cut, manifest), origin=str(recording["id"]))
+    if cut["type"] in ("MixedCut", "PaddingCut"):
+        raise UserError(f"{where}: a {cut['type']} is in no file. {_RENDER}")
+    if not recording:
+        return Row("", line)
+    start, duration = (seconds(cut[name], f"{where}: {name}") for name in ("start", "duration"))
+    row = _file_row(cut, line, where)
+    return row._replace(
+        cells=_labels(cut, manifest), offset=start, duration=duration, id=str(cut["id"])
+    )
+
+
+def _file_row(cut: Cells, line: int, where: str) -> Row:
+    """Returns the file that holds a cut's channels, and which of its channels that is."""
     recording = cut["recording"]
     for transform in recording.get("transforms") or ():
         if transform["name"] != "Resample":
@@ -55,14 +111,13 @@ def _file_and_channel(cut: Mapping[str, Any], where: str) -> tuple[str, int | No
             break
     else:
         raise UserError(f"{where}: the cut's channels are not those of one file. {_RENDER}")
-    if source["type"].startswith("shar"):
-        raise UserError(f"{where}: these cuts belong to a Shar folder. Give the folder.")
     if source["type"] != "file":  # in particular, a command is never run
         raise UserError(f"{where}: the audio's source is a {source['type']}, not a file. {_RENDER}")
-    return str(source["source"]), None if len(wanted) == len(channels) else channels.index(*wanted)
+    channel = None if len(wanted) == len(channels) else channels.index(*wanted)
+    return Row(str(source["source"]), line, channel=channel)
 
 
-def labels(cut: Mapping[str, Any]) -> dict[str, Any]:
+def _labels(cut: Cells, manifest: Manifest) -> dict[str, Any]:
     """Returns a cut's supervisions and custom fields as one row.
 
     Texts are joined in order of time. Any other field is kept if all supervisions agree on it.
@@ -73,6 +128,9 @@ def labels(cut: Mapping[str, Any]) -> dict[str, Any]:
     end = cut["duration"] + _ROUNDING
     within = [one for one in every if -_ROUNDING <= one["start"] <= end - one["duration"]]
     supervisions = within or every
+    if not within and any(one.get("text") for one in every):
+        reason = "a cut has no text if all its supervisions reach beyond it"
+        manifest.account.note(str(manifest), reason, "changed")
     fields = [
         {name: one.get(name) for name in ("speaker", "language", "gender") if name in one}
         | (one.get("custom") or {})

@@ -1,19 +1,17 @@
-"""A store's folder in object storage, which is reached through fsspec."""
+"""A folder in object storage, which is reached through fsspec."""
 
 import errno
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
-from hvdac.store.folder import HEADER, UNFINISHED, parse_header
 from hvdac.util.credentials import MASK, masked
 from hvdac.util.errors import TransientError, UserError
 
-_UPLOADING = f"{UNFINISHED}/{HEADER}"  # the header of the store that is being uploaded
+_TIMES = "LastModified", "last_modified", "mtime"  # as S3, Azure and the others call it
 
 
 def is_url(place: object) -> bool:
@@ -53,6 +51,21 @@ class Remote:
         inside = (one for one in found if one["name"].rstrip("/") != self._root or one["size"])
         return {one["name"].rstrip("/").rpartition("/")[2]: one["size"] for one in inside}
 
+    def walk(self) -> Iterator[tuple[str, int, int]]:
+        """Yields the name, size and time in nanoseconds of every object at any depth."""
+        with self._explaining():
+            found = self._system.find(self._root, detail=True)
+        for path, facts in found.items():
+            if path.startswith(f"{self._root}/") and not path.endswith("/"):
+                time = next((facts[key] for key in _TIMES if key in facts), 0)
+                seconds = time.timestamp() if isinstance(time, datetime) else time or 0
+                yield path[len(self._root) + 1 :], facts["size"], round(seconds * 1e9)
+
+    def chunks(self, name: str, size: int) -> Iterator[bytes]:
+        with self._explaining(), self._system.open(f"{self._root}/{name}", "rb") as file:
+            while chunk := file.read(size):
+                yield chunk
+
     def read(self, name: str) -> bytes | None:
         with self._explaining():
             try:
@@ -77,19 +90,9 @@ class Remote:
         with self._explaining():
             self._system.put_file(str(path), f"{self._root}/{name}")
 
-    def begin_upload(self, header: dict[str, Any]) -> None:
-        self.write(_UPLOADING, json.dumps(header).encode())
-
-    def end_upload(self) -> None:
-        self.remove(_UPLOADING)
-        with suppress(Exception):  # only a storage with real folders has one left
-            self._system.rmdir(f"{self._root}/{UNFINISHED}")
-
-    def headers(self) -> list[dict[str, Any]]:
-        """Returns the header of the store that is here and of an interrupted upload, if any."""
-        return [
-            parse_header(data, self.url) for data in map(self.read, (HEADER, _UPLOADING)) if data
-        ]
+    def remove_folder(self, name: str) -> None:
+        with suppress(Exception):  # only a storage with real folders has one
+            self._system.rmdir(f"{self._root}/{name}")
 
     def _make_folder_of(self, name: str) -> None:
         """Makes a folder where the storage has real ones. In S3 that would make a bucket."""

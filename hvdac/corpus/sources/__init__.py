@@ -1,0 +1,1 @@
+"""Sources, which list and read named files: folders, archives and object storage."""
