@@ -4,7 +4,8 @@ Each measurement is a process of its own, and its time includes its start.
 
 throughput: the FOLDERs once and ten times over, at 44.1 kHz. Beyond the bare loop's work, hvdac
             measures loudness, scales to 16 bits, and writes and checksums the store.
-archives:   the same files and transcripts from a folder, from tars and from Parquet files.
+archives:   the same files and transcripts from a folder, from tars and from Parquet files. With
+            --against, another checkout extracts each of them too.
 long:       the memory for one recording of 10 minutes, and for one of 10 hours.
 million:    the time and memory for a manifest of a million segments.
 """
@@ -28,6 +29,7 @@ import soundfile
 import soxr
 
 RATE = 44100
+HERE = Path(__file__).parents[1]
 
 
 def bare(path: Path) -> float:
@@ -42,11 +44,11 @@ def bare(path: Path) -> float:
     return len(soxr.resample(mono, rate, RATE) if rate != RATE else mono) / RATE
 
 
-def measure(*command: object) -> dict[str, float]:
+def measure(*command: object, **environment: str) -> dict[str, float]:
     """Returns the time, the CPU time of all its processes, and the peak memory of the largest."""
     began = time.perf_counter()
     process = subprocess.Popen(
-        list(map(str, command)), env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        list(map(str, command)), env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
@@ -54,9 +56,9 @@ def measure(*command: object) -> dict[str, float]:
     return times | {"peak_mb": usage.ru_maxrss / 1e3}
 
 
-def extract(source: Path, store: Path, rate: int = RATE) -> dict[str, float]:
+def extract(source: Path, store: Path, rate: int = RATE, code: Path = HERE) -> dict[str, float]:
     command = ["features", "extract", source, "--out", store, "--sample-rate", rate]
-    return measure(sys.executable, "-m", "hvdac", *command)
+    return measure(sys.executable, "-P", "-m", "hvdac", *command, PYTHONPATH=str(code.resolve()))
 
 
 def throughput(folders: list[Path], work: Path) -> None:
@@ -111,7 +113,8 @@ def pack(members: list[tuple[str, Path]], archive: Path) -> None:
             writer.write_table(table)
         writer.close()
         return
-    with tarfile.open(archive, "w") as tar:
+    options = {"compresslevel": 1} if archive.suffix == ".tgz" else {}
+    with tarfile.open(archive, "w:gz" if options else "w", **options) as tar:
         for name, path in members:
             tar.add(path, name)
             label = tarfile.TarInfo(f"{Path(name).stem}.txt")
@@ -119,7 +122,9 @@ def pack(members: list[tuple[str, Path]], archive: Path) -> None:
             tar.addfile(label, io.BytesIO(b"some words"))
 
 
-def archives(folders: list[Path], work: Path, copies: int, repeats: int) -> None:
+def archives(
+    folders: list[Path], work: Path, copies: int, repeats: int, other: Path | None
+) -> None:
     """The same files and transcripts in a folder, in one archive, and in 32, at 16 kHz."""
     files = sorted(path for folder in folders for path in folder.rglob("*.*") if path.is_file())
     members = [(f"{n:06}{path.suffix}", path) for n, path in enumerate(files * copies)]
@@ -129,7 +134,7 @@ def archives(folders: list[Path], work: Path, copies: int, repeats: int) -> None
     rows = "".join(f"{name},some words\n" for name, _ in members)
     (work / "folder/metadata.csv").write_text(f"file_name,text\n{rows}")
     sources = ["folder"]
-    for kind in ("tar", "parquet"):
+    for kind in ("tar", "tgz", "parquet"):
         sources += [f"one.{kind}", f"32-{kind}s"]
         (work / sources[-1]).mkdir()
         parts = {work / sources[-1] / f"{n}.{kind}": members[n::32] for n in range(32)}
@@ -137,17 +142,19 @@ def archives(folders: list[Path], work: Path, copies: int, repeats: int) -> None
         with multiprocessing.Pool(1) as pool:
             pool.starmap(pack, [(members, work / sources[-2]), *((v, k) for k, v in parts.items())])
     os.sync()
-    runs = {source: [] for source in sources}
-    for source in sources * repeats:
-        runs[source].append(extract(work / source, work / "store", 16000))
-        shutil.rmtree(work / "store")
-    medians = {
-        source: {key: round(np.median([run[key] for run in own]), 1) for key in own[0]}
-        for source, own in runs.items()
-    }
-    for source, figures in medians.items():
-        ratio = medians["folder"]["seconds"] / figures["seconds"]
-        print(json.dumps({"source": source, "files": len(members), "ratio": ratio} | figures))
+    for source in sources:
+        runs = {code: [] for code in (HERE, other) if code}
+        for code in [*runs] * repeats:
+            runs[code].append(extract(work / source, work / "store", 16000, code))
+            shutil.rmtree(work / "store")
+        ours, *theirs = (
+            {key: round(np.median([run[key] for run in own]), 1) for key in own[0]}
+            for own in runs.values()
+        )
+        against = (
+            {"other": theirs[0], "ratio": theirs[0]["seconds"] / ours["seconds"]} if other else {}
+        )
+        print(json.dumps({"source": source, "files": len(members)} | ours | against), flush=True)
 
 
 def main() -> None:
@@ -156,6 +163,7 @@ def main() -> None:
     parser.add_argument("paths", nargs="*", type=Path, help="folders of audio, for the first two")
     parser.add_argument("--copies", type=int, default=10, help="of each file, in the archives")
     parser.add_argument("--repeats", type=int, default=3, help="of which the median is taken")
+    parser.add_argument("--against", type=Path, help="the checkout of another version")
     args = parser.parse_args()
     if args.what == "bare":
         with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
@@ -165,7 +173,7 @@ def main() -> None:
         if args.what == "throughput":
             throughput(args.paths, Path(work))
         elif args.what == "archives":
-            archives(args.paths, Path(work), args.copies, args.repeats)
+            archives(args.paths, Path(work), args.copies, args.repeats, args.against)
         else:
             {"long": long_recording, "million": million}[args.what](Path(work))
 

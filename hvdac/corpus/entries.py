@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import xxhash
@@ -79,3 +80,10 @@ def suffix_of(name: str) -> str:
 def is_archive(name: str) -> bool:
     """Tells whether this is the name of a tar, zip, Parquet or Arrow file."""
     return bool(_ARCHIVE.search(name))
+
+
+def with_parents(path: str) -> Iterator[str]:
+    """Yields a path and its parents, among which is the archive that a member is in."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hvdac.corpus import reading as manifests
 from hvdac.corpus.columns import Columns
-from hvdac.corpus.entries import AUDIO, MANIFESTS, Entry, is_archive, suffix_of
+from hvdac.corpus.entries import AUDIO, MANIFESTS, Entry, is_archive, suffix_of, with_parents
 from hvdac.corpus.labelling import archive_entry, entries_of, is_table
 from hvdac.corpus.layouts.parquet import NoAudio
 from hvdac.corpus.notes import Account
@@ -40,6 +40,7 @@ class Corpus:
     ) -> None:
         self._recipe, self._report, self.account = recipe, report, Account()
         self._root, self._selection = root, selection_of(recipe)
+        self.newest = 0  # the latest time at which any of its audio or labels was written
         self.roots = [os.path.abspath(root), os.getcwd()]
 
     def entries(self) -> list[Entry]:
@@ -106,21 +107,25 @@ class Corpus:
         # A Kaldi folder is known by its wav.scp, whichever of the two is given.
         named = file or source.find(f"{source.path}/wav.scp")
         reading = self._reading(group, named.path if named else source.path)
+        reader = Reader(source, reading)
         found: Iterable[Entry]
         if not file:
-            found = entries_of(Reader(source, reading))
+            found = entries_of(reader)
         elif file.size < 0:
             raise UserError(
                 f"{file.path} does not exist. Give a folder, an audio file, an archive or a "
                 "manifest."
             )
         elif is_archive(file.name):
-            found = [archive_entry(file, Reader(source, reading))]
+            found = [archive_entry(file, reader)]
         elif _is_manifest(file):
-            found = Reader(source, reading).given(file)
+            found = reader.given(file)
         else:
             found = [reading.entry(file, source.path)]
         entries = self._limited(found)
+        labels = [*map(source.find, reader.used), *(x for one in entries for x in one.labels)]
+        times = [one.modified for one in entries] + [one.modified for one in labels if one]
+        self.newest = max([self.newest, *times])
         if not entries and not self._recipe.where:
             reasons = (f" {x.path}: {x.reason}." for x in self.account.notes[-1:] if x.is_loss())
             raise UserError(
@@ -174,8 +179,8 @@ def together(entries: Iterable[Entry]) -> list[list[Entry]]:
     """Puts archives that share their manifests in one list, and any other entry in its own."""
     sets: dict[object, list[Entry]] = {}
     for number, entry in enumerate(entries):
-        shared = entry.labels and (entry.group, *(file.path for file in entry.labels))
-        sets.setdefault(shared or number, []).append(entry)
+        shared = entry.group, *(file.path for file in entry.labels)
+        sets.setdefault(shared if entry.labels else number, []).append(entry)
     return list(sets.values())
 
 
@@ -232,10 +237,7 @@ def _as_unpacked(files: Sequence[File], archive: Entry, account: Account) -> lis
 
 def _as_member(entry: Entry, archives: dict[str, Entry]) -> Entry:
     """Ties an entry to its archive, and has it split as it would be if that were unpacked."""
-    holder = entry.path
-    while holder and holder not in archives:
-        holder = holder.rpartition("/")[0]
-    if not holder:
+    if not (holder := next(filter(archives.__contains__, with_parents(entry.path)), None)):
         return entry
     archive = archives[holder]
     inner = entry.path[len(holder) + 1 :]

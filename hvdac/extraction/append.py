@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hvdac.corpus.entries import Entry, file_key
+from hvdac.corpus.entries import Entry, file_key, with_parents
 from hvdac.corpus.notes import COUNTED, Account, Note
 from hvdac.corpus.recipe import Group, Recipe, printable
 from hvdac.extraction.build import BATCH, StoreBuild
@@ -43,7 +43,7 @@ class Stored:
         self._older_rows, self._older_time = upgrade.older_rows(store)
         self._last_row: dict[str, int] = {}  # by the path of each file, and of its archive
         for number, path in reversed(list(enumerate(store.column("path")))):
-            for one in itertools.takewhile(lambda x: x not in self._last_row, _with_parents(path)):
+            for one in itertools.takewhile(lambda x: x not in self._last_row, with_parents(path)):
                 self._last_row[one] = number
         self._group_of = lambda number: names[store.group_numbers[number]]
 
@@ -156,13 +156,6 @@ def in_stored_groups(
     return replace(recipe, groups=groups), renamed
 
 
-def _with_parents(path: str) -> Iterator[str]:
-    """Yields a path and its parents, among which is the archive that a member is in."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
-
-
 class Appending(StoreBuild):
     """A build whose jobs add to `base`, which stays a whole store all the while."""
 
@@ -230,7 +223,7 @@ class Appending(StoreBuild):
         """Returns the store's notes, but for those on files that have now been tried again."""
         retried = {printable(x.path) for job in self.jobs for x in job.entries if not x.is_stored}
         notes = (note for table in NOTES for note in notes_of(self._base, table))
-        return [note for note in notes if retried.isdisjoint(_with_parents(note.path))]
+        return [note for note in notes if retried.isdisjoint(with_parents(note.path))]
 
     def _add_earlier(self, index: IndexWriter, digest: xxhash.xxh3_128) -> np.ndarray:
         base = self._base

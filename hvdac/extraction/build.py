@@ -16,7 +16,6 @@ import xxhash
 from hvdac.audio.spectra import LogMel
 from hvdac.corpus.notes import COUNTED, Account, Note
 from hvdac.extraction.jobs import ShardJob, file_facts
-from hvdac.store import upgrade
 from hvdac.store.folder import (
     FORMAT,
     HEADER,
@@ -62,7 +61,6 @@ class StoreBuild:
     ) -> None:
         self.store, self.request, self.jobs = store, request, jobs
         self.account = Account()  # of what is in no job
-        self.newest = 0  # the latest time at which one of the sources' files was written
         self.known_sources: set[str] = set()  # those that are known to have usable audio
         self.duplicates: dict[tuple[int, int], Note] = {}  # rows to leave out, by shard and start
         self.room = room
@@ -80,8 +78,6 @@ class StoreBuild:
                 f"{self.store} is a store of {kind}, which this command never replaces. Choose "
                 "another --out."
             )
-        if present:
-            upgrade.check_sources_comparable(self.store, present, self.request, self.newest)
         try:
             if (self.store / HEADER).exists():
                 header = read_header(self.store)

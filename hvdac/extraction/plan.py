@@ -21,7 +21,8 @@ from hvdac.extraction.append import Appending, Stored, check_labels, in_stored_g
 from hvdac.extraction.build import StoreBuild, check_strict, first_free_shard
 from hvdac.extraction.shard import AudioJob
 from hvdac.extraction.sides import check_no_side_alone
-from hvdac.store.folder import HEADER, check_destination, header_if_whole
+from hvdac.store import upgrade
+from hvdac.store.folder import HEADER, RULES, check_destination, header_if_whole
 from hvdac.store.store import Store
 from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint, writing
@@ -67,6 +68,7 @@ def plan_stores(
         recipe, listed = in_stored_groups(recipe, listed, list(stored.values()))
     elif header_if_whole(out):  # so that no archive is opened only to find that nothing is to do
         builds = [_build(x, recipe, side, listed) for x, side in _sides(recipe, folders, split)]
+        _match_earlier_release(builds, listed, corpus.newest, report)
         if all(build.is_finished(overwrite) for build in reversed(builds)):
             return builds
         split = split if builds[-1].request == (header_if_whole(out) or {}).get("request") else None
@@ -96,6 +98,35 @@ def plan_stores(
         builds[-1].known_sources = known
     builds[-1].account = corpus.account
     return builds
+
+
+def _match_earlier_release(
+    builds: Sequence[StoreBuild],
+    listed: Sequence[Entry],
+    newest: int,
+    report: Callable[[str], None],
+) -> None:
+    """Gives the builds the requests of an earlier release's stores, if those have these sources."""
+    headers = [header_if_whole(build.store) or {"rules": RULES} for build in builds]
+    if any(header["rules"] == RULES for header in headers):
+        return
+    requests = [header.get("request", {}) for header in headers]
+    if any(
+        old | {"sources": new.request["sources"]} != new.request
+        for old, new in zip(requests, builds, strict=True)
+    ):
+        return
+    if requests != [build.request for build in builds]:
+        with ExitStack() as opened:
+            stores = [opened.enter_context(Store(build.store)) for build in builds]
+            if not upgrade.has_same_sources(stores, listed, newest):
+                return
+    for build, request in zip(builds, requests, strict=True):
+        build.request = request
+    report(
+        f"{builds[-1].store} is from an earlier release, which found fewer labels and split in "
+        "another way. To have its sources read anew, choose another --out, or remove it first."
+    )
 
 
 def _remove(scratch: Path) -> None:
@@ -149,10 +180,7 @@ def _build(
     entries, room = _on_side(side, listed), _room(recipe, side)
     request = _request(recipe, side, entries)
     if not stored:
-        build = StoreBuild(folder, request, [], room)
-        times = (max([one.modified, *(x.modified for x in one.labels)]) for one in listed)
-        build.newest = max(times, default=0)
-        return build
+        return StoreBuild(folder, request, [], room)
     if not stored.has_only(entries):  # then a plain extraction of these would give another store
         request["sources"] += " and earlier ones"
     base = stored.store

@@ -4,15 +4,15 @@ Nothing on disk is changed. An append gives the store a new header and index, bu
 shards and the keys of its old files, so those may turn up in a store of any format.
 """
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 
-from hvdac.corpus.entries import file_key
+from hvdac.corpus.entries import Entry, file_key, with_parents
 from hvdac.corpus.notes import COUNTED
+from hvdac.corpus.recipe import printable
 from hvdac.store.chunks import ChunkFile, Layout, find_layouts
 from hvdac.util.errors import UserError
 
@@ -98,28 +98,28 @@ def older_rows(store: "Store") -> tuple[int, int]:
     return 0, 0
 
 
-def check_sources_comparable(
-    store: Path, header: Mapping[str, Any], request: Mapping[str, Any], newest: int
-) -> None:
-    """Refuses to extract over an earlier release's store whose sources may well be the same.
+def has_same_sources(stores: Sequence["Store"], entries: Sequence[Entry], newest: int) -> bool:
+    """Tells whether an earlier release made these stores of the entries' files, as they are now.
 
-    Today's readers find more in the same sources, so it would be replaced, and its runs could not
-    resume. `newest` is the latest time at which one of the sources' files was written.
+    Today's readers find more labels in the same files, so fingerprints do not compare. This goes
+    by paths, and by the `newest` time at which audio or labels were written. Where it cannot tell,
+    it raises, since replacing a store keeps its runs from resuming.
     """
-    earlier = header.get("request", {})
-    if (
-        header["rules"] > 1
-        or header["codes"]
-        or earlier | {"sources": request["sources"]} != request
-    ):
-        return
-    is_older = (store / header["index"]).exists() and newest <= (
-        store / header["index"]
-    ).stat().st_mtime_ns
-    if header["format"] == 1 or (earlier != request and is_older):
+    header, written = stores[-1].header, older_rows(stores[-1])[1]
+    listed = {printable(entry.path) for entry in entries if entry.claimed}
+    columns = (store.column(name) for store in stores for name in ("path", "skipped/path"))
+    seen = {one for paths in columns for path in paths for one in with_parents(path)}
+    keys = {key for one in entries for key in (one.key, old_key(one.group, one.path))}
+    lacks_none = all(keys.issuperset(store.column("file_key").tolist()) for store in stores)
+    is_no_newer = newest <= written and lacks_none
+    if is_no_newer and seen >= listed:
+        return True
+    is_selection = any(header["request"].get(key) for key in ("where", "limit", "max_hours"))
+    if header["format"] == 1 or (is_no_newer and is_selection):
         raise UserError(
-            f"{store} is from release {'0.1.0' if header['format'] == 1 else '0.2.0'}, which read "
-            "sources by other rules, so hvdac cannot tell whether they have changed, and leaves it "
-            "as it is. Use it without extracting it again, add new files with --append, or choose "
-            "another --out. To replace it, remove it first."
+            f"{stores[-1].path} is from release {'0.1.0' if header['format'] == 1 else '0.2.0'}, "
+            "so hvdac cannot tell whether its sources have changed, and leaves it as it is. Use it "
+            "without extracting it again, add new files with --append, or choose another --out. "
+            "To replace it, remove it first."
         )
+    return False

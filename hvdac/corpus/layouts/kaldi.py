@@ -17,9 +17,10 @@ _IN_ARK = re.compile(r"(.+\.ark):(\d{1,15})")
 
 def read(scp: Manifest) -> Iterator[Row]:
     texts, speakers = (_lookup(scp.beside(name)) for name in ("text", "utt2spk"))
+    columns = {name: one for name, one in (("text", texts), ("speaker", speakers)) if one}
     segments = scp.beside("segments")
     for row in _segments(segments, scp) if segments else _files(scp):
-        yield row._replace(cells={"text": texts.pop(row.id, ""), "speaker": speakers.get(row.id)})
+        yield row._replace(cells={name: one.pop(row.id, "") for name, one in columns.items()})
     if texts:
         reason = (
             f"its `text` has {len(texts):,} ids that are not listed, such as {min(texts, key=str)}"
