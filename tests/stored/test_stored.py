@@ -3,6 +3,7 @@
 import json
 import os
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from support import LIGHT, MICRO, ROOT, cli, logged, losses, spell
 import hvdac
 from hvdac import Store
 from hvdac.config.loading import load_config
+from hvdac.corpus.entries import Entry
 from hvdac.engine import checkpoints
 from hvdac.formats.load import load_weights
 from hvdac.store import folder
+from hvdac.store.upgrade import has_same_sources
 from hvdac.util.settings import dotted
 
 VERSIONS = sorted((ROOT / "tests/stored").glob("v*"))
@@ -56,6 +59,21 @@ def test_channels_columns_and_earlier_contents_from_format_2_on(version):
     for name in ("store", "codes"):
         assert list(Store(name).column("speaker")) == ["000", "001", "002", "003"]
     assert len(Store("store", digest=store.header["earlier"][0]["digest"])) == 3
+
+
+def test_an_old_store_is_up_to_date_if_its_files_are_the_same_and_no_newer(version):
+    store, written = Store("store"), time.time_ns()
+    os.utime(store.path / store.header["index"], ns=(written, written))
+    source = os.path.join(os.path.dirname(store.recording(0).path), "words.jsonl")
+    entries = [Entry(path, path, path, "words", source, 1, 0) for path in store.column("path")]
+    assert has_same_sources([store], entries, written)
+    more = [*entries, entries[0]._replace(path="new.wav")]
+    for changed in (entries, written + 1), (entries[1:], written), (more, written):
+        if store.header["format"] == 1:
+            with pytest.raises(hvdac.UserError, match="cannot tell whether its sources"):
+                has_same_sources([store], *changed)
+        else:
+            assert not has_same_sources([store], *changed)
 
 
 @pytest.mark.parametrize("task", ["codec", "ctc"])
