@@ -92,7 +92,7 @@ def presets() -> dict[str, Path]:
 def _read(name: str, folder: Path, children: list[Path]) -> tuple[list[dict[str, Any]], list[Path]]:
     """Returns the values of a config's bases and then its own, and their files, its own first."""
     path = presets().get(name, folder / name)
-    if not path.is_file():
+    if not os.path.isfile(path):  # which, unlike Path's, takes a name that is too long
         near = difflib.get_close_matches(name, presets(), 1)
         cure = f"Did you mean {near[0]}?" if near else f"The presets are: {', '.join(presets())}."
         raise UserError(f"{path} is neither a preset nor a file. {cure}")

@@ -91,7 +91,7 @@ def _row(cut: Cells, manifest: Manifest, line: int, where: str) -> Row:
         raise UserError(f"{where}: a {cut['type']} is in no file. {_RENDER}")
     if not recording:
         return Row("", line)
-    start, duration = (seconds(cut[name], f"{where}: {name}") for name in ("start", "duration"))
+    start, duration = (seconds(float(cut[x]), f"{where}: {x}") for x in ("start", "duration"))
     row = _file_row(cut, line, where)
     return row._replace(
         cells=_labels(cut, manifest), offset=start, duration=duration, id=str(cut["id"])
