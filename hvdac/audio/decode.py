@@ -134,22 +134,23 @@ class AudioFile:
             sound = soundfile.SoundFile(os.dup(self._descriptor))
         except soundfile.SoundFileError:
             return None
-        is_believed = _WEAK_SIGNATURES.get(sound.format, self._suffix) == self._suffix
-        if not is_believed or sound.frames == _ENDLESS or sound.subtype.startswith("MPEG"):
+        kind, subtype = sound.format, sound.subtype
+        is_believed = _WEAK_SIGNATURES.get(kind, self._suffix) == self._suffix
+        if not is_believed or sound.frames == _ENDLESS or subtype.startswith("MPEG"):
             sound.close()
-            if is_believed and sound.format == "OGG":
+            if is_believed and kind == "OGG":
                 self.findings.damage = ENDS_EARLY
             return None
         # In GSM, libsndfile takes an odd number of blocks for a cut, and invents one more.
-        is_gsm = (sound.format, sound.subtype) == ("WAV", "GSM610")
+        is_gsm = (kind, subtype) == ("WAV", "GSM610")
         log = sound.extra_info.replace("truncated", "") if is_gsm else sound.extra_info
         if _SHORT_DATA.search(log) and not self._structure.has_no_length:
             self.findings.damage = ENDS_EARLY
         if is_gsm:
             sound.close()
             return None
-        if sound.format in _PLAIN_FORMATS and sound.subtype in _SEEKABLE:
-            unread = self._size - sound.frames * sound.channels * _SEEKABLE[sound.subtype]
+        if kind in _PLAIN_FORMATS and subtype in _SEEKABLE:
+            unread = self._size - sound.frames * sound.channels * _SEEKABLE[subtype]
             if unread > _HEADER_BYTES:
                 self._structure = self._structure._replace(unread=unread)
         return sound

@@ -287,5 +287,5 @@ def _mixed(blocks: Iterator[np.ndarray], energies: np.ndarray) -> Iterator[np.nd
     weights = np.full(len(energies) - 1, 1 / (len(energies) - 1), np.float32)
     for block in blocks:
         mono = block @ weights
-        energies += [mono @ mono, *(block.T @ block).diagonal()]
+        energies += [one @ one for one in (mono, *block.T)]
         yield mono[:, None]

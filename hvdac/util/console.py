@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import rich.console
 import rich.progress
-from tabulate import tabulate
 
 from hvdac.util.credentials import masked
 
@@ -27,6 +26,8 @@ def clock(seconds: float) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Lays out rows of text, with the first column aligned left and the others right."""
+    from tabulate import tabulate  # which would add a tenth to a worker's start
+
     alignment = ["left", *["right"] * (len(rows[0]) - 1)]
     return tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True)
 
