@@ -19,12 +19,14 @@ from .store.store import Store as Store
 from .tasks.context import Context as Context
 from .torchkit.compute import Compute as Compute
 from .util.errors import UserError as UserError
+from .workflows.embed import embed as embed
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.export import export as export
 from .workflows.extract import extract as extract
 from .workflows.load import load as load
 from .workflows.score import score as score
 from .workflows.tokenize import tokenize as tokenize
+from .workflows.tracks import add_track as add_track
 from .workflows.train import train as train
 
 __version__: str

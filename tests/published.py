@@ -54,8 +54,36 @@ STABLE_AUDIO_TOOLS_VAE = {
 }
 
 
+def _other_hub_settings(kind):
+    """Returns the settings of a narrow model of one of transformers' later codecs."""
+    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    layers |= {"num_attention_heads": 2}
+    heads = layers | {"num_key_value_heads": 2, "head_dim": 8}
+    if kind in ("xcodec", "higgs_audio_v2_tokenizer"):
+        strides = [8, 5, 4, 2] + [3] * (kind != "xcodec")
+        acoustic = {"model_type": "dac", "encoder_hidden_size": 2, "decoder_hidden_size": 64}
+        acoustic |= {"hidden_size": 8, "downsampling_ratios": strides, "upsampling_ratios": strides}
+        semantic = layers | {"model_type": "hubert", "conv_dim": [4] * 7, "mask_time_prob": 0.0}
+        parts = {"acoustic_model_config": acoustic, "semantic_model_config": semantic}
+        return parts | {"codebook_size": 64, "target_bandwidths": [0.5, 1]}
+    if kind in ("xcodec2", "neucodec"):
+        semantic = layers | {"model_type": "wav2vec2-bert"}
+        sizes = {"hidden_size": 32, "head_dim": 16, "encoder_hidden_size": 2}
+        return heads | sizes | {"quantization_dim": 48, "semantic_model_config": semantic}
+    if kind == "liquid_codec":
+        half = heads | {"quantization_dim": 8, "num_codebooks": 3, "num_hidden_layers": 4}
+        encoder = half | {"subsampling_conv_channels": 4}
+        return {"encoder_config": encoder, "decoder_config": half, "num_codebooks": 3}
+    if kind == "wavtokenizer":
+        sizes = {"num_filters": 2, "hidden_size": 8, "codebook_dim": 8, "decoder_num_layers": 1}
+        return sizes | {"decoder_hidden_size": 32, "decoder_intermediate_size": 8}
+    if kind == "pocket_tts_audio_tokenizer":
+        return heads | {"num_filters": 2, "upsample_groups": 16, "latent_dim": 4}
+    return {"hidden_size": 4, "num_filters": 2, "depths": [1] * 7, "initializer_range": 0.2}
+
+
 def small_hub_codec(kind):
-    """Returns a narrow Mimi or EnCodec, whose other settings are those of the published
+    """Returns a narrow codec of transformers, whose other settings are those of the published
     model, since transformers has them as its defaults.
     """
     import transformers
@@ -72,10 +100,13 @@ def small_hub_codec(kind):
         sizes |= {"vector_quantization_hidden_dimension": 8, "codebook_dim": 8, "num_quantizers": 3}
         sizes |= {"num_filters": 2, "sliding_window": 20, "layer_scale_initial_scale": 1.0}
         model = transformers.MimiModel(transformers.MimiConfig(**sizes))
-    else:
+    elif kind.startswith("encodec"):
         sizes = {"num_filters": 2, "hidden_size": 8, "target_bandwidths": [1.5, 3.0]}
         config = transformers.EncodecConfig(**sizes, use_causal_conv=kind == "encodec")
         model = transformers.EncodecModel(config)
+    else:
+        config = transformers.AutoConfig.for_model(kind, **_other_hub_settings(kind))
+        model = transformers.AutoModel.from_config(config)
     for name, tensor in model.state_dict().items():
         if name.endswith(("embed", "embed_sum")):
             tensor.normal_(0, 0.1)

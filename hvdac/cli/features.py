@@ -91,7 +91,7 @@ def extract(sources: tuple[str, ...], out: Path, **options: Any) -> None:
 @click.argument("store", type=PATH)
 @as_json
 def info(store: Path, as_json: bool) -> None:
-    """Show a store's groups, hours and loudness, and what was skipped."""
+    """Show a store's groups, hours, loudness and tracks, and what was skipped."""
     from hvdac.store.store import Store
     from hvdac.store.summary import describe, summarise
 
@@ -102,7 +102,7 @@ def info(store: Path, as_json: bool) -> None:
 @features.command()
 @click.argument("store", type=PATH)
 def verify(store: Path) -> None:
-    """Check every file of a store against its checksum."""
+    """Check every file of a store and its tracks against its checksum."""
     from hvdac.workflows.stores import verify
 
     verify(store)
@@ -120,3 +120,13 @@ def stage(store: str, destination: str) -> None:
     from hvdac.workflows.stores import stage
 
     stage(store, destination)
+
+
+@features.command()
+@click.argument("store", type=PATH)
+@click.argument("name")
+def remove_track(store: Path, name: str) -> None:
+    """Remove the track NAME from STORE."""
+    from hvdac.workflows.tracks import remove_track
+
+    remove_track(store, name)

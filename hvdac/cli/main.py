@@ -14,6 +14,7 @@ from hvdac.util.console import say
 from hvdac.util.errors import INTERRUPTED, MISTAKE, UserError, explaining_paths
 
 features.features.add_command(models.tokenize)
+features.features.add_command(models.embed)
 _COMMANDS = (
     features.features,
     train.train,

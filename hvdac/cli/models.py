@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, checkpoint, model_options, overwrite, trust
+from hvdac.cli.options import COUNT, PATH, checkpoint, device, model_options, overwrite, trust
 from hvdac.formats.table import WRITTEN
 
 _codebooks = click.option(
@@ -16,16 +16,18 @@ _codebooks = click.option(
 @click.command()
 @click.argument("model")
 @click.argument("store", type=PATH)
-@click.option("--out", required=True, type=PATH, help="The token store's folder.")
+@click.option("--out", type=PATH, help="The folder of a token store, which holds the codes alone.")
+@click.option("--track", metavar="NAME", help="Add the codes to STORE, as a track of this name.")
+@click.option("--codebooks", type=COUNT, help="Keep only the first so many.  [default: all]")
 @click.option(
     "--keep-level", is_flag=True, help="Do not set recordings to the codec's loudness first."
 )
 @click.option(
-    "--overwrite", is_flag=True, help="Replace a token store of another model or other audio."
+    "--overwrite", is_flag=True, help="Replace the codes of another model or other audio."
 )
 @model_options
 def tokenize(**arguments: Any) -> None:
-    """Write the codes that MODEL gives STORE's recordings, as a token store.
+    """Write the codes that MODEL gives STORE's recordings, as a token store or as a track.
 
     MODEL is a run, or anything else that `train --init` takes. Under mpirun the work is spread
     over the ranks. If the command is killed, running it again carries on.
@@ -33,6 +35,25 @@ def tokenize(**arguments: Any) -> None:
     from hvdac.workflows.tokenize import tokenize as tokenize_store
 
     tokenize_store(**arguments).close()
+
+
+@click.command()
+@click.argument("model")
+@click.argument("store", type=PATH)
+@click.option("--track", required=True, metavar="NAME", help="The name of the track to add.")
+@click.option("--layer", type=int, help="0 is the first layer's input.  [default: the last]")
+@click.option("--keep-level", is_flag=True, help="Do not set recordings to -16 LUFS first.")
+@click.option("--overwrite", is_flag=True, help="Replace a track that was made in another way.")
+@device
+def embed(**arguments: Any) -> None:
+    """Add the hidden states that MODEL gives STORE's recordings, as a track.
+
+    MODEL is Whisper or of the wav2vec2 family, as a hub name or a folder. Under mpirun the work is
+    spread over the ranks. If the command is killed, running it again carries on.
+    """
+    from hvdac.workflows.embed import embed as embed_store
+
+    embed_store(**arguments).close()
 
 
 @click.command()

@@ -41,12 +41,12 @@ def device_of(codec: Codec) -> torch.device:
     return next(codec.parameters()).device
 
 
-def usual_codebooks(codec: Codec) -> Sequence[int | None]:
+def usual_codebooks(codec: Codec, most: int | None = None) -> Sequence[int | None]:
     """Returns 1, 2, 4, ... and all of the codebooks, or only all if the codec needs them all.
 
-    A VAE has the one setting None.
+    All is the `most`, if that is given. A VAE has the one setting None.
     """
-    if not (most := len(codec.codebook_sizes)):
+    if not (most := len(codec.codebook_sizes[:most])):
         return [None]
     fewer = [1 << power for power in range((most - 1).bit_length())] if codec.scalable else []
     return [*fewer, most]
@@ -65,11 +65,19 @@ def check_codebooks(codec: Codec, count: int) -> None:
 
 
 def at_bitrates(
-    codec: Codec, samples: np.ndarray, rate: int, codebooks: Iterable[int | None]
+    codec: Codec,
+    samples: np.ndarray,
+    rate: int,
+    codebooks: Iterable[int | None],
+    codes: Tensor | None = None,
 ) -> tuple[dict[int | None, np.ndarray], Tensor]:
-    """Returns audio like `samples` for each number of codebooks, and all the codes, in one pass."""
+    """Returns audio like `samples` for each number of codebooks, and all the codes, in one pass.
+
+    It encodes the samples, unless it is given their `codes`.
+    """
     given = resample(samples, rate, codec.sample_rate)
-    codes = _encode(codec, given, codec.padded_length(given.shape[-1]))
+    if codes is None:
+        codes = _encode(codec, given, codec.padded_length(given.shape[-1]))
     length, fakes = given.shape[-1] * codec.output_rate // codec.sample_rate, {}
     for kept in codebooks:
         decoded = _decode(codec, codes[:, :kept], 0)[..., :length]

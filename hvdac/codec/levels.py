@@ -1,12 +1,17 @@
 """Gives recordings the channels and the loudness that a codec takes. A target of None is any."""
 
+import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 
 from hvdac.audio.loudness import loudness_of_blocks
 from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel
-from hvdac.extraction.extract import stereo_loudness
+from hvdac.codec.arrays import check_scale
+from hvdac.extraction.extract import AsStored, stereo_loudness
+from hvdac.extraction.tracks import Computed
 from hvdac.store.folder import BLOCK
 from hvdac.store.store import Store
 
@@ -55,3 +60,19 @@ class StoredInput:
             power = store.power(number, mono=False)[self._channel]
             measured = loudness_of_blocks(power, store.sample_rate / BLOCK)
         return gain_to(target, measured, max(float(np.abs(x).max()) for x in self.blocks()))
+
+    @contextmanager
+    def prepared(self, rate: int, target: float | None, scratch: Path) -> Iterator[Computed]:
+        """Yields the recording's blocks as a model takes them: at its rate, and levelled."""
+        store, blocks = self._store, self.blocks()
+        with ExitStack() as opened:
+            if store.sample_rate == rate:
+                length, gain = int(store.lengths[self._number]), self.gain(target)
+            else:
+                file = opened.enter_context(tempfile.TemporaryFile(dir=scratch))
+                new = AsStored(blocks, store.sample_rate, rate, self._channels, file)
+                blocks, length = opened.enter_context(closing(new)).blocks(), new.length
+                gain = gain_to(target, new.loudness, new.peak)
+            name = f"{store.recording(self._number).id} in {store.path}"
+            levelled = (check_scale(block * np.float32(gain), name) for block in blocks)
+            yield Computed(levelled, length, gain, self._channel)

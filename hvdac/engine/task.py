@@ -34,6 +34,7 @@ class Task(Protocol[Batch]):
 
     Every rank has one, and makes the same calls on it. If its score cannot change in the first
     steps, an attribute `learns_from` may say how many, and early stopping then leaves them out.
+    An attribute `higher_is_better` turns the ranking round.
     """
 
     score: str  # the metric of `evaluate` that ranks checkpoints; lower is better

@@ -41,6 +41,7 @@ class _History:
     last_score: float | None = None
     stale: int = 0  # scheduled validations since the best
     skips: int = 0  # updates skipped in a row
+    higher_is_better: bool = False
 
 
 class Trainer:
@@ -73,6 +74,7 @@ class Trainer:
         self._steps = schedule.length(task.steps_per_epoch)
         self._milestones = set(schedule.milestones.values())
         self._history = _History(task.score, getattr(task, "learns_from", 0))
+        self._history.higher_is_better = getattr(task, "higher_is_better", False)
         self._timer, self._stragglers = StepTimer(), Stragglers()
         self._waited = 0.0  # in allreduces, up to the last log line
         self._unchecked: list[tuple[int, Any]] = []  # steps' `skipped`, still on the device
@@ -226,8 +228,9 @@ class Trainer:
                 f"The task's score is {self._task.score!r}, but its `evaluate` gives only "
                 f"{', '.join(scores)}. Name one of those."
             )
-        best_before = math.inf if history.best_score is None else history.best_score
-        is_best = score is not None and score < best_before
+        sign = -1 if history.higher_is_better else 1
+        best_before = math.inf if history.best_score is None else sign * history.best_score
+        is_best = score is not None and sign * score < best_before
         if is_best:
             history.best_score, history.stale = score, 0
         elif score is not None and is_scheduled and step > history.learns_from:

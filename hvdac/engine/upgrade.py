@@ -22,6 +22,9 @@ _OF_A_CODEC: dict[str, Any] = {
     "phases.discriminator_every": 1,
     "phases.adversarial_freeze": [],
 }
+# Those that release 0.2.0 lacked too.
+_OF_A_CODEC |= {"score": "mel_distance", "recogniser": None, "data.tracks": []}
+_OF_A_CODEC |= {f"from_codes.{key}": None for key in ("track", "context", "output_rate")}
 
 
 def holds_codec(state: Mapping[str, Any]) -> bool:

@@ -293,14 +293,12 @@ class StoreBuild:
                 raise damaged(self.store, problem)
 
     def _is_done(self, job: ShardJob, retry_skipped: bool) -> bool:
-        if not job.has_whole_receipt():
+        if not job.is_done() or (summary := job.summary()).get("provisional"):
             return False
-        summary = job.summary()
-        if summary.get("provisional") or summary["key"] != job.key() or "notes" not in summary:
-            return False
-        if retry_skipped and any(note.kind == "skipped" for note in job.notes()):
-            return False
-        return not file_problem(self.store, job.path.name, summary["file"], False)
+        is_retried = retry_skipped and any(
+            note[2] == "skipped" for note in summary.get("notes", ())
+        )
+        return "notes" in summary and not is_retried
 
     def _remove_files_but(self, kept: Iterable[str]) -> None:
         with writing(self.store) as store:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hvdac.corpus.notes import Note
 from hvdac.store.chunks import locate_chunk_map
-from hvdac.store.folder import UNFINISHED, shard_name
+from hvdac.store.folder import UNFINISHED, file_problem, shard_name
 from hvdac.util.files import atomic, checksum
 
 _END = "end"  # the last line of a receipt
@@ -49,7 +49,13 @@ class ShardJob:
             lines = itertools.chain([summary], rows, [_END])
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
-    def has_whole_receipt(self) -> bool:
+    def is_done(self) -> bool:
+        """Tells whether this very job has been finished, and its file is still there."""
+        if not self._has_whole_receipt() or (summary := self.summary())["key"] != self.key():
+            return False
+        return not file_problem(self.store, self.path.name, summary["file"], False)
+
+    def _has_whole_receipt(self) -> bool:
         try:
             with self.receipt.open() as file:
                 return list(deque(map(json.loads, file), maxlen=1)) == [_END]

@@ -35,8 +35,10 @@ def export(weights: Weights, out: Path, name: str | None, outputs: Outputs) -> t
     """
     codec = weights.build()
     name = name or _default_format(codec, out)
-    check_destination(out, name, outputs, weights.origin)
-    kind = FORMATS[name].load()
+    sharing = (key for key, row in FORMATS.items() if row.shares == name)
+    key = next((key for key in sharing if not FORMATS[key].load().misfit(codec)), name)
+    check_destination(out, key, outputs, weights.origin)
+    kind = FORMATS[key].load()
     if problem := kind.misfit(codec):
         other = next((key for key, misfit in _misfits(codec).items() if not misfit), None)
         cure = f"Use --format {other}" if other else _ANY_MODEL
@@ -89,7 +91,9 @@ def _default_format(codec: Codec, out: Path) -> str:
 def _misfits(codec: Codec) -> dict[str, str | None]:
     """Returns why each family's usual format cannot hold the codec, or None if it can."""
     kinds = {name: FORMATS[name].load() for name in WRITTEN}
-    return {name: kind.misfit(codec) for name, kind in kinds.items() if kind.is_default_for_family}
+    usual = {name: kind.misfit(codec) for name, kind in kinds.items() if kind.is_default_for_family}
+    sharing = (row for row in FORMATS.values() if row.shares and not row.load().misfit(codec))
+    return usual | {row.shares: None for row in sharing}
 
 
 def _is_export(kind: Format, path: Path) -> bool:

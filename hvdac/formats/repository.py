@@ -15,7 +15,8 @@ from hvdac.util.errors import UserError
 SUFFIXES = ".pth", ".pt", ".ckpt", ".safetensors", ".bin"
 # The names under which transformers looks for its weights, in its order.
 TRANSFORMERS_FILES = "model.safetensors", "model-*.safetensors", "pytorch_model.bin"
-_JSON = "config.json", "model_config.json", "model.safetensors.index.json", NOTES
+EXTRACTOR = "preprocessor_config.json"
+_JSON = "config.json", "model_config.json", "model.safetensors.index.json", EXTRACTOR, NOTES
 _OF_LANGUAGE_MODELS = "*tokenizer*", "params.json", "adapter_config.json", "model_index.json"
 
 

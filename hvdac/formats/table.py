@@ -13,6 +13,7 @@ class Row(NamedTuple):
     module: str
     holds: str  # for help texts and messages
     is_written: bool = False  # whether `export --format` takes it
+    shares: str = ""  # the `--format` under which it is written, for the codecs that fit it
 
     def load(self) -> "Format":
         found: Format = importlib.import_module(f"hvdac.formats.{self.module}").FORMAT
@@ -23,7 +24,7 @@ class Row(NamedTuple):
 FORMATS = {
     "run": Row("checkpoint", "a run's folder or checkpoint"),
     "hvdac": Row("own", "an export", is_written=True),
-    "mimi": Row("mimi_encodec", "Mimi or EnCodec, which cannot be trained"),
+    "mimi": Row("hub_model", "another codec of transformers, such as Mimi", shares="transformers"),
     "snac": Row("snac", "SNAC", is_written=True),
     "diffusers": Row("oobleck", "diffusers' Oobleck", is_written=True),
     "voxcpm": Row("voxcpm", "VoxCPM's VAE", is_written=True),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hvdac.audio.loudness import UNLEVELLED, LevelRule
 from hvdac.audio.signals import MonoRule
 from hvdac.formats.files import digest_of
-from hvdac.models import checks, parts
+from hvdac.models import checks, hub_codec, parts
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
@@ -27,6 +27,7 @@ class Origin:
     source: str  # as --init named it
     digest: str
     discriminator_updates: int  # 0 if the discriminator is fresh
+    encoder: str | None = None  # its `encoder_digest`, if the run learns from stored codes
 
 
 class Weights(NamedTuple):
@@ -67,9 +68,23 @@ class Weights(NamedTuple):
         chosen = {k: v for k, v in self.model.items() if k not in defaults or v != defaults[k]}
         return self._digest(self.generator, {"": chosen})
 
+    def decoder_prefixes(self) -> tuple[str, ...]:
+        """Returns how the names begin of the tensors that only decoding uses."""
+        if self.model["type"] == hub_codec.TYPE:
+            return hub_codec.decoder_prefixes(self.model["settings"]["model_type"])
+        return ("decoder.",)
+
+    def has_encoder(self, digest: str) -> bool:
+        """Tells whether codes with this `encoder_digest` are this codec's.
+
+        Up to release 0.2.0, that of a transformers model covered its decoder too.
+        """
+        return digest == self.encoder_digest() or digest == self._digest(self.generator, {})
+
     def encoder_digest(self) -> str:
-        """Identifies the weights that decide the codes, which are all but the `decoder`'s."""
-        tensors = {k: v for k, v in self.generator.items() if not k.startswith("decoder.")}
+        """Identifies the weights that decide the codes, which are all but the decoder's."""
+        decoder = self.decoder_prefixes()
+        tensors = {k: v for k, v in self.generator.items() if not k.startswith(decoder)}
         keys = () if ":" in self.model["type"] else _NOT_IN_TENSORS
         unseen = {key: self.model[key] for key in keys if self.model.get(key)}
         if set(unseen.get("codebook_strides", ())) == {1}:

@@ -1,69 +1,173 @@
-"""transformers' codecs other than DAC, such as Mimi and EnCodec, for coding but not training."""
+"""One adapter for transformers' codecs other than DAC. Only their decoders can be trained."""
 
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hvdac.audio.signals import resample
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.util.errors import UserError
 from hvdac.util.hub import import_transformers
 
 TYPE = f"{__name__}:HubCodec"
+ONLY_DECODER = (
+    "Of transformers' codecs, hvdac trains only the decoder. Use the preset decoder-tune."
+)
+
+
+class Kind(NamedTuple):
+    """What the adapter has to know of one `model_type`. The functions take its config."""
+
+    decoder: tuple[str, ...]  # the submodules that only decoding uses, in any release
+    hop: Callable[[Any], int]
+    codebooks: Callable[[Any], Sequence[int]] = lambda config: ()  # their sizes
+    latent_dim: str = ""  # the config's name for it, if there is no codebook
+    scalable: bool = False
+
+
+def _residual(config: Any) -> Sequence[int]:
+    return [config.codebook_size] * config.num_quantizers
+
+
+def _scalar(config: Any) -> Sequence[int]:
+    return [math.prod(config.quantization_levels)] * getattr(config, "num_codebooks", 1)
+
+
+_XCODEC = Kind(("fc2", "acoustic_decoder"), lambda x: x.hop_length, _residual, scalable=True)
+_XCODEC2 = Kind(("acoustic_decoder",), lambda x: x.hop_length, _scalar)
+KINDS = {
+    "mimi": Kind(
+        ("decoder", "decoder_transformer", "upsample"),
+        lambda x: round(x.sampling_rate / x.frame_rate),
+        _residual,
+        scalable=True,
+    ),
+    "encodec": Kind(("decoder",), lambda x: x.hop_length, _residual, scalable=True),
+    "xcodec": _XCODEC,
+    "higgs_audio_v2_tokenizer": _XCODEC,
+    "xcodec2": _XCODEC2,
+    "neucodec": _XCODEC2,
+    "wavtokenizer": Kind(("backbone", "head"), lambda x: x.hop_length, lambda x: [x.codebook_size]),
+    "liquid_codec": Kind(
+        ("decoder",),
+        lambda x: x.decoder_config.hop_length * x.decoder_config.upsampling_factor,
+        _scalar,
+    ),
+    "pocket_tts_audio_tokenizer": Kind(
+        ("latent_proj", "decoder"), lambda x: x.frame_size, latent_dim="latent_dim"
+    ),
+    "vibevoice_acoustic_tokenizer": Kind(
+        ("decoder",), lambda x: x.hop_length, latent_dim="hidden_size"
+    ),
+}
+_WITH_MEMORY = "mimi", "encodec"  # which code long audio in chunks, and pad it in their own ways
+
+
+def decoder_prefixes(model_type: str) -> tuple[str, ...]:
+    """Returns how the names of a `HubCodec`'s decoder's tensors begin."""
+    return tuple(f"model.{part}." for part in KINDS[model_type].decoder)
 
 
 class HubCodec(Codec):
     """Wraps the transformers model that `config.settings` describes."""
 
-    scalable = True
-
     @dataclass(frozen=True)
     class Config:
-        sample_rate: int
+        sample_rate: int  # of the decoder's output
         settings: dict[str, Any]
+        extractor: dict[str, Any] = field(default_factory=dict)  # its feature extractor's settings
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         transformers = import_transformers()
         own = transformers.AutoConfig.for_model(**config.settings)
-        self.model = transformers.AutoModel.from_config(own)
-        self._is_encodec = own.model_type == "encodec"
-        self.hop_length = (
-            own.hop_length if self._is_encodec else round(own.sampling_rate / own.frame_rate)
-        )
-        self.codebook_sizes = [own.codebook_size] * own.num_quantizers
+        self.model = transformers.AutoModel.from_config(own, dtype=torch.float32)
+        self._type = own.model_type
+        kind = KINDS[self._type]
+        self.hop_length, self.codebook_sizes = int(kind.hop(own)), list(kind.codebooks(own))
+        vars(self)["scalable"] = kind.scalable
+        if kind.latent_dim:
+            self.latent_dim = getattr(own, kind.latent_dim)
+        self._takes = inspect.signature(self.model.encode).parameters
+        if "input_features" in self._takes:
+            name = f"{type(self.model).__name__.removesuffix('Model')}FeatureExtractor"
+            self._extractor = getattr(transformers, name).from_dict(dict(config.extractor))
         # The widest convolutions lie beside the transformer or the LSTM, and run at its rate.
         sizes = config.settings
-        self._step = math.prod(sizes.get("upsampling_ratios", [self.hop_length]))
+        self._step = math.prod(sizes.get("upsampling_ratios") or [self.hop_length])
         self._taps = max(sizes.get("kernel_size", 7), sizes.get("last_kernel_size", 7))
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Leaves dropout off. Only an LSTM needs the mode, since cuDNN has no other backward."""
+        super().train(False)
+        for layer in self.modules():
+            layer.training = mode and (layer is self or isinstance(layer, nn.LSTM))
+        return self
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
-        raise UserError("hvdac does not train transformers' codecs. Give a DAC, or your own class.")
+        raise UserError(ONLY_DECODER)
 
     def encode(self, audio: Tensor) -> Tensor:
-        if self._is_encodec:  # its codes have one more axis, for chunks
-            bandwidth = max(self.model.config.target_bandwidths)
-            return self.model.encode(audio, bandwidth=bandwidth).audio_codes[0]
-        return self.model.encode(audio).audio_codes
+        frames = -(-audio.shape[2] // self.hop_length)
+        if "input_features" in self._takes:
+            codes = torch.cat([self._codes(self._features(one)) for one in audio])
+        elif self._type in _WITH_MEMORY:
+            codes = self._codes({"input_values": audio})
+        else:
+            padded = F.pad(audio, (0, -audio.shape[2] % self.hop_length))
+            codes = self._codes({"input_values": padded})
+        # Some give a frame more or less than the audio fills.
+        return codes[:, :, torch.arange(frames).clamp(max=codes.shape[2] - 1)]
+
+    def _features(self, audio: Tensor) -> dict[str, Tensor]:
+        """Returns what the model's feature extractor makes of one example [1, samples]."""
+        rate = self._extractor.sampling_rate
+        samples = np.asarray(resample(audio[0].cpu().numpy(), self.sample_rate, rate))
+        inputs = self._extractor(samples, sampling_rate=rate, return_tensors="pt")
+        return {key: x.to(audio.device) for key, x in inputs.items() if key in self._takes}
+
+    def _codes(self, inputs: dict[str, Any]) -> Tensor:
+        if "bandwidth" in self._takes:
+            inputs["bandwidth"] = max(self.model.config.target_bandwidths)
+        if "sample" in self._takes:  # a VAE's codes are the posterior's mean
+            inputs["sample"] = False
+        output = self.model.encode(**inputs)
+        if not self.codebook_sizes:
+            return torch.as_tensor(output.latents).mT
+        # EnCodec's codes have one more axis, for chunks.
+        return output.audio_codes[0] if self._type == "encodec" else output.audio_codes
 
     def decode(self, codes: Tensor) -> Tensor:
-        arguments = (codes[None], [None]) if self._is_encodec else (codes,)
-        audio = self.model.decode(*arguments).audio_values
+        given = codes if self.codebook_sizes else codes.mT
+        output = self.model.decode(*((given[None], [None]) if self._type == "encodec" else [given]))
+        audio = output["audio_values" if "audio_values" in output else "audio"]
+        audio = audio.reshape(len(codes), 1, -1)
         return F.pad(audio, (0, codes.shape[2] * self.hop_length - audio.shape[2]))
 
-    def padded_length(self, samples: int) -> int:
-        return samples  # each layer pads its own input, which gives other codes than zeros would
+    def decoder_parts(self) -> Sequence[str]:
+        own = dict(self.model.named_children())
+        return [f"model.{part}" for part in KINDS[self._type].decoder if part in own]
 
-    def receptive_field(self) -> int:
+    def decoder_reach(self) -> tuple[int | None, int | None]:
+        is_causal = getattr(self.model.config, "use_causal_conv", False)
+        return None, 0 if is_causal and self._type != "wavtokenizer" else None
+
+    def padded_length(self, samples: int) -> int:
+        return samples  # `encode` pads as the model's own library does
+
+    def receptive_field(self) -> int | None:
         """Returns twice the reach of the convolutions to one side of what `Memory` carries."""
-        return (self._taps + 4) * self._step
+        return (self._taps + 4) * self._step if self._type in _WITH_MEMORY else None
 
     def new_memory(self) -> "Memory":
         return Memory(self.model, self.hop_length // self._step)

@@ -1,10 +1,12 @@
 """The three kinds of module that the adversarial step trains with: codec, discriminator, loss."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from hvdac.store.store import Store
@@ -28,6 +30,32 @@ class Batch:
     """[batch]: the sample of its recording at which each excerpt starts."""
     downsampled: Tensor | None = None
     """The excerpts at the encoder's rate, for a codec whose decoder has a higher one."""
+    lengths: Tensor | None = None
+    """[batch]: the samples of each excerpt that lie within its recording. Zeros follow them."""
+    tracks: Mapping[str, Tensor] = field(default_factory=dict)
+    """The frames of each track in `data.tracks` for the excerpts, as [batch, frames, ...]."""
+    window: "CodeWindow | None" = None
+    """The stored codes, in a run that learns from them."""
+
+
+@dataclass(frozen=True)
+class CodeWindow:
+    """The stored codes of some excerpts, with as many around them as the decoder can see."""
+
+    codes: Tensor  # [batch, codebooks, frames]
+    offsets: Tensor  # [batch]: the frame at which each excerpt starts
+    lengths: Tensor  # [batch]: the frames that the recording has there; its last one then repeats
+    frames: int  # in one excerpt
+
+    def excerpts(self, values: Tensor, per_frame: int = 1) -> Tensor:
+        """Cuts the excerpts out of values [batch, channels, frames * per_frame]."""
+        return slices(values, self.offsets * per_frame, self.frames * per_frame)
+
+
+def slices(values: Tensor, starts: Tensor, length: int) -> Tensor:
+    """Returns `values[i, :, starts[i] : starts[i] + length]` for each example i."""
+    steps = starts[:, None] + torch.arange(length, device=starts.device)
+    return values.mT.gather(1, steps[:, :, None].expand(-1, -1, values.shape[1])).mT
 
 
 @dataclass(frozen=True)
@@ -105,6 +133,30 @@ class Codec(nn.Module):
     def decode_from(self, codes: Tensor, first_frame: int) -> Tensor:
         """Decodes a chunk of a recording. Only a decoder that adds noise needs to know where."""
         return self.decode(codes)
+
+    def forward_from_codes(self, batch: Batch, window: CodeWindow) -> CodecOutput:
+        """Reconstructs a batch from its stored codes, for training, by default with `decode`."""
+        per_frame = self.hop_length * self.output_rate // self.sample_rate
+        alike = defaultdict(list)  # the examples with so many codebooks and frames
+        for row, shape in enumerate(zip(batch.draws["codebooks"], window.lengths, strict=True)):
+            alike[tuple(map(int, shape))].append(row)
+        rows: dict[int, Tensor] = {}
+        for (codebooks, frames), own in alike.items():
+            decoded = self.decode(window.codes[own, : codebooks or None, :frames])
+            missing = (window.codes.shape[2] - frames) * per_frame
+            rows |= dict(zip(own, nn.functional.pad(decoded, (0, missing)), strict=True))
+        audio = torch.stack([rows[row] for row in range(len(rows))])
+        return CodecOutput(window.excerpts(audio, per_frame), window.excerpts(window.codes))
+
+    def decoder_parts(self) -> Sequence[str]:
+        """Returns the names of the submodules that only `decode` uses."""
+        return ["decoder"]
+
+    def decoder_reach(self) -> tuple[int | None, int | None]:
+        """Returns how many frames back and ahead `decode` can see, with None for any number."""
+        samples = self.receptive_field()
+        frames = None if samples is None else -(-samples // self.hop_length)
+        return frames, frames
 
     def draw(self, random: np.random.Generator, frames: int) -> Mapping[str, np.ndarray]:
         """Returns the random arrays, such as noise, that `forward` needs for one example.

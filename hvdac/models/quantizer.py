@@ -97,11 +97,15 @@ class ResidualQuantizer(nn.Module):
                 codebook_loss=loss(entries, queries),
             )
 
-    def decode(self, codes: Tensor) -> Tensor:
-        """Turns the first codebooks' codes [batch, codebooks, frames] into latents."""
+    def decode(self, codes: Tensor, kept: Tensor | None = None) -> Tensor:
+        """Turns codes [batch, codebooks, frames] into latents, with `kept` [batch] for each."""
         with autocast(codes.device, torch.float32):
             pairs = zip(self.stages(), codes.unbind(1), strict=False)
-            return torch.stack([stage.decode(own) for stage, own in pairs]).sum(0).mT
+            parts = torch.stack([stage.decode(own) for stage, own in pairs])
+            if kept is not None:
+                used = torch.arange(len(parts), device=codes.device)[:, None] < kept
+                parts = parts * used[:, :, None, None]
+            return parts.sum(0).mT
 
 
 class ScalarQuantizer(nn.Module):

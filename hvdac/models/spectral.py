@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from hvdac.models.conv.config import CodebookSize
-from hvdac.models.interfaces import Codec, CodecOutput
+from hvdac.models.interfaces import Batch, Codec, CodecOutput, CodeWindow
 from hvdac.models.quantizer import ResidualQuantizer
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.spectra import InvertibleStft, mel_filters
@@ -79,12 +79,8 @@ class SpectralCodec(Codec):
         real = spectrum.abs()
         quantized = self.quantizer(self._latents(real), draws.get("codebooks"))
         log_magnitude, phase = self.decoder(quantized.latents)
-        if self.training and self.config.griffin_lim:
-            # Griffin-Lim would take longer than the rest of the step, and pass on no useful
-            # gradient. The original's phase stands in for the one that it would find.
-            reconstruction = self.stft.inverse(log_magnitude.exp() * spectrum.sgn())[:, None]
-        else:
-            reconstruction = self._synthesise(log_magnitude, phase)
+        stand_in = spectrum if self.training else None
+        reconstruction = self._synthesise(log_magnitude, phase, stand_in)
         losses = {"commitment": quantized.commitment_loss, "codebook": quantized.codebook_loss}
         return CodecOutput(
             audio=reconstruction,
@@ -93,6 +89,23 @@ class SpectralCodec(Codec):
             latents=quantized.latents,
             queries=quantized.queries,
         )
+
+    def forward_from_codes(self, batch: Batch, window: CodeWindow) -> CodecOutput:
+        if type(self) is not SpectralCodec:
+            return super().forward_from_codes(batch, window)
+        latents = self.quantizer.decode(window.codes, batch.draws["codebooks"])
+        log_magnitude, phase = self.decoder(latents)
+        own = window.excerpts(log_magnitude.mT, self.config.stride).mT
+        missing = window.frames * self.hop_length - batch.audio.shape[2]
+        spectrum = self.stft(nn.functional.pad(batch.audio[:, 0], (0, missing)))
+        if phase is None:
+            audio = self._synthesise(own, None, spectrum)
+        else:
+            audio = window.excerpts(self._synthesise(log_magnitude, phase), self.hop_length)
+        # The windows at either end of the original reach past the excerpt, into zeros.
+        inner = slice(_OVERLAP // 2, batch.audio.shape[2] // self.config.stft_hop - _OVERLAP // 2)
+        losses = self._spectral_losses(own[:, inner], spectrum[:, inner].abs())
+        return CodecOutput(audio, window.excerpts(window.codes), losses, window.excerpts(latents))
 
     def encode(self, audio: Tensor) -> Tensor:
         codes: Tensor = self.quantizer(self._latents(self.stft(audio[:, 0]).abs())).codes
@@ -111,12 +124,22 @@ class SpectralCodec(Codec):
         frames = _KERNEL // 2 * max(config.encoder_blocks, config.decoder_blocks) + 1
         return int(frames * self.hop_length + (config.griffin_lim + 1) * self.stft.size)
 
+    def decoder_reach(self) -> tuple[int | None, int | None]:
+        frames = _KERNEL // 2 * self.config.decoder_blocks + _OVERLAP
+        return (frames, frames) if type(self) is SpectralCodec else (None, None)
+
     def _latents(self, magnitude: Tensor) -> Tensor:
         latents: Tensor = self.encoder(self._log_mel(magnitude, self.config.mel_bands))
         return latents
 
-    def _synthesise(self, log_magnitude: Tensor, phase: Tensor | None) -> Tensor:
+    def _synthesise(
+        self, log_magnitude: Tensor, phase: Tensor | None, original: Tensor | None = None
+    ) -> Tensor:
         magnitude = log_magnitude.exp()
+        if phase is None and original is not None:
+            # In training, Griffin-Lim would take longer than the rest of the step, and pass on no
+            # useful gradient. The original spectrum's phase stands in for the one that it finds.
+            return self.stft.inverse(magnitude * original.sgn())[:, None]
         if phase is None:
             return self.stft.griffin_lim(magnitude, self.config.griffin_lim)[:, None]
         spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())

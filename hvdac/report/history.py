@@ -82,6 +82,9 @@ class Run(NamedTuple):
     codec: CodecFacts | None
     evaluation: dict[str, Any] | None
 
+    def higher_is_better(self) -> bool:
+        return bool(self.saved.history.get("higher_is_better"))
+
 
 def read_run(folder: Path) -> Run:
     """Reads a run's folder, which may still be training."""
@@ -143,37 +146,38 @@ def _read_evaluation(run: Path) -> dict[str, Any] | None:
 
 
 def verdict(
-    score: Curve | None, first_step: int = 0, finished: bool = False
+    score: Curve | None, first_step: int = 0, finished: bool = False, higher_is_better: bool = False
 ) -> tuple[str, str, str]:
     """Judges the progress since `first_step`. Returns good, flat or bad, a headline and why."""
     if score is None:
         return "flat", "No validation", "Give a store to --valid, to see whether the run improves."
     first_step = max(first_step, int(score.steps[0]))  # a run may gain --valid late
     validations = (score.steps > first_step).sum()
-    if finished and validations == 1 and score.values[-1] < score.values[0]:
+    sign = -1 if higher_is_better else 1
+    steps, values = score.steps, sign * score.values  # of which lower is better
+    if finished and validations == 1 and values[-1] < values[0]:
         start, end = score.values[0], score.values[-1]
         moved = f"The score went from {start:.4g} to {end:.4g}."
-        return "good", f"Improved by {1 - end / start:.0%}" if start > 0 else "Improved", moved
+        return "good", f"Improved by {abs(1 - end / start):.0%}" if start > 0 else "Improved", moved
     if finished and validations == 0:
         return "flat", "One validation", "There is no earlier score to compare this one with."
     if finished and validations == 1:
         return "bad", "No better than its start", "Train for longer, or at another learning rate."
     if validations < 2:
         return "flat", "Too early to tell", "That takes two validations after learning has begun."
-    steps, values = score
     cut = steps.searchsorted(steps[-1] - _RECENT * (steps[-1] - first_step), "right")
     before, since, best = values[:cut].min(), values[cut:].min(), steps[values.argmin()]
     gain, loss = ((a - b) / (abs(b) or 1) for a, b in ((since, before), (values[-1], values.min())))
-    moved = (
-        f"Since step {steps[cut - 1]:,}, the best score has gone from {before:.4g} to {since:.4g}"
-    )
+    moved = f"Since step {steps[cut - 1]:,}, the best score has gone from {sign * before:.4g} to "
+    moved += f"{sign * since:.4g}"
     if best <= first_step:
         return "bad", "No better than its start", "Try a lower learning rate, or more audio."
     if loss > _LOSS:
-        worse = f"The latest score is {loss:.0%} above the best, from step {best:,}."
+        side = "below" if higher_is_better else "above"
+        worse = f"The latest score is {loss:.0%} {side} the best, from step {best:,}."
         return "bad", "Getting worse", f"{worse} Use --checkpoint best."
     if -gain > _GAIN:
-        return "good", "Still improving", f"{moved} ({gain:.1%}). More steps should help."
+        return "good", "Still improving", f"{moved} ({sign * gain:.1%}). More steps should help."
     if gain < 0:
         return "flat", "Levelling off", f"{moved}, which is under {_GAIN:.0%}."
     return "flat", "No longer improving", f"There has been no new best since step {best:,}."

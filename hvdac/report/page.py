@@ -64,9 +64,8 @@ def render(folder: Path) -> str:
     facts, charts = _codec_facts(run, run.codec) if run.codec else [], []
     if run.score is not None and best is not None:
         facts.append((f"{run.score.at(best):.4g}", f"best validation {label}"))
-        note = (
-            f"Lower is better. It began at {run.score.values[0]:.4g}; the best is at step {best:,}."
-        )
+        note = f"{'Higher' if run.higher_is_better() else 'Lower'} is better. It began at "
+        note += f"{run.score.values[0]:.4g}; the best is at step {best:,}."
         charts.append(Chart(f"Validation {label}", plots.curve(run.score, best, large=True), note))
     if run.codec:
         charts += _codec_charts(history, run.codec, best)
@@ -80,7 +79,10 @@ def render(folder: Path) -> str:
         origin=origin,
         lineage=[describe_ancestor(entry) for entry in reversed(run.status["lineage"])],
         verdict=verdict(
-            run.score, run.saved.history["learns_from"], run.status["state"] == "finished"
+            run.score,
+            run.saved.history["learns_from"],
+            run.status["state"] == "finished",
+            run.higher_is_better(),
         ),
         facts=facts,
         is_codec=bool(run.codec),

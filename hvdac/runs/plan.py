@@ -95,6 +95,9 @@ def plan_run(
     shuffle = {"shuffle": "keyed"} if shuffles_without_table(train) else {}
     stores: dict[str, Any] = {"--train": [_identity(store) | shuffle for store in train]}
     stores |= {"--valid": _identity(valid)} if valid else {}
+    carried_on = saved or (branch.parent.definition if branch.parent else {})
+    settings, tracks = config.planner.with_tracks(config.settings, past.start, train, carried_on)
+    config, stores = replace(config, settings=settings), stores | tracks
     _check_ranks_agree(cluster, stores | {"--test": test and _identity(test)})
 
     definition = _compared(config, request, past, _flat(config) | past.start.definition | stores)

@@ -3,9 +3,10 @@
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from hvdac.audio.loudness import LevelRule, level, loudness_of_blocks
 from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel, with_length
 from hvdac.audio.spectra import shift_phase
 from hvdac.sampling.mix import By, Mix, rng_for
+from hvdac.sampling.tracks import Alignment, Frames
 from hvdac.store.folder import BLOCK
 from hvdac.store.store import Store
 from hvdac.util import host
@@ -43,6 +45,7 @@ class Sampling:
     # "recording" takes one clip from each, and scores it at the level that it is coded at.
     valid_by: Literal["duration", "recording"] = "duration"
     mono: MonoRule = "mix"  # what to take where a store keeps channels
+    tracks: tuple[str, ...] = ()  # of the training stores, whose frames each batch is to have
 
     def __post_init__(self) -> None:
         if self.loudness_range and self.loudness_range[0] >= self.loudness_range[1]:
@@ -66,6 +69,7 @@ class Draw(NamedTuple):
     channel: int | None = None  # None means all of the recording's channels, or their mean
     angle: float = 0  # of the phase shift
     loudness: float = Sampling.loudness  # to which it is set
+    frames: Frames | None = None  # of the run's tracks
 
     def __str__(self) -> str:
         found = self.store.recording(self.recording)
@@ -74,14 +78,26 @@ class Draw(NamedTuple):
 
 
 class Excerpts:
-    """The training stream: `excerpts[position]` is float32 [length], or in stereo [2, length]."""
+    """The training stream: `excerpts[position]` is float32 [length], or in stereo [2, length].
+
+    With tracks, excerpts start on their frames. A track may have been computed from the audio at
+    one level and phase. The excerpt is then that very audio: it gets its recording's gain and
+    channel, and no phase shift. `margins` names more tracks, as for `Alignment`.
+    """
 
     def __init__(
-        self, stores: Sequence[Store], sampling: Sampling, seed: int, stereo: bool = False
+        self,
+        stores: Sequence[Store],
+        sampling: Sampling,
+        seed: int,
+        stereo: bool = False,
+        margins: Mapping[str, tuple[int, int]] | None = None,
     ) -> None:
         self._sampling, self._seed, self._stereo = sampling, seed, stereo
         self.mix = Mix(stores, sampling.weights, seed, sampling.by)
         self.length = int(sampling.seconds * stores[0].sample_rate)
+        names = [*(margins or ()), *sampling.tracks]
+        self.alignments = {x: Alignment(x, names, self.length, margins) for x in stores if names}
         self._readers = ThreadPoolExecutor(_READERS, "read")  # its threads start on first use
         self._threads_until = -math.inf
         host.undo_later(self._readers.shutdown)
@@ -131,14 +147,20 @@ class Excerpts:
     def _draw_in(self, store: Store, recording: int, position: int) -> Draw:
         random = rng_for(self._seed, "excerpt", position)
         angle = random.uniform(-math.pi, math.pi)
-        draw = _loud_draw(store, recording, self.length, self._sampling, self._stereo, random)
-        return draw._replace(
-            angle=angle, loudness=self._sampling.draw_loudness(self._seed, position)
-        )
+        alignment, sampling = self.alignments.get(store), self._sampling
+        grid = alignment.grid if alignment else 1
+        draw = _loud_draw(store, recording, self.length, sampling, self._stereo, random, grid=grid)
+        if alignment:
+            frames = alignment.read(recording, draw.start)
+            channel = frames.place.channel if frames.place else draw.channel
+            draw = draw._replace(frames=frames, channel=channel)
+        return draw._replace(angle=angle, loudness=sampling.draw_loudness(self._seed, position))
 
     def _finished(self, draw: Draw, samples: np.ndarray) -> np.ndarray:
-        rate = draw.store.sample_rate
-        samples = level(with_length(samples, self.length), rate, draw.loudness)
+        rate, samples = draw.store.sample_rate, with_length(samples, self.length)
+        if draw.frames and draw.frames.place:
+            return samples * np.float32(draw.frames.place.gain)
+        samples = level(samples, rate, draw.loudness)
         if not self._sampling.shift_phase:
             return samples
         if self._stereo:  # one angle for both, which keeps the stereo image
@@ -163,10 +185,15 @@ class Clips:
     """
 
     def __init__(
-        self, store: Store, sampling: Sampling, shortest: int, stereo: bool = False
+        self,
+        store: Store,
+        sampling: Sampling,
+        shortest: int,
+        stereo: bool = False,
+        keep_level: bool = False,
     ) -> None:
         self._store, self._sampling, self._shortest = store, sampling, shortest
-        self._stereo = stereo
+        self._stereo, self._keep_level = stereo, keep_level
         self._length = int(sampling.valid_seconds * store.sample_rate)
         groups = [number for number, weight in enumerate(store.groups.values()) if weight]
         chosen = [self._choose_parts(group, seed) for seed, group in enumerate(groups)]
@@ -181,7 +208,9 @@ class Clips:
         draw = self._draw(self._parts[number])
         samples = _samples(draw, self._length, self._stereo)
         samples = with_length(samples, max(samples.shape[-1], self._shortest))
-        return level(samples, self._store.sample_rate, draw.loudness)
+        return (
+            samples if self._keep_level else level(samples, self._store.sample_rate, draw.loudness)
+        )
 
     def scoring_gain(self, clip: np.ndarray) -> float:
         """Returns the factor that sets a clip to the level at which every codec is scored."""
@@ -232,16 +261,20 @@ def _loud_draw(
     stereo: bool,
     random: np.random.Generator,
     span: range | None = None,
+    grid: Fraction | int = 1,
 ) -> Draw:
-    """Tries random starts in a recording or a `span` of it. If all are quiet, it keeps the last."""
+    """Tries random starts in a recording or a `span` of it. If all are quiet, it keeps the last.
+
+    Each start is a multiple of `grid`, to the nearest sample.
+    """
     channels, samples = store.shape(recording)
     channel, span = None, span or range(samples)
     if channels > 1 and sampling.mono != "mix" and not stereo:
         channel = int(random.integers(channels)) if sampling.mono == "random" else 0
     if len(span) <= length:
         return Draw(store, recording, span.start, channel)
-    starts = random.integers(span.start, span.stop - length, sampling.tries, endpoint=True)
-    *tries, last = (Draw(store, recording, start, channel) for start in starts.tolist())
+    steps = random.integers(span.start, (span.stop - length) // grid, sampling.tries, endpoint=True)
+    *tries, last = (Draw(store, recording, round(n * grid), channel) for n in steps.tolist())
     return next((one for one in tries if _is_loud(one, length, sampling.min_loudness)), last)
 
 
@@ -258,5 +291,6 @@ def _samples(draw: Draw, length: int, stereo: bool) -> np.ndarray:
     if stereo:
         return as_stereo(samples, draw)
     channel = 0 if len(samples) == 1 else draw.channel
-    channel = chosen_channel(channel_energies(samples)) if channel is None else channel
+    if channel is None and not (draw.frames and draw.frames.place):
+        channel = chosen_channel(channel_energies(samples))
     return np.asarray(samples.mean(axis=0) if channel is None else samples[channel])

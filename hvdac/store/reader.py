@@ -25,18 +25,22 @@ class Reader:
     Two threads that miss a cache at once both do the work, which is harmless.
     """
 
-    def __init__(self, folder: Path, header: dict[str, Any]) -> None:
-        self._folder, self._header = folder, header
+    header_name = HEADER
+
+    def __init__(self, folder: Path, files: dict[str, Any], index: str | None = None) -> None:
+        """`files` are as the header lists them. The `index` is kept open, so it cannot be lost."""
+        self._folder, self._files, self._is_closed = folder, files, False
         self._open_files: OrderedDict[str, ChunkFile] = OrderedDict()
         self._layouts: OrderedDict[str, dict[str, Layout]] = OrderedDict()
         self._stamps: dict[str, tuple[int, ...]] = {}  # of the files that are known to be ours
         self._verified: set[str] = set()
-        with self.explaining(header["index"]):
-            self._index = self._open(header["index"])  # kept open, so it cannot be replaced
+        with self.explaining(index or ""):
+            self._kept_open = {index: self._open(index)} if index else {}
 
     def close(self) -> None:
+        self._is_closed = True
         self._open_files.clear()
-        vars(self).pop("_index", None)
+        self._kept_open.clear()
 
     def read(self, name: str, dataset: str, start: int, stop: int) -> np.ndarray:
         """Returns rows `[start:stop]` of a dataset in the file `name`."""
@@ -51,8 +55,8 @@ class Reader:
         """Checks a whole file against its checksum, unless that has been done."""
         if name not in self._verified:
             with self.explaining(name):
-                if self._file(name).checksum() != self._header["files"][name]["checksum"]:
-                    raise damaged(self._folder, f"{name} does not match its checksum")
+                if self._file(name).checksum() != self._files[name]["checksum"]:
+                    raise self._damaged(f"{name} does not match its checksum")
             self._verified.add(name)
 
     @contextlib.contextmanager
@@ -62,12 +66,12 @@ class Reader:
             yield
         except FileNotFoundError as error:
             self._check_not_replaced()
-            raise damaged(self._folder, f"{name} is missing") from error
+            raise self._damaged(f"{name} is missing") from error
         except PermissionError:
             raise
         except (OSError, KeyError, RuntimeError, BadChunk) as error:
             raise_if_passing(self._folder / name, error)
-            raise damaged(self._folder, f"{name} cannot be read ({error})") from error
+            raise self._damaged(f"{name} cannot be read ({error})") from error
 
     def _is_silence(self, name: str, dataset: str, rows: range) -> bool:
         """Tells whether the scales, which are never zero, confirm that these rows are silent."""
@@ -78,10 +82,10 @@ class Reader:
         return bool((self.read(name, "scale", rows.start, rows.stop) == SILENT_SCALE).all())
 
     def _file(self, name: str) -> ChunkFile:
-        if not hasattr(self, "_index"):
+        if self._is_closed:
             raise ValueError(f"The store {self._folder} is closed.")
-        if name == self._header["index"]:
-            return self._index
+        if kept := self._kept_open.get(name):
+            return kept
         file = self._open_files.pop(name, None) or self._open(name)
         _remember(self._open_files, name, file, MAX_OPEN_SHARDS)
         return file
@@ -89,7 +93,7 @@ class Reader:
     def _layout(self, name: str, file: ChunkFile) -> dict[str, Layout]:
         layouts = self._layouts.get(name)
         if layouts is None:
-            if where := self._header["files"][name].get("chunk_map"):
+            if where := self._files[name].get("chunk_map"):
                 _remember(self._layouts, name, layouts := file.layouts(where), _MAX_CHUNK_MAPS)
             else:  # without a map they are slow to find, so they are all kept
                 self._layouts[name] = layouts = upgrade.find_chunk_map(file)
@@ -101,27 +105,35 @@ class Reader:
         if self._stamps.get(name) != _stamp(found):
             # A file is replaced only after its header has changed, so look at that after opening.
             self._check_not_replaced()
-            if found.st_size != (expected := self._header["files"][name]["bytes"]):
+            if found.st_size != (expected := self._files[name]["bytes"]):
                 problem = f"{name} has {found.st_size:,} bytes instead of {expected:,}"
-                raise damaged(self._folder, problem)
+                raise self._damaged(problem)
             has_changed = name in self._stamps  # though the header has not
-            if has_changed and file.checksum() != self._header["files"][name]["checksum"]:
-                raise damaged(self._folder, f"{name} does not match its checksum")
+            if has_changed and file.checksum() != self._files[name]["checksum"]:
+                raise self._damaged(f"{name} does not match its checksum")
             self._stamps[name] = _stamp(found)
         return file
 
     def _check_not_replaced(self) -> None:
         """Passes if the folder's header still lists our shards, as it does after an append."""
         with contextlib.suppress(FileNotFoundError):
-            stamp = _stamp(os.stat(os.path.join(self._folder, HEADER)))
-            if stamp == self._stamps.get(HEADER):
+            stamp = _stamp(os.stat(os.path.join(self._folder, self.header_name)))
+            if stamp == self._stamps.get(self.header_name):
                 return
-            listed = read_header(self._folder)["files"]
-            ours = self._header["files"].items()
+            listed, ours = self._listed_now(), self._files.items()
             if all(listed.get(name) == file for name, file in ours if "index-" not in name):
-                self._stamps[HEADER] = stamp
+                self._stamps[self.header_name] = stamp
                 return
-        raise UserError(
+        raise self._replaced()
+
+    def _listed_now(self) -> dict[str, Any]:
+        return dict(read_header(self._folder)["files"])
+
+    def _damaged(self, problem: str) -> UserError:
+        return damaged(self._folder, problem)
+
+    def _replaced(self) -> UserError:
+        return UserError(
             f"The store {self._folder} was replaced or removed while it was being read. Open it "
             "again. To add to a store that is in use, extract with --append."
         )

@@ -12,9 +12,10 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import h5py
 import numpy as np
 
-from hvdac.store import upgrade
+from hvdac.store import tracks, upgrade
 from hvdac.store.folder import BLOCK, count_of, header_if_whole, read_header, shard_name, versions
 from hvdac.store.reader import Reader
+from hvdac.store.tracks import Place
 from hvdac.util.errors import UserError
 
 PLACES_PER_CHUNK = 256
@@ -85,6 +86,7 @@ class Store:
         self.path = Path(path)
         self._folder = self.path.absolute()  # the working directory may change
         self._places: dict[int, np.ndarray] = {}
+        self._tracks: dict[str, tracks.Track] = {}
         self._open(read_header(self.path), digest)
 
     def _open(self, latest: dict[str, Any], digest: str | None) -> None:
@@ -97,8 +99,8 @@ class Store:
         self.header: dict[str, Any] = found[0]
         self.sample_rate: int = self.header["sample_rate"]
         self.groups: dict[str, float] = self.header["groups"]
-        self._reader = Reader(self._folder, self.header)
         index = self.header["index"]
+        self._reader = Reader(self._folder, self.header["files"], index)
         if self.header["files"][index]["bytes"] < _CHECKED_ON_OPENING:
             self._reader.verify(index)
         with self._reader.explaining(index):
@@ -127,7 +129,8 @@ class Store:
 
     def close(self) -> None:
         """Closes the store's files. Leaving a `with` block does so too."""
-        self._reader.close()
+        for reader in (self._reader, *(track.reader for track in self._tracks.values())):
+            reader.close()
         self._index.close()
 
     @functools.cached_property
@@ -206,11 +209,29 @@ class Store:
             return power
         return np.asarray(power[0] if channels == 1 else power.mean(axis=0))
 
+    def track(self, name: str, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Returns a recording's frames `[start:stop]` of a track, as [frames, ...].
+
+        Whole numbers come as int64, and floats with 32 bits or more.
+        """
+        track = open_track(self, name)
+        return track.read(track.place(self._checked(number)), start, stop)
+
+    def tracks(self) -> dict[str, dict[str, Any]]:
+        """Returns what made each finished track, by name, with the `recordings` that it has."""
+        own = tracks.in_shards(self.header)
+        found = {name: made | {"recordings": len(self)} for name, made in own.items()}
+        for name, folder in tracks.track_folders(self._folder).items():
+            if name not in own and (header := tracks.read_track_header(folder)):
+                more = {key: header[key] for key in ("id", "source", "model") if key in header}
+                found[name] = header["made"] | more | {"recordings": covered_by(self, header)}
+        return found
+
     def mel(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Returns a recording's log-mel frames `[start:stop]`, as float32 [frames, bands]."""
         if not self.header["mel"]:
             raise UserError(f"{self.path} has no mel frames. Extract it again with --mel N.")
-        return self._frames(number, "mel", start, stop).astype(np.float32)
+        return self.track("mel", number, start, stop)
 
     def codes(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Returns a recording's frames of codes `[start:stop]`, as int64 [frames, codebooks].
@@ -218,10 +239,9 @@ class Store:
         A VAE's codes are its latents, as float32 [frames, dimensions]. A codebook that has a stride
         in `header["codes"]["strides"]` repeats each of its codes over so many frames.
         """
-        if not self.header["codes"]:
+        if not (self.header["codes"] or "codes" in self._tracks or "codes" in self.tracks()):
             raise UserError(f"{self.path} has no codes. Make them with `hvdac features tokenize`.")
-        frames = self._frames(number, "codes", start, stop)
-        return frames.astype(np.int64 if self.header["codes"]["codebooks"] else np.float32)
+        return self.track("codes", number, start, stop)
 
     def require_audio(self) -> None:
         """Raises `UserError` if this is a token store, which holds no audio."""
@@ -274,12 +294,52 @@ class Store:
         return shard_name(shard), range(first, last), channels, window
 
     @_outliving_the_index
-    def _frames(self, number: int, name: str, start: int, stop: int | None) -> np.ndarray:
-        number, index = self._checked(number), self._datasets()
+    def _place_in_shard(self, name: str, number: int) -> Place:
+        index = self._datasets()
         first, count = (int(index[f"{name}_{part}"][number]) for part in ("start", "length"))
-        start, stop, _ = slice(start, stop).indices(count)
-        shard = shard_name(self._place(number)[0])
-        return self._reader.read(shard, name, first + start, first + stop)
+        return Place(shard_name(self._place(number)[0]), first, count)
+
+
+def open_track(store: Store, name: str) -> tracks.Track:
+    """Returns a store's track, which stays as it is when first opened."""
+    if track := store._tracks.get(name):
+        return track
+    folder = tracks.track_folders(store._folder).get(name)
+    if made := tracks.in_shards(store.header).get(name):
+        place = functools.partial(store._place_in_shard, name)
+        track = tracks.Track(made, store._reader, name, place)
+    elif folder and (header := tracks.read_track_header(folder)):
+        track = tracks.added_track(folder, header, covered_by(store, header))
+    elif folder:
+        raise UserError(
+            f"The track {name} of {store.path} is unfinished. Run the command that was writing it "
+            "again."
+        )
+    else:
+        raise UserError(
+            f"{store.path} has no track {name}. Its tracks are: "
+            f"{', '.join(store.tracks()) or 'none'}. Add it with `hvdac features tokenize` or "
+            f"`hvdac features embed`, and --track {name}, or with hvdac.add_track."
+        )
+    return store._tracks.setdefault(name, track)
+
+
+def check_complete(store: Store, name: str) -> None:
+    """Refuses a track that is missing, or that lacks some of the store's recordings."""
+    open_track(store, name).place(len(store) - 1)
+
+
+def digests_of(store: Store) -> list[str]:
+    """Returns the digest of the store's contents, and then those before each of its appends."""
+    own, earlier = store.header["digest"], [one["digest"] for one in store.header["earlier"]]
+    return [own, *reversed(earlier[: earlier.index(own)] if own in earlier else earlier)]
+
+
+def covered_by(store: Store, track_header: dict[str, Any]) -> int:
+    """Returns how many of the store's first recordings an added track has frames for."""
+    if store.header["digest"] in track_header["digests"]:
+        return len(store)
+    return int(track_header["recordings"]) * (track_header["digests"][0] in digests_of(store))
 
 
 def unpacked(integers: np.ndarray, scale: np.ndarray, channels: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from hvdac.corpus.columns import SPEAKERS, speaker_of
 from hvdac.corpus.notes import COUNTED
 from hvdac.store.index import notes_of
 from hvdac.store.store import Store
+from hvdac.store.tracks import track_folders
 from hvdac.util.console import table
 
 _MUCH_UPSAMPLED = 0.25  # of a group's time
@@ -61,6 +62,7 @@ def summarise(store: Store) -> dict[str, Any]:
         "skipped": _notes(store, "skipped"),
         "warnings": warnings,
         "bytes": sum(file["bytes"] for file in store.header["files"].values()),
+        "tracks": store.tracks(),
         "appends": len(store.header["earlier"]),
         **{key: store.header[key] for key in _FROM_HEADER},
     }
@@ -157,6 +159,9 @@ def describe(store: Store) -> str:
             f"Codes, and no audio: {frame}, every {codes['hop']} samples, from the encoder "
             f"{codes['encoder']}."
         )
+    for name, folder in track_folders(store.path).items():
+        track = found["tracks"].get(name)
+        lines.append(describe_track(name, track, store) if track else f"{folder} is unfinished.")
     if hours := store.header["request"].get("max_hours"):
         lines.append(f"Each group is capped by --max-hours {hours:g}.")
     if limit := store.header["request"].get("limit"):
@@ -169,3 +174,16 @@ def describe(store: Store) -> str:
         if len(notes) > _SHOWN:
             lines.append("  ... `hvdac features info --json` lists them all")
     return "\n".join(lines)
+
+
+def describe_track(name: str, made: dict[str, Any], store: Store) -> str:
+    """Puts an entry of `Store.tracks` into words."""
+    rate = store.sample_rate * made["hop"][1] / made["hop"][0]
+    text = f"Track {name}: {rate:.4g} frames a second of {made['dtype']} {made['shape']}"
+    if "source" in made:
+        layer = f"layer {made['layer']} of " if "layer" in made else ""
+        level = "its own level" if made["loudness"] is None else f"{made['loudness']:g} LUFS"
+        text += f", from {layer}{made['source']}, which heard each recording at {level}"
+    if made["recordings"] < len(store):
+        text += f". It has only {made['recordings']:,} of the recordings, so make it again"
+    return f"{text}."

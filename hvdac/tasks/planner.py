@@ -51,6 +51,15 @@ class Planner:
     def check_stores(self, settings: Any, train: Sequence[Store], scored: Sequence[Store]) -> None:
         """Refuses stores that the task cannot use. `scored` are those of --valid and --test."""
 
+    def with_tracks(
+        self, settings: Any, start: Start, train: Sequence[Store], saved: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Returns the settings to read the stores' tracks with, and what identifies those.
+
+        `saved` is the definition of the checkpoint that the run carries on from, or is empty.
+        """
+        return settings, {}
+
     def find_start(
         self, settings: Any, init: Init, earlier: Checkpoint | None
     ) -> tuple[Any, Start]:

@@ -20,7 +20,7 @@ _HEAD_BYTES = 4096
 _FOLDERS = {
     "store": (
         ("store.json", "index.h5", ".hvdac-unfinished"),
-        re.compile(r"store\.json|index(-\d+)?\.h5|shard-\d+\.h5|\.lock|\.hvdac-unfinished"),
+        re.compile(r"store\.json|index(-\d+)?\.h5|shard-\d+\.h5|tracks|\.lock|\.hvdac-unfinished"),
     ),
     "run": (
         (".lock", "checkpoints/step-*.safetensors"),

@@ -41,14 +41,15 @@ class Remote:
         except Exception as error:  # some kinds of storage connect at once
             raise self._explained(error) from None
 
-    def sizes(self) -> dict[str, int]:
-        """Returns the size of everything directly under the URL, by name."""
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """Returns the size of everything directly under the URL, or in a folder there, by name."""
+        root = f"{self._root}/{folder}" if folder else self._root
         with self._explaining():
             try:
-                found = self._system.ls(self._root, detail=True)
+                found = self._system.ls(root, detail=True)
             except FileNotFoundError:
                 return {}
-        inside = (one for one in found if one["name"].rstrip("/") != self._root or one["size"])
+        inside = (one for one in found if one["name"].rstrip("/") != root or one["size"])
         return {one["name"].rstrip("/").rpartition("/")[2]: one["size"] for one in inside}
 
     def walk(self) -> Iterator[tuple[str, int, int]]:
@@ -88,6 +89,7 @@ class Remote:
 
     def upload(self, path: Path, name: str) -> None:
         with self._explaining():
+            self._make_folder_of(name)
             self._system.put_file(str(path), f"{self._root}/{name}")
 
     def remove_folder(self, name: str) -> None:

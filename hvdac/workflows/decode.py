@@ -39,7 +39,7 @@ def decode(
         if not store.header["codes"]:
             raise UserError(f"{codes} holds no codes. Make them with `hvdac features tokenize`.")
         weights = share_weights(cluster, model, checkpoint, trust)
-        if weights.encoder_digest() != store.header["codes"]["encoder"]:
+        if not weights.has_encoder(store.header["codes"]["encoder"]):
             raise UserError(
                 f"{codes} was made by another encoder than that of {model}, so its codes would "
                 "decode to noise. Give the model and the --checkpoint that made it, or a model "

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.extraction.build import StoreBuild
 from hvdac.extraction.jobs import ShardJob
+from hvdac.extraction.tracks import TrackBuild
 from hvdac.store.folder import UNFINISHED
 from hvdac.store.store import Store
 from hvdac.util.console import Progress, say
@@ -19,11 +20,12 @@ from hvdac.util.files import remove_partials, writing
 from hvdac.workflows.workers import in_workers
 
 Work = Callable[[Any], None]  # does one job
+Build = TypeVar("Build", StoreBuild, TrackBuild)
 
 
 def write_shards(
-    cluster: Cluster, builds: Sequence[StoreBuild], work: Work, overwrite: bool, workers: int = 0
-) -> list[StoreBuild]:
+    cluster: Cluster, builds: Sequence[Build], work: Work, overwrite: bool, workers: int = 0
+) -> list[Build]:
     """Writes the missing shards of `builds`, and returns the builds that still need `finish`.
 
     Rank 0 gives the builds, and the other ranks give none. Without a launcher, the jobs run in
@@ -49,12 +51,12 @@ def write_shards(
     return unfinished
 
 
-def open_on_every_rank(cluster: Cluster, folder: Path) -> Store:
-    """Waits until rank 0 has finished the store, and opens it."""
+def open_on_every_rank(cluster: Cluster, folder: Path, written: Path | None = None) -> Store:
+    """Waits until rank 0 has finished the store, or a `written` folder in it, and opens it."""
     cluster.broadcast(None)
     if cluster.rank > 0:
         with suppress(OSError):  # a finished store may be read-only
-            _refresh(folder)
+            _refresh(written or folder)
     return Store(folder)
 
 

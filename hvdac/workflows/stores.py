@@ -1,10 +1,14 @@
 """The workflows that copy and verify a finished store."""
 
+import itertools
+from collections import defaultdict
 from pathlib import Path
 from urllib.parse import unquote
 
 from hvdac.store.folder import damaged, file_problem, parse_header, read_header
 from hvdac.store.stage import copy_to_folder, header_bytes, upload
+from hvdac.store.stage_tracks import copy_track, track_headers
+from hvdac.store.tracks import damaged_track, read_track_header, track_folders
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
 from hvdac.util.remote import Remote, is_url
@@ -26,11 +30,17 @@ def stage(store: PathLike, destination: PathLike) -> None:
             return
         source = Remote(str(store)) if is_url(store) else Path(store)
         data = header_bytes(source)
-        if is_url(destination):
-            steps = upload(Path(store), data, Remote(str(destination)))
+        target = Remote(str(destination)) if is_url(destination) else Path(destination)
+        if isinstance(target, Remote):
+            steps = upload(Path(store), data, target)
         else:
-            steps = copy_to_folder(source, data, Path(destination))
-        total, copied = len(parse_header(data, store)["files"]), 0
+            steps = copy_to_folder(source, data, target)
+        tracks = track_headers(source)
+        steps = itertools.chain(
+            steps, *(copy_track(source, *one, target) for one in tracks.items())
+        )
+        headers = [parse_header(data, store), *tracks.values()]
+        total, copied = sum(len(header["files"]) for header in headers), 0
         with Progress("files", total) as bar:
             for done, was_copied in enumerate(steps, 1):
                 copied += was_copied
@@ -46,13 +56,21 @@ def _as_place(place: PathLike) -> PathLike:
 
 
 def verify(store: PathLike) -> None:
-    """Checks every file of a store against its checksum. The error names each damaged one."""
-    files = read_header(Path(store))["files"]
-    problems = []
+    """Checks every file of a store and its tracks. The error names each damaged one."""
+    headers = {Path(store): read_header(Path(store))}
+    for folder in track_folders(Path(store)).values():
+        headers[folder] = read_track_header(folder) or {"files": {}}
+    files = [(folder, name) for folder, header in headers.items() for name in header["files"]]
+    problems = defaultdict(list)
     with Progress("files", len(files)) as bar:
-        for name, expected in files.items():
-            problems.append(file_problem(Path(store), name, expected, True))
-            bar.update(len(problems))
-    if any(problems):
-        raise damaged(store, "; ".join(filter(None, problems)))
+        for done, (folder, name) in enumerate(files, 1):
+            if problem := file_problem(folder, name, headers[folder]["files"][name], True):
+                problems[folder].append(problem)
+            bar.update(done)
+    errors = [
+        (damaged if folder == Path(store) else damaged_track)(folder, "; ".join(own))
+        for folder, own in problems.items()
+    ]
+    if errors:
+        raise UserError("\n".join(map(str, errors)))
     say(f"{store} is intact: {len(files)} files checked.")

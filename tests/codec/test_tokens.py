@@ -12,7 +12,6 @@ from hvdac import Store, UserError
 from hvdac.audio.loudness import loudness
 from hvdac.codec import inference, tokens
 from hvdac.formats.load import load_weights as load
-from hvdac.workflows import tokenize as tokenizing
 
 
 @torch.no_grad()
@@ -62,20 +61,21 @@ def test_a_store_of_codes(weights, words, capsys):
     assert (Store("codes").codes(0) != stock_codes(model, source.audio(0)).numpy()).mean() < 0.005
     said = cli(capsys, "train", MICRO, "--train", "codes", "--out", "run", status=2).err
     assert "holds codes, not audio" in said
-    assert "another folder" in cli(capsys, *command[:-1], words, "--overwrite", status=2).err
+    assert "another --out" in cli(capsys, *command[:-1], words, "--overwrite", status=2).err
 
 
 @pytest.mark.slow
 def test_ranks_carry_on_an_unfinished_store(weights, words, capsys, monkeypatch):
     command = "features", "tokenize", weights, words, "--out"
     cli(capsys, *command, "whole")
+    write_shard = tokens.Tokenizer.write_shard
 
     def write_one(*arguments):
         if arguments[-1].recordings.start:
             raise ZeroDivisionError
-        tokens.write_tokens(*arguments)
+        write_shard(*arguments)
 
-    monkeypatch.setattr(tokenizing, "write_tokens", write_one)
+    monkeypatch.setattr(tokens.Tokenizer, "write_shard", write_one)
     with pytest.raises(ZeroDivisionError):
         cli(capsys, *command, "broken")
     assert "is unfinished" in cli(capsys, "features", "info", "broken", status=2).err

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import Job, cli, flip_a_byte, need, run, voice, write
 
+import hvdac
 from hvdac import Store
 from hvdac.cluster.supervisor import search_path
 from hvdac.util.remote import Remote
@@ -40,6 +41,17 @@ def objects(monkeypatch):
         }.items():
             monkeypatch.setenv(name, value)
         yield Path("served/bucket/corpora/speech")
+
+
+@pytest.mark.slow
+def test_a_track_goes_there_and_back_and_grows(objects, capsys):
+    for number in range(2):
+        write(f"in/{number}.wav", voice(1, seed=number))
+        store = extract("in", "store", sample_rate=16000, append=True)
+        hvdac.add_track("store", "firsts", lambda n, own=store: own.audio(n)[::80], hop=80)
+        assert "copied 3 files" in cli(capsys, "features", "stage", "store", URL).err
+        assert "copied 3 files" in cli(capsys, "features", "stage", URL, "copy").err
+        assert (Store("copy").track("firsts", number) == store.audio(number)[::80]).all()
 
 
 @pytest.mark.slow

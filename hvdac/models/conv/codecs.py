@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hvdac.models.conv.attention import WindowedAttention
 from hvdac.models.conv.config import ConvConfig, FsqConfig, RvqConfig, VaeConfig
-from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection
-from hvdac.models.interfaces import Codec, CodecOutput
+from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection, reach_of
+from hvdac.models.interfaces import Batch, Codec, CodecOutput, CodeWindow
 from hvdac.models.quantizer import ResidualQuantizer, ScalarQuantizer, Stage
 from hvdac.sampling.mix import rng_for
 from hvdac.torchkit.blocks import Block, Residual, Sequential
@@ -63,6 +63,25 @@ class ConvCodec(Codec):
         noise = self.decoding_noise(first_frame, codes.shape[2])
         return self.synthesise(self.to_latents(codes), {"noise": noise.to(codes.device)})
 
+    def forward_from_codes(self, batch: Batch, window: CodeWindow) -> CodecOutput:
+        if not self.is_unmodified():
+            return super().forward_from_codes(batch, window)
+        if isinstance(self, RvqCodec):
+            latents = self.quantizer.decode(window.codes, batch.draws["codebooks"])
+        else:
+            latents = self.to_latents(window.codes)
+        if self.architecture.noise:
+            self.decoder.set_noise(batch.draws["noise"])
+        audio = self.decoder.excerpts(latents, window.offsets, window.frames)
+        return CodecOutput(audio, window.excerpts(window.codes), latents=window.excerpts(latents))
+
+    def decoder_reach(self) -> tuple[int | None, int | None]:
+        if not self.is_unmodified():
+            return None, None
+        hop = math.prod(self.architecture.decoder_rates)
+        frames = math.ceil(reach_of(self.decoder, hop) / hop)
+        return frames, 0 if self.architecture.causal else frames
+
     def decoding_noise(self, first_frame: int, frames: int) -> Tensor:
         """Returns [1, frames, values], keyed by the frame, so chunks decode as one pass does."""
         size, numbers = sum(self.decoder.noise_per_frame), range(first_frame, first_frame + frames)
@@ -96,9 +115,9 @@ class ConvCodec(Codec):
         if not self.is_unmodified():
             return None
         upsampling = self.architecture.upsampling()
-        decoding = _reach(self.decoder, self.hop_length * upsampling) / upsampling
+        decoding = reach_of(self.decoder, self.hop_length * upsampling) / upsampling
         pooling = (self.frame_multiple - 1) * self.hop_length  # by attention or a codebook's stride
-        return max(_reach(self.encoder, 1), math.ceil(decoding)) + pooling
+        return max(reach_of(self.encoder, 1), math.ceil(decoding)) + pooling
 
     def synthesise(self, latents: Tensor, draws: Mapping[str, Tensor]) -> Tensor:
         """Runs the decoder. Any last few samples that an odd stride loses are zeros."""
@@ -225,16 +244,3 @@ class Vae(ConvCodec):
 
     def to_latents(self, codes: Tensor) -> Tensor:
         return codes
-
-
-def _reach(network: nn.Module, step: int) -> int:
-    """Returns how many samples to one side the convolutions see, from inputs `step` apart."""
-    reach = 0
-    for layer in network.modules():
-        if isinstance(layer, NormedConv) and layer.transposed:
-            reach, step = reach + 2 * step, step // layer.stride[0]
-        elif isinstance(layer, NormedConv):
-            span = (layer.kernel_size[0] - 1) * layer.dilation[0]
-            reach += step * (span if layer.stride[0] > 1 or layer.causal else span // 2)
-            step *= layer.stride[0]
-    return reach

@@ -4,15 +4,18 @@ With no option set, their parameters are named as the `dac` package's are. So a 
 start any model that keeps some of its shapes.
 """
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hvdac.models.conv.attention import WindowedAttention
 from hvdac.models.conv.config import ConvConfig
+from hvdac.models.interfaces import slices
 from hvdac.torchkit.blocks import Block, Residual, Sequential
 from hvdac.torchkit.layers import FastLayer, NormedConv, Snake, SnakeBeta
 
@@ -76,9 +79,34 @@ class Decoder(nn.Module):
         # The steps in one frame after each stride, where a decoder with noise needs a value each.
         steps = itertools.accumulate(config.decoder_rates, operator.mul)
         self.noise_per_frame = list(steps) if config.noise else []
+        self._strides, self._is_causal = config.decoder_rates, config.causal
 
     def forward(self, latents: Tensor) -> Tensor:
         return _on_each_channel(self.model, latents) if self.channelwise else self.model(latents)
+
+    def excerpts(self, latents: Tensor, offsets: Tensor, frames: int) -> Tensor:
+        """Returns the audio of so many `frames` from each example's offset on, as `forward` would.
+
+        Before each stage it drops what that audio no longer depends on, so that the costly late
+        stages run on little more than the excerpt.
+        """
+        if self.channelwise:
+            offsets = offsets[:, None].expand(-1, 2).flatten()
+        run = functools.partial(self._excerpts, starts=offsets, size=frames)
+        return _on_each_channel(run, latents) if self.channelwise else run(latents)
+
+    def _excerpts(self, x: Tensor, starts: Tensor, size: int) -> Tensor:
+        layers, strides = list(self.model), list(self._strides)
+        hop = step = math.prod(strides)  # samples in a frame, and in one step of x
+        for number, layer in enumerate(layers):
+            if isinstance(layer, Block):
+                margin = math.ceil(reach_of(nn.ModuleList(layers[number:]), step) / step)
+                width = min(size + margin * (1 if self._is_causal else 2), x.shape[2])
+                first = (starts - margin).clamp(0, x.shape[2] - width)
+                x, stride = slices(x, first, width), strides.pop(0)
+                starts, size, step = (starts - first) * stride, size * stride, step // stride
+            x = layer(x)
+        return slices(F.pad(x, (0, hop)), starts, size)  # an odd stride loses the last few samples
 
     def split_noise(self, noise: Tensor) -> list[Tensor]:
         """Turns [batch, frames, sum(noise_per_frame)] into each layer's [batch, steps]."""
@@ -107,6 +135,19 @@ class NoiseInjection(FastLayer):
         return x.addcmul(self.linear(x), noise)
 
 
+def reach_of(network: nn.Module, step: int) -> int:
+    """Returns how many samples to one side the convolutions see, from inputs `step` apart."""
+    reach = 0
+    for layer in network.modules():
+        if isinstance(layer, NormedConv) and layer.transposed:
+            reach, step = reach + 2 * step, step // layer.stride[0]
+        elif isinstance(layer, NormedConv):
+            span = (layer.kernel_size[0] - 1) * layer.dilation[0]
+            reach += step * (span if layer.stride[0] > 1 or layer.causal else span // 2)
+            step *= layer.stride[0]
+    return reach
+
+
 def residual_unit(config: ConvConfig, width: int, dilation: int) -> Residual:
     """Returns a dilated convolution and a pointwise one, each after a Snake, plus their input."""
     dilated = _conv(config, width, width, 7, dilation, depthwise=config.depthwise)
@@ -114,7 +155,7 @@ def residual_unit(config: ConvConfig, width: int, dilation: int) -> Residual:
     return Residual(_activation(config, width), dilated, _activation(config, width), pointwise)
 
 
-def _on_each_channel(network: nn.Module, x: Tensor) -> Tensor:
+def _on_each_channel(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Passes left and right through a mono network, as two examples.
 
     In x and in the result, both [batch, features, time], the even features are the left's.

@@ -1,42 +1,63 @@
 """Makes the codec's batches, as a function of the step alone."""
 
 import math
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hvdac.audio.signals import resample, with_length
-from hvdac.models.interfaces import Batch, Codec
+from hvdac.models.interfaces import Batch, Codec, CodeWindow
 from hvdac.sampling.mix import rng_for
 from hvdac.sampling.sampler import Draw, Excerpts
+from hvdac.sampling.tracks import frames_in
+from hvdac.store.store import open_track
+from hvdac.tasks.codec.config import CodecConfig
 from hvdac.tasks.context import Context
 from hvdac.torchkit.device import pinned
+from hvdac.util.errors import UserError
 
-Tensors = dict[str, Tensor]  # a batch as flat names: the fields of `Batch`, and "draws/NAME"
+# A batch by flat names: the fields of `Batch`, and "draws/NAME", "tracks/NAME" and "window/NAME".
+Tensors = dict[str, Tensor]
+
+_CONTEXT_SECONDS = 0.5  # for a decoder that may see any distance
+
+
+class _Tracks(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise UserError(f"The batch has no track {name}. Add it to data.tracks, as in [{name}].")
 
 
 class Batches:
-    """This rank's excerpts at each step, with their random draws."""
+    """This rank's excerpts at each step, with their random draws and their tracks."""
 
-    def __init__(
-        self, excerpts: Excerpts, codec: Codec, quantizer_dropout: float, context: Context
-    ) -> None:
-        self._excerpts, self._codec, self._context = excerpts, codec, context
-        self._dropout = quantizer_dropout if codec.scalable else 0
+    def __init__(self, config: CodecConfig, codec: Codec, context: Context) -> None:
+        self._codec, self._context, self._tracks = codec, context, config.data.tracks
+        self._dropout = config.quantizer_dropout if codec.scalable else 0
         self.micro_batch = context.compute.micro_batch
+        self._codes = config.from_codes.track
+        margins = {self._codes: _margins(codec, config.from_codes.context)} if self._codes else {}
+        self.excerpts = Excerpts(
+            context.train, config.data, context.seed, config.is_stereo(), margins
+        )
         self._upsampling = codec.output_rate // codec.sample_rate
-        self._input_length = math.ceil(excerpts.length / self._upsampling)
+        self._input_length = math.ceil(self.excerpts.length / self._upsampling)
         self.frames = codec.padded_length(self._input_length) // codec.hop_length
+        self.codebooks, self._margin_frames = len(codec.codebook_sizes), 0
+        if self._codes:
+            track = open_track(context.train[0], self._codes)
+            self.frames = frames_in(self.excerpts.length, track)
+            self.codebooks, self._margin_frames = track.made["codebooks"], sum(margins[self._codes])
 
     def read(self, step: int, device: torch.device) -> Tensors:
         """Returns the batch on the host, ready to be copied to `device`."""
         positions = self._context.positions(step)
-        places, audio = self._excerpts.batch(positions)
+        places, audio = self.excerpts.batch(positions)
         examples = list(map(self._example, positions, places))
         stacked = {name: np.stack([one[name] for one in examples]) for name in examples[0]}
         stacked["audio"] = audio.reshape(len(audio), self._codec.audio_channels, -1)
-        if self._upsampling > 1:
+        if self._upsampling > 1 and not self._codes:
             stacked["downsampled"] = np.stack([*map(self._downsampled, stacked["audio"])])
         return {name: pinned(array, device) for name, array in stacked.items()}
 
@@ -45,15 +66,18 @@ class Batches:
         examples = len(tensors["audio"])
         size, batches = self.micro_batch or examples, []
         for start in range(0, examples, size):
-            own = {name: tensor[start : start + size] for name, tensor in tensors.items()}
-            draws = {k.removeprefix("draws/"): own.pop(k) for k in list(own) if "/" in k}
-            batches.append(Batch(**own, draws=draws, stores=self._context.train))
+            own: dict[str, Tensors] = {"": {}, "draws": {}, "tracks": _Tracks(), "window": {}}
+            for key, tensor in tensors.items():
+                kind, name = key.split("/", 1) if "/" in key else ("", key)
+                own[kind][name] = tensor[start : start + size]
+            window = CodeWindow(**own["window"], frames=self.frames) if self._codes else None
+            parts = {"draws": own["draws"], "tracks": own["tracks"], "window": window}
+            batches.append(Batch(**own[""], **parts, stores=self._context.train))  # type: ignore[arg-type]
         return batches
 
     def codebooks_kept(self, position: int) -> int:
         """Returns how many codebooks quantizer dropout leaves an example."""
-        random = rng_for(self._context.seed, "dropout", position)
-        most = len(self._codec.codebook_sizes)
+        random, most = rng_for(self._context.seed, "dropout", position), self.codebooks
         return int(random.integers(1, most + 1)) if random.random() < self._dropout else most
 
     def _downsampled(self, excerpt: np.ndarray) -> np.ndarray:
@@ -61,14 +85,33 @@ class Batches:
         return with_length(resample(excerpt, *rates), self._input_length)
 
     def _example(self, position: int, place: Draw) -> dict[str, np.ndarray]:
+        left = place.store.shape(place.recording)[1] - place.start
         example = {
+            "lengths": np.array(min(left, self.excerpts.length)),
             "store_numbers": np.array(list(self._context.train).index(place.store)),
             "recordings": np.array(place.recording),
             "starts": np.array(place.start),
             "draws/codebooks": np.array(self.codebooks_kept(position)),
         }
         random = rng_for(self._context.seed, "codec", position)
-        for name, values in self._codec.draw(random, self.frames).items():
+        for name, values in self._codec.draw(random, self.frames + self._margin_frames).items():
             array = np.asarray(values)
             example[f"draws/{name}"] = array.astype(np.float32) if array.dtype == float else array
+        for name, (frames, offset, length) in place.frames.windows.items() if place.frames else ():
+            if name == self._codes:
+                window = {"codes": frames.T, "offsets": offset, "lengths": length}
+                example |= {f"window/{key}": np.array(value) for key, value in window.items()}
+                frames = frames[offset : offset + self.frames]
+            if name in self._tracks:
+                example[f"tracks/{name}"] = frames
         return example
+
+
+def _margins(codec: Codec, seconds: float | None) -> tuple[int, int]:
+    """Returns the frames of codes that the decoder is given before and after an excerpt."""
+    most = math.ceil((seconds or _CONTEXT_SECONDS) * codec.sample_rate / codec.hop_length)
+    reaches = (
+        most if one is None else min(one, most if seconds else one) for one in codec.decoder_reach()
+    )
+    before, after = (frames + -frames % codec.frame_multiple for frames in reaches)
+    return before, after

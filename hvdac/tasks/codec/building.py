@@ -12,7 +12,7 @@ from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.sampling.mix import rng_for
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, state_name
-from hvdac.tasks.codec.freezing import check_freezing, freeze
+from hvdac.tasks.codec.freezing import check_freezing, freeze, keep_only_decoder
 from hvdac.tasks.codec.step import AdversarialStep
 from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces
@@ -64,6 +64,8 @@ def build_models(
         models.losses.load_state_dict({k: v for k, v in learned.items() if k not in unfit}, False)
     for model in models.all():
         model.to(device)
+    if config.from_codes.track:
+        keep_only_decoder(generator)
     check_freezing(generator, config)
     freeze(generator, config.freeze)
     return models
@@ -91,9 +93,15 @@ def build_step(
     options: Options,
     allreduces: Allreduces,
     frames: int,
+    codebooks: int,
 ) -> AdversarialStep:
-    """Builds the step, with an optimizer for each model. `frames` are those of one example."""
-    codec = models.generator
+    """Builds the step, with an optimizer for each model.
+
+    `frames` and `codebooks` are the most that one example has.
+    """
+    codec, changing = models.generator, models.all()
+    if config.from_codes.track:  # a frozen quantizer may hold its codebooks as large buffers
+        changing[:1] = map(codec.get_submodule, codec.decoder_parts())
     matrices = weight_matrices(*models.all()) - set(codec.codebooks())
 
     def optimizer(name: str, parameters: Any, ema_decay: float | None = None) -> Optimizer:
@@ -107,7 +115,14 @@ def build_step(
         optimizers["discriminator"] = optimizer(
             "discriminator", models.discriminator.named_parameters()
         )
-    tracked = codec, config.codebooks.revive_after, frames, context, optimizers["generator"]
+    tracked = (
+        codec,
+        config.codebooks.revive_after,
+        frames,
+        codebooks,
+        context,
+        optimizers["generator"],
+    )
     return AdversarialStep(
         codec=codec,
         discriminators=models.discriminators,
@@ -115,7 +130,7 @@ def build_step(
         loss_weights=config.loss_weights(),
         optimizers=optimizers,
         codebooks=CodebookTracker(*tracked, allreduces),
-        buffers=SharedBuffers(models.all(), allreduces),
+        buffers=SharedBuffers(changing, allreduces),
         allreduces=allreduces,
         options=options,
         batch_size=context.batch_size,
@@ -124,12 +139,19 @@ def build_step(
 
 
 def build_runner(
-    step: StaticStep, context: Context, models: Models, allreduces: Allreduces, device: torch.device
+    step: StaticStep,
+    config: CodecConfig,
+    context: Context,
+    models: Models,
+    allreduces: Allreduces,
+    device: torch.device,
 ) -> StepRunner:
     """Returns what runs the step: on a GPU with fused kernels, and as graphs if it can be."""
     compute, on_gpu = context.compute, device.type == "cuda"
     modules = [models.generator, *models.discriminators, *models.named_losses.values()]
     eager = [type(one).__name__ for one in modules if not vars(type(one)).get("replayable")]
+    if config.from_codes.track and ":" in config.model["type"]:  # its own word is of its `forward`
+        eager.append(f"{type(models.generator).__name__}.decode")
     if eager and on_gpu and compute.fast_step == "auto" and context.cluster.rank == 0:
         say(f"The step is not replayed as CUDA graphs, since {eager[0]} is not `replayable`.")
     return StepRunner(

@@ -33,11 +33,12 @@ class CodebookTracker:
         codec: Codec,
         revive_after: int | None,
         frames: int,
+        codebooks: int,
         context: Context,
         optimizer: Optimizer,
         allreduces: Allreduces,
     ) -> None:
-        """`frames` is the number of frames in one example."""
+        """`frames` and `codebooks` are the most that one example has."""
         self._codec, self._context = codec, context
         self._optimizer, self._allreduces = optimizer, allreduces
         if revive_after and not codec.codebooks():
@@ -48,16 +49,16 @@ class CodebookTracker:
         is_frozen = not any(codebook.requires_grad for codebook in codec.codebooks())
         self.revive_after = None if is_frozen else revive_after
         device = next(codec.parameters()).device
-        shape = len(codec.codebook_sizes), max(codec.codebook_sizes, default=0)
+        sizes, strides = codec.codebook_sizes[:codebooks], strides_of(codec)[:codebooks]
+        shape = len(sizes), max(sizes, default=0)
         self.recent_counts = torch.zeros(shape, device=device)
         self.idle_steps = torch.zeros(shape, device=device)
-        self._sizes = torch.tensor(codec.codebook_sizes, device=device)
-        self._strides = torch.tensor(strides_of(codec), device=device)
+        self._sizes, self._strides = (torch.tensor(x, device=device) for x in (sizes, strides))
         self._order = torch.zeros(
-            len(codec.codebook_sizes), context.batch_size * frames, dtype=torch.long, device=device
+            len(sizes), context.batch_size * frames, dtype=torch.long, device=device
         )
         self._observed: list[tuple[Tensor, Tensor | None]] = []
-        heard = frames * context.batch_size / max(strides_of(codec), default=1)
+        heard = frames * context.batch_size / max(strides, default=1)
         enough = math.ceil(4 * shape[1] / heard)
         if context.cluster.rank == 0 and self.revive_after and self.revive_after < enough:
             say(

@@ -13,6 +13,7 @@ from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.parts import Part
 from hvdac.sampling.sampler import Sampling
 from hvdac.scores.spectral import LONGEST_WINDOW
+from hvdac.scores.table import SCORES
 from hvdac.store.store import Store
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
@@ -20,6 +21,8 @@ from hvdac.util.settings import (
     Count,
     Decay,
     Positive,
+    SampleRate,
+    Seconds,
     Share,
     Weight,
     Whole,
@@ -30,6 +33,7 @@ from hvdac.util.settings import (
 from hvdac.util.settings import validate as validate_section
 
 DAC_DISCRIMINATOR = "dac"
+CONVOLUTIONAL = "dac", "rvq", "fsq", "vae"
 _LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
 _FROM_DISCRIMINATORS = "features", "adversarial"
 _DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"
@@ -84,6 +88,15 @@ class Codebooks:
 
 
 @dataclass(frozen=True)
+class FromCodes:
+    """With a `track`, only the decoder learns, from the codes that the training stores hold."""
+
+    track: str | None = None  # "auto" is the one that the encoder of --init has made
+    context: Seconds | None = None  # of codes to each side; by default all that the decoder sees
+    output_rate: SampleRate | None = None  # gives the decoder one more stage, up to this rate
+
+
+@dataclass(frozen=True)
 class _Weighted:
     weight: Weight
 
@@ -103,8 +116,15 @@ class CodecConfig:
     phases: Phases = Phases()
     codebooks: Codebooks = Codebooks()
     average: Decay | None = None  # the EMA decay of the generator's weights
+    from_codes: FromCodes = FromCodes()
+    score: str = "mel_distance"  # which ranks checkpoints and stops early
+    recogniser: str | None = None  # for the scores of words, in place of the usual one
 
     def __post_init__(self) -> None:
+        if self.score not in SCORES:
+            raise ValueError(f"score is {self.score!r}. Choose from: {', '.join(SCORES)}")
+        if not self.from_codes.track and self.from_codes != FromCodes():
+            raise ValueError("from_codes needs a track. Set from_codes.track to auto")
         discriminators, losses = self.discriminator_parts(), self.loss_parts()
         dac_settings = plain(discriminators.pop(DAC_DISCRIMINATOR).config)
         if self.is_adversarial() and not discriminators and not any(dac_settings.values()):
@@ -222,6 +242,13 @@ def data_rate(model: Mapping[str, Any]) -> int:
     return int(model.get("output_rate") or model["sample_rate"])
 
 
+def can_upsample(model: Mapping[str, Any], rate: int) -> bool:
+    """Tells whether one more stage would bring a model's decoder to a rate."""
+    return (
+        model["type"] in CONVOLUTIONAL and rate > data_rate(model) and not rate % data_rate(model)
+    )
+
+
 def state_name(name: str) -> str:
     """Returns the prefix of a discriminator's or a loss's tensors in a checkpoint.
 
@@ -279,9 +306,14 @@ def check_store(store: Store, config: CodecConfig) -> None:
     store.require_audio()
     if store.sample_rate != (rate := config.data_rate()):
         verb = "takes" if rate == config.model["sample_rate"] else "writes"
+        other = "choose another model"
+        if config.from_codes.track and can_upsample(config.model, store.sample_rate):
+            other = (
+                f"train a decoder for that with --set from_codes.output_rate={store.sample_rate}"
+            )
         raise UserError(
             f"{store.path} holds {store.sample_rate} Hz audio, but the model {verb} {rate} "
-            f"Hz. Extract it again with --sample-rate {rate}, or choose another model."
+            f"Hz. Extract it again with --sample-rate {rate}, or {other}."
         )
     if config.is_stereo():
         check_stereo(store)

@@ -33,3 +33,21 @@ def freeze(codec: Codec, names: Sequence[str]) -> list[Tensor]:
     """Puts the named parts in eval mode with no gradients, and returns their parameters."""
     parts = [codec.get_submodule(name).requires_grad_(False).eval() for name in names]
     return [parameter for part in parts for parameter in part.parameters()]
+
+
+def keep_only_decoder(codec: Codec) -> None:
+    """Freezes all that `encode` may use, so that the codes stay as they are."""
+    try:
+        parts = [codec.get_submodule(name) for name in codec.decoder_parts()]
+    except AttributeError as error:
+        raise UserError(
+            f"{type(codec).__name__} has no submodule `decoder`. Put the layers that only `decode` "
+            "uses there, since they alone learn from stored codes."
+        ) from error
+    prefixes = tuple(f"{name}." for name in codec.decoder_parts())
+    for name, parameter in codec.named_parameters(remove_duplicate=False):
+        if not name.startswith(prefixes):
+            parameter.requires_grad_(False)
+    own = {codec, *(layer for part in parts for layer in part.modules())}
+    for layer in codec.modules():
+        layer.training = layer.training and layer in own

@@ -1,7 +1,7 @@
 """Answers what planning asks about a codec's run."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import State
 from hvdac.formats.export import check_destination, export
 from hvdac.formats.load import load_weights
+from hvdac.scores.scorer import choose_metrics
 from hvdac.store.store import Store
 from hvdac.tasks.codec.branching import branch_state
 from hvdac.tasks.codec.config import CodecConfig, check_store
 from hvdac.tasks.codec.starting import find_start
+from hvdac.tasks.codec.tracks import with_tracks
 from hvdac.tasks.context import Context
 from hvdac.tasks.planner import Init, Planner, Start
 from hvdac.torchkit.optimizer_config import OptimizerConfig
@@ -28,7 +30,7 @@ _EXPORT = "weights.pth"
 class CodecPlanner(Planner):
     """A codec can be fine-tuned, and a DAC is exported after --test."""
 
-    fixed_in_branch = "model.", "optimizer.type", "--init"
+    fixed_in_branch = "model.", "optimizer.type", "--init", "from_codes.output_rate"
 
     def defaults(self, settings: CodecConfig) -> dict[str, Any]:
         values = dotted(plain(CodecConfig()))
@@ -46,6 +48,13 @@ class CodecPlanner(Planner):
     ) -> None:
         for store in (*train, *scored):
             check_store(store, settings)
+        if scored:
+            choose_metrics([settings.score])  # which refuses one whose extra is not installed
+
+    def with_tracks(
+        self, settings: CodecConfig, start: Start, train: Sequence[Store], saved: Mapping[str, Any]
+    ) -> tuple[CodecConfig, dict[str, Any]]:
+        return with_tracks(settings, start.origin, train, saved)
 
     def find_start(
         self, settings: CodecConfig, init: Init, earlier: Checkpoint | None

@@ -12,14 +12,20 @@ from hvdac.formats.weights import Origin, Weights, build_codec, misfits
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
 from hvdac.sampling.sampler import Sampling
-from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, data_rate, state_name
+from hvdac.tasks.codec.config import (
+    CONVOLUTIONAL,
+    DAC_DISCRIMINATOR,
+    CodecConfig,
+    can_upsample,
+    data_rate,
+    state_name,
+)
 from hvdac.tasks.planner import Init
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.settings import parse, plain
 
 _LISTED = 12  # tensors that are named in a message
-_CONVOLUTIONAL = "dac", "rvq", "fsq", "vae"
 # A config is chosen for the sake of these, so --init may not undo them. Each has its usual value.
 _KEYS_KEPT_FROM_CONFIG = {
     "causal": False,
@@ -41,17 +47,22 @@ def find_start(
     origin = Origin(**saved) if saved else None
     source = init.source or (origin.source if origin and init.is_branch else None)
     if source is None:
-        if not init.is_branch:
+        if config.from_codes.track or not init.is_branch:
             _check_nothing_stays_random(config)
         return config, None, None
     if not (earlier and origin and origin.source == source):
         weights = load_weights(source, sample_rate=config.model["sample_rate"])
         if not (earlier and origin and origin.digest == weights.digest()):
             return _fine_tuned(config, init, weights, source)
+    if bool(config.from_codes.track) != bool(origin.encoder):
+        raise UserError(
+            "A run learns from stored codes either throughout or not at all, so from_codes.track "
+            "cannot change. Give the run's own config, or start a new run from it with --init."
+        )
     rule = as_rule(earlier.state["loudness"])
     if _takes_loudness(config, init) and rule != config.data.level_rule():
         say(f"The checkpoint was trained at {describe_rule(rule)}, which is kept.")
-        config = _with_loudness(config, rule)
+        config = with_loudness(config, rule)
     if not init.partial:
         carried_on = _with_model(config, earlier.state["model"], "the checkpoint")
         cure = "start a new run with --init and --partial-init"
@@ -61,6 +72,8 @@ def find_start(
 
 
 def _check_nothing_stays_random(config: CodecConfig) -> None:
+    if config.from_codes.track:
+        raise UserError("This config tunes the decoder of a trained codec. Name that with --init.")
     if config.freeze:
         raise UserError("A frozen part would keep its random weights. Give --init too.")
     if config.phases.adversarial_freeze and config.phases.reconstruction == 0:
@@ -82,17 +95,20 @@ def _fine_tuned(
     config: CodecConfig, init: Init, weights: Weights, source: str
 ) -> tuple[CodecConfig, Origin, Weights]:
     """Fits the config and the weights to each other, for a new run."""
-    if weights.model["type"] == hub_codec.TYPE:
-        raise UserError(f"hvdac can score and tokenize with {source}, but cannot train it.")
+    if weights.model["type"] == hub_codec.TYPE and not config.from_codes.track:
+        raise UserError(f"{source}: {hub_codec.ONLY_DECODER}")
     if weights.loudness != config.data.level_rule():
         trained = f"{source} was trained at {describe_rule(weights.loudness)}"
         if _takes_loudness(config, init):
             say(f"{trained}, so this run is too.")
-            config = _with_loudness(config, weights.loudness)
+            config = with_loudness(config, weights.loudness)
         elif not config.data.loudness_range or "encoder" in config.freeze:
             say(f"Warning: {trained}. At this run's data.loudness, its codes will be others.")
     digest = weights.digest()
-    if init.partial:
+    encoder = weights.encoder_digest() if config.from_codes.track else None
+    if rate := config.from_codes.output_rate:
+        config = _with_model(config, _upsampled(weights.model, rate, source), source)
+    if init.partial or (rate and rate != data_rate(weights.model)):
         weights = _what_fits(weights, config, source)
     else:
         cure = "add --partial-init to load only the weights that fit"
@@ -105,7 +121,27 @@ def _fine_tuned(
     updates = weights.discriminator_updates
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained
         updates = config.phases.discriminator
-    return config, Origin(source, digest, updates), weights
+    return config, Origin(source, digest, updates, encoder), weights
+
+
+def _upsampled(model: dict[str, Any], rate: int, source: str) -> dict[str, Any]:
+    """Returns a `model` section whose decoder has one more stage, which brings it to `rate`."""
+    if rate == data_rate(model):
+        return model
+    if not can_upsample(model, rate):
+        raise UserError(
+            f"The decoder of {source} cannot be brought to {rate} Hz. That takes a convolutional "
+            f"codec of hvdac's own, and a multiple of its {data_rate(model)} Hz. Leave "
+            "from_codes.output_rate out."
+        )
+    if model["type"] == "dac":
+        model = {"type": "rvq"} | plain(parts.codec_part(model).config.as_rvq())
+    widths, strides = list(model["decoder_widths"]), list(model["decoder_rates"])
+    return model | {
+        "output_rate": rate,
+        "decoder_rates": [*strides, rate // data_rate(model)],
+        "decoder_widths": widths and [*widths, max(widths[-1] // 2, 1)],
+    }
 
 
 def _check_architecture(
@@ -125,13 +161,13 @@ def _check_architecture(
         if len(widths) == 1 or "latent_dim" not in asked:
             differing.pop("latent_dim", None)  # null and a number may be the same width
     for key, value in differing.items():
-        names_own_class = key == "type" and config.model["type"] not in _CONVOLUTIONAL
+        names_own_class = key == "type" and config.model["type"] not in CONVOLUTIONAL
         if names_own_class or key in asked:
             raise UserError(
                 f"model.{key} is {config.model.get(key)}, but {source} has {value}. Leave "
                 f"that setting out, or {cure}."
             )
-    if differing:
+    if differing and not config.from_codes.track:  # whose config has no model to speak of
         changes = ", ".join(f"{key} {value}" for key, value in differing.items())
         say(f"The architecture is that of {source}, and not the config's: {changes}.")
 
@@ -144,6 +180,11 @@ def _what_fits(weights: Weights, config: CodecConfig, source: str) -> Weights:
     if not fitting:
         raise UserError(f"No weight of {source} fits the config's model. Leave --init out.")
     fresh = [name for name in problems if name in wanted]
+    if config.from_codes.track and (unfit := [x for x in fresh if not x.startswith("decoder.")]):
+        raise UserError(
+            f"Only the decoder learns from stored codes, but {source} has nothing that fits "
+            f"{unfit[0]}. Give the config's model the encoder and the quantizer of {source}."
+        )
     for part in (*config.freeze, *config.phases.adversarial_freeze):
         if unfit := [name for name in fresh if name.startswith(f"{part}.")]:
             raise UserError(
@@ -186,7 +227,7 @@ def _with_matching_discriminators(weights: Weights, config: CodecConfig, source:
     return weights._replace(discriminator=kept, discriminator_updates=0)
 
 
-def _with_loudness(config: CodecConfig, rule: LevelRule) -> CodecConfig:
+def with_loudness(config: CodecConfig, rule: LevelRule) -> CodecConfig:
     if isinstance(rule, tuple):
         data = dataclasses.replace(config.data, loudness_range=rule)
     else:

@@ -135,12 +135,19 @@ class AdversarialStep:
 
     def _reconstruct(self, batch: Batch) -> CodecOutput:
         """Runs the codec on whole frames, and returns fp32 audio of the batch's own length."""
-        given = batch.audio if batch.downsampled is None else batch.downsampled
-        missing = self.codec.padded_length(given.shape[2]) - given.shape[2]
-        padded, length = nn.functional.pad(given, (0, missing)), batch.audio.shape[2]
         # A pass with no gradient is either repeated later, or made while the codec is not trained.
         buffers = nullcontext() if torch.is_grad_enabled() else self.buffers.unchanged()
-        with autocast(padded.device, self.options.dtype), shared_weights(self.codec), buffers:
+        precision, length = autocast(batch.audio.device, self.options.dtype), batch.audio.shape[2]
+        if batch.window and batch.lengths is not None:
+            with precision, shared_weights(self.codec), buffers:
+                output = self.codec.forward_from_codes(batch, batch.window)
+            # No code stands for the zeros past a short recording's end.
+            within = torch.arange(length, device=batch.audio.device) < batch.lengths[:, None, None]
+            return dataclasses.replace(output, audio=output.audio[:, :, :length].float() * within)
+        given = batch.audio if batch.downsampled is None else batch.downsampled
+        missing = self.codec.padded_length(given.shape[2]) - given.shape[2]
+        padded = nn.functional.pad(given, (0, missing))
+        with precision, shared_weights(self.codec), buffers:
             output = self.codec(padded, batch.draws)
         checks.check_output(self.codec, padded, output)
         if self.checks_codes:

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from hvdac.codec.usage import strides_of
 from hvdac.engine.task import Mean, Metrics, State
 from hvdac.sampling.mix import rng_for
-from hvdac.sampling.sampler import Clips, Excerpts
-from hvdac.scores.spectral import LONGEST_WINDOW
+from hvdac.scores.table import SCORES
 from hvdac.tasks.codec import building
 from hvdac.tasks.codec.batches import Batches, Tensors
 from hvdac.tasks.codec.config import CodecConfig
 from hvdac.tasks.codec.freezing import freeze
 from hvdac.tasks.codec.planner import CodecPlanner
 from hvdac.tasks.codec.step import Phase
-from hvdac.tasks.codec.validation import PREVIEWS, validate
+from hvdac.tasks.codec.validation import Validation
 from hvdac.tasks.context import Context
 from hvdac.tasks.planner import Start
 from hvdac.torchkit.allreduce import Allreduces
@@ -37,7 +36,6 @@ class CodecTask:
 
     Config = CodecConfig
     run_planner = CodecPlanner()
-    score = "mel_distance"
 
     def __init__(
         self,
@@ -50,15 +48,7 @@ class CodecTask:
         self.config, self.context, start = config, context, start or Start()
         self._origin, self._first_steps = start.origin, config.first_steps(start.origin)
         self._not_yet_frozen = config.phases.adversarial_freeze
-        self._excerpts = Excerpts(context.train, config.data, context.seed, config.is_stereo())
-        self._clips = None
-        if context.valid:
-            self._clips = Clips(context.valid, config.data, LONGEST_WINDOW, config.is_stereo())
-        previews = self._clips.recordings[:PREVIEWS] if self._clips else []
-        self._clip_names = [context.valid.recording(i).id for i in previews if context.valid]
-        samples_per_step = self._excerpts.length * context.batch_size
-        self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / samples_per_step)
-        self.steps = context.run_length(self.steps_per_epoch)
+        self.score, self.higher_is_better = config.score, not SCORES[config.score].lower_is_better
         self.learns_from = self._first_steps["generator"]
 
         self.device = device = device or set_up_device(context.cluster, context.compute)
@@ -69,14 +59,22 @@ class CodecTask:
             models.discriminator,
             models.losses,
         )
-        self._batches = Batches(self._excerpts, self.generator, config.quantizer_dropout, context)
+        self._batches = batches = Batches(config, self.generator, context)
+        self._excerpts = batches.excerpts
+        samples_per_step = self._excerpts.length * context.batch_size
+        self.steps_per_epoch = math.ceil(self._excerpts.mix.total_samples() / samples_per_step)
+        self.steps = context.run_length(self.steps_per_epoch)
+        self._validation = None
+        if context.valid:
+            scored = self.generator, batches.codebooks, context.valid
+            self._validation = Validation(config, *scored, context.cluster)
         options = building.choose_options(config, context, device, models)
         self._step = building.build_step(
-            config, context, models, options, self.allreduces, self._batches.frames
+            config, context, models, options, self.allreduces, batches.frames, batches.codebooks
         )
         self._optimizers = self._step.optimizers
         self._use(options)
-        self.runner = building.build_runner(self, context, models, self.allreduces, device)
+        self.runner = building.build_runner(self, config, context, models, self.allreduces, device)
         if self._origin and context.cluster.rank == 0 and self.steps <= self.learns_from:
             say(
                 f"Warning: the run ends within the {self.learns_from:,} steps in which the "
@@ -101,6 +99,15 @@ class CodecTask:
         if self.config.is_stereo():
             channels = np.concatenate([store.column("channels") for store in self.context.train])
             text += f" It is stereo, as are {(channels == 2).mean():.0%} of the recordings."
+        if track := self.config.from_codes.track:
+            text += f" Only its decoder learns, from the track {track}."
+        for alignment in list(self._excerpts.alignments.values())[:1]:
+            if alignment.is_exact:
+                rule = self.config.data.level_rule()
+                level = "" if isinstance(rule, tuple) else f", at {rule:g} LUFS for each recording"
+                text += f" Excerpts are the very audio that the tracks were made from{level}."
+            if alignment.loose:
+                text += f" Lined up only to the nearest frame: {', '.join(alignment.loose)}."
         for name, step in self._first_steps.items():
             if step:
                 text += f" The {name} starts to learn after step {step:,}."
@@ -151,21 +158,22 @@ class CodecTask:
         return Phase(generator, adversarial and is_its_turn, adversarial)
 
     def evaluate(self) -> Metrics:
-        if self._clips is None:
+        if self._validation is None:
             return {}
         with self._optimizers["generator"].ema_weights():
-            return validate(self.generator, self._clips, self.options.dtype, self.context.cluster)
+            return self._validation(self.options.dtype)
 
     def state(self) -> State:
+        used = slice(self._batches.codebooks)
         return to_state(self.tensors()) | {
             "model": self.config.model,
             "discriminator": self.config.discriminator,
             "origin": self._origin and plain(self._origin),
-            "clips": self._clip_names,
+            "clips": self._validation.clip_names if self._validation else [],
             "loudness": self.config.data.level_rule(),
             "hop_length": int(self.generator.hop_length),
-            "codebook_sizes": [int(size) for size in self.generator.codebook_sizes],
-            "codebook_strides": [int(stride) for stride in strides_of(self.generator)],
+            "codebook_sizes": [int(size) for size in self.generator.codebook_sizes[used]],
+            "codebook_strides": [int(stride) for stride in strides_of(self.generator)[used]],
             "code_width": int(self.generator.code_width()),
         }
 

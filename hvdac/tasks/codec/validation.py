@@ -2,59 +2,115 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.codec.inference import at_bitrates, evaluating, usual_codebooks
+from hvdac.codec.inference import at_bitrates, device_of, evaluating, usual_codebooks
 from hvdac.codec.usage import count_codes, strides_of, usage_metrics
 from hvdac.engine.task import Audio, Mean, Metrics
 from hvdac.models.interfaces import Codec
 from hvdac.sampling.sampler import Clips
+from hvdac.scores.scorer import Scorer, choose_metrics, counted, is_silent
 from hvdac.scores.signals import stereo_error
-from hvdac.scores.spectral import mel_distance
+from hvdac.scores.spectral import LONGEST_WINDOW, mel_distance
+from hvdac.scores.table import DEFAULT_RECOGNISER
+from hvdac.store.store import Store
+from hvdac.tasks.codec.config import CodecConfig
 from hvdac.torchkit.device import cudnn_flag
+from hvdac.util.errors import UserError
 
-PREVIEWS = 3  # clips that are logged for listening
+_PREVIEWS = 3  # clips that are logged for listening
 _AT_ALL_BITRATES = 8  # clips; each lower bitrate costs one more pass of the decoder
 
 
-def validate(codec: Codec, clips: Clips, dtype: torch.dtype, cluster: Cluster) -> Metrics:
-    """Scores this rank's share of the clips, by encoding and decoding them."""
-    sizes, rate, settings = codec.codebook_sizes, codec.output_rate, usual_codebooks(codec)
-    counts = torch.zeros(len(sizes), max(sizes, default=0))
-    scores: dict[str, list[Any]] = defaultdict(list)
-    sounds = {}
-    # Clips differ in length, and benchmarking cuDNN for each would cost more than it saves.
-    with evaluating(codec, dtype), cudnn_flag("benchmark", False):
+class Validation:
+    """Scores this rank's share of a store's clips, with the codec's first so many `codebooks`."""
+
+    def __init__(
+        self, config: CodecConfig, codec: Codec, codebooks: int, store: Store, cluster: Cluster
+    ) -> None:
+        self._codec, self._cluster, self._score = codec, cluster, config.score
+        self._sizes, self._from_codes = codec.codebook_sizes[:codebooks], config.from_codes.track
+        keep_level = bool(self._from_codes and config.data.loudness_range)  # as in the track
+        self.clips = Clips(store, config.data, LONGEST_WINDOW, config.is_stereo(), keep_level)
+        self.clip_names = [store.recording(i).id for i in self.clips.recordings[:_PREVIEWS]]
+        self._codes: dict[int, Tensor] = {}  # of each clip, if the encoder is frozen
+        self._scorer, self._has_scored = None, False
+        if config.score != "mel_distance":
+            metrics, recogniser = choose_metrics([config.score])[0], config.recogniser
+            self._scorer = Scorer(metrics, recogniser or DEFAULT_RECOGNISER, device_of(codec))
+
+    def __call__(self, dtype: torch.dtype) -> Metrics:
+        codec, clips, cluster, sizes = self._codec, self.clips, self._cluster, self._sizes
+        rate, settings = codec.output_rate, usual_codebooks(codec, len(sizes))
+        counts = torch.zeros(len(sizes), max(sizes, default=0))
+        scores: dict[str, list[Mean]] = defaultdict(list)
+        sounds = {}
         for number in range(cluster.rank, len(clips), cluster.size):
             clip, is_compared = clips[number], number < _AT_ALL_BITRATES and bool(sizes)
-            fakes, codes = at_bitrates(
-                codec, clip, rate, settings if is_compared else settings[-1:]
-            )
+            wanted = settings if is_compared else settings[-1:]
+            fakes, codes = self._reconstructed(number, clip, wanted, dtype)
             if sizes:
                 counts += count_codes(codes.cpu(), counts.shape[1])
-            gain = np.float32(clips.scoring_gain(clip))
+            gain, best = np.float32(clips.scoring_gain(clip)), fakes[settings[-1]]
             for kept, fake in fakes.items():
                 real, own = (
-                    torch.from_numpy(gain * one).to(codes.device)[None] for one in (clip, fake)
+                    torch.from_numpy(gain * x).to(codes.device)[None] for x in (clip, fake)
                 )
-                with torch.autocast(codes.device.type, enabled=False):
-                    distance = mel_distance(own, real, rate)[0]
+                distance = Mean(mel_distance(own, real, rate)[0])
                 if kept == settings[-1]:
                     scores["mel_distance"].append(distance)
                 if is_compared:
                     scores[f"mel_distance_with/{kept}"].append(distance)
-            if codec.audio_channels == 2:
-                error = stereo_error(fakes[settings[-1]], clip, rate)
-                if not math.isnan(error):  # as it is for a clip that is silent or too short
-                    scores["stereo_error"].append(error)
-            if number < PREVIEWS:
+            for name, mean in self._other_scores(gain * best, gain * clip).items():
+                scores[name].append(mean)
+            if number < _PREVIEWS:
                 sounds[f"original/{number}"] = Audio(clip.T, rate)
-                sounds[f"reconstruction/{number}"] = Audio(fakes[settings[-1]].T, rate)
-    counts = torch.from_numpy(np.sum(cluster.allgather(counts.numpy()), axis=0))
-    usage = usage_metrics(counts, torch.tensor(sizes), torch.tensor(strides_of(codec)))
-    means = {name: Mean(sum(values), len(values)) for name, values in scores.items()}
-    return {**means, **{name: Mean(value) for name, value in usage.items()}, **sounds}
+                sounds[f"reconstruction/{number}"] = Audio(best.T, rate)
+        counts = torch.from_numpy(np.sum(cluster.allgather(counts.numpy()), axis=0))
+        strides = strides_of(codec)[: len(sizes)]
+        usage = usage_metrics(counts, torch.tensor(sizes), torch.tensor(strides))
+        means = {name: Mean(*map(sum, zip(*own, strict=True))) for name, own in scores.items()}
+        if not any(cluster.allgather(self._score in means)):
+            means[self._score] = self._without_a_score()
+        self._has_scored = True
+        return {**means, **{name: Mean(value) for name, value in usage.items()}, **sounds}
+
+    def _reconstructed(
+        self, number: int, clip: np.ndarray, settings: Sequence[int | None], dtype: torch.dtype
+    ) -> tuple[dict[int | None, np.ndarray], Tensor]:
+        codec, known = self._codec, self._codes.get(number)
+        dtype = torch.float32 if self._from_codes else dtype  # in which the track was made
+        # Clips differ in length, and benchmarking cuDNN for each would cost more than it saves.
+        with evaluating(codec, dtype), cudnn_flag("benchmark", False):
+            fakes, codes = at_bitrates(codec, clip, codec.output_rate, settings, known)
+        codes = codes[:, : len(self._sizes) or None]
+        if self._from_codes:
+            self._codes[number] = codes
+        return fakes, codes
+
+    def _other_scores(self, fake: np.ndarray, real: np.ndarray) -> dict[str, Mean]:
+        """Returns a clip's scores beside the mel distance. One that is silent or short has none."""
+        rate, found = self._codec.output_rate, {}
+        if self._codec.audio_channels == 2 and not math.isnan(
+            error := stereo_error(fake, real, rate)
+        ):
+            found["stereo_error"] = Mean(error)
+        if self._scorer and not is_silent(real, rate):
+            row = self._scorer.row([self._scorer.score_piece(fake, real, rate, 0, None)], "")
+            if total := counted(row, self._score):
+                found[self._score] = Mean(*total)
+        return found
+
+    def _without_a_score(self) -> Mean:
+        """Refuses clips that cannot be scored. Later it is the model's fault, and makes no best."""
+        if not self._has_scored:
+            raise UserError(
+                f"No validation clip has a {self._score}: they may be too short, or not speech. "
+                "Rank the checkpoints by another score, as in --set score=mel_distance."
+            )
+        return Mean(math.nan)

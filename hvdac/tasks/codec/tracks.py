@@ -1,0 +1,134 @@
+"""Finds the tracks that a codec's run learns from, and refuses those that would mislead it."""
+
+import dataclasses
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hvdac.audio.loudness import UNLEVELLED, describe_rule
+from hvdac.formats.weights import Origin
+from hvdac.sampling.sampler import Sampling
+from hvdac.store.store import Store, check_complete
+from hvdac.tasks.codec.config import CodecConfig
+from hvdac.tasks.codec.starting import with_loudness
+from hvdac.util.errors import UserError
+
+_SHARED = "kind", "hop", "shape", "loudness", "invariant"  # by the tracks of a name in all stores
+
+
+def with_tracks(
+    config: CodecConfig, origin: Origin | None, train: Sequence[Store], saved: Mapping[str, Any]
+) -> tuple[CodecConfig, dict[str, Any]]:
+    """Returns the config with its track of codes named, and what identifies the run's tracks.
+
+    `saved` is the definition of the checkpoint that the run carries on from, if there is one.
+    """
+    names = list(config.data.tracks)
+    if name := config.from_codes.track:
+        assert origin
+        if name == "auto":
+            name = saved.get("from_codes.track") or _find_codes(config, origin, train[0])
+        from_codes = dataclasses.replace(config.from_codes, track=name)
+        config, names = dataclasses.replace(config, from_codes=from_codes), [name, *names]
+        for store in train:
+            _check_codes(config, origin, store, name)
+    if not names:
+        return config, {}
+    made = {}
+    for name in names:
+        for store in train:
+            check_complete(store, name)
+        made[name] = [store.tracks()[name] for store in train]
+        _check_alike(name, made[name], train)
+    ids = {name: [one.get("id", one["kind"]) for one in own] for name, own in made.items()}
+    exact = {name: own[0]["loudness"] for name, own in made.items() if not own[0]["invariant"]}
+    return _at_their_level(config, origin, exact), {"--tracks": ids}
+
+
+def _find_codes(config: CodecConfig, origin: Origin, store: Store) -> str:
+    found = [name for name, made in store.tracks().items() if not _misfit(config, origin, made)]
+    if len(found) > 1:
+        raise UserError(
+            f"{store.path} has several tracks of the codes of {origin.source}: {', '.join(found)}. "
+            f"Choose one, as in --set from_codes.track={found[0]}."
+        )
+    if not found:
+        taken = store.tracks()
+        names = ("codes", *(f"codes-{n}" for n in range(2, len(taken) + 3)))
+        name = next(name for name in names if name not in taken)
+        others = "".join(
+            f" Its track {name} {_misfit(config, origin, made)}."
+            for name, made in taken.items()
+            if made["kind"] == "codes"
+        )
+        raise UserError(
+            f"{store.path} has no track of the codes of {origin.source}.{others} Make one with: "
+            f"{_command(origin, store, name)}"
+        )
+    return found[0]
+
+
+def _check_codes(config: CodecConfig, origin: Origin, store: Store, name: str) -> None:
+    if not (made := store.tracks().get(name)):
+        raise UserError(
+            f"{store.path} has no finished track {name}. Make it with: "
+            f"{_command(origin, store, name)}"
+        )
+    if problem := _misfit(config, origin, made):
+        raise UserError(
+            f"The track {name} of {store.path} {problem}. Name another as from_codes.track, or "
+            f"replace it with: {_command(origin, store, name)} --overwrite"
+        )
+
+
+def _misfit(config: CodecConfig, origin: Origin, made: Mapping[str, Any]) -> str | None:
+    """Says why a track does not hold the codes that the run's codec gives, if it does not."""
+    if made.get("encoder") != origin.encoder:
+        return f"was made by another model than {origin.source}"
+    if made["loudness"] != (None if config.data.loudness_range else config.data.loudness):
+        rule = describe_rule(config.data.level_rule())
+        return f"is of audio at {_level(made['loudness'])}, where the run's is at {rule}"
+    return None
+
+
+def _command(origin: Origin, store: Store, name: str) -> str:
+    return shlex.join(
+        ["hvdac", "features", "tokenize", origin.source, str(store.path), "--track", name]
+    )
+
+
+def _check_alike(name: str, made: Sequence[Mapping[str, Any]], train: Sequence[Store]) -> None:
+    for store, own in zip(train, made, strict=True):
+        keys = (*_SHARED, *(("model", "layer") if own["kind"] == "teacher" else ("encoder",)))
+        if odd := [key for key in keys if own.get(key) != made[0].get(key)]:
+            raise UserError(
+                f"The tracks {name} of {train[0].path} and {store.path} differ in their {odd[0]}. "
+                "Make one again with --overwrite, as the other was made."
+            )
+
+
+def _at_their_level(
+    config: CodecConfig, origin: Origin | None, levels: Mapping[str, float | None]
+) -> CodecConfig:
+    """Gives a new codec the level that its tracks were made at, since its excerpts will have it."""
+    if len(set(levels.values())) > 1:
+        found = ", and ".join(f"{name} at {_level(level)}" for name, level in levels.items())
+        raise UserError(
+            f"The tracks were made from audio at different levels: {found}. Make one again with "
+            "--overwrite, and with --keep-level if another is at its own level."
+        )
+    for name, level in levels.items():
+        if config.data.loudness_range or level == config.data.loudness:
+            break
+        if origin or config.data.loudness != Sampling.loudness:
+            raise UserError(
+                f"The track {name} was made from audio at {_level(level)}, but the codec takes it "
+                f"at {config.data.loudness:g} LUFS. Make it again at that level, or if it does not "
+                "depend on the level, with hvdac.add_track and invariant=True."
+            )
+        return with_loudness(config, UNLEVELLED if level is None else level)
+    return config
+
+
+def _level(loudness: float | None) -> str:
+    return "its own level" if loudness is None else f"{loudness:g} LUFS"
