@@ -12,6 +12,7 @@ from hvdac.models.conv.codecs import FsqCodec, RvqCodec, Vae
 from hvdac.models.dac.model import DAC
 from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.losses import MelLoss, StftLoss, WaveformLoss
+from hvdac.models.perceptual import IntelligibilityLoss, PerceptualLoss
 from hvdac.models.spectral import SpectralCodec
 from hvdac.models.stft_discriminator import MultiScaleStftDiscriminator
 from hvdac.util import imports
@@ -20,7 +21,13 @@ from hvdac.util.settings import plain, validate
 BUILT_IN: dict[type, dict[str, type]] = {
     Codec: {"dac": DAC, "rvq": RvqCodec, "fsq": FsqCodec, "vae": Vae, "spectral": SpectralCodec},
     Discriminator: {"stft": MultiScaleStftDiscriminator},
-    Loss: {"mel": MelLoss, "stft": StftLoss, "waveform": WaveformLoss},
+    Loss: {
+        "mel": MelLoss,
+        "stft": StftLoss,
+        "waveform": WaveformLoss,
+        "perceptual": PerceptualLoss,
+        "intelligibility": IntelligibilityLoss,
+    },
 }
 
 
