@@ -59,10 +59,12 @@ def in_shards(header: dict[str, Any]) -> dict[str, dict[str, Any]]:
     found, usual = {}, {"sample_rate": header["sample_rate"], "loudness": None, "invariant": False}
     usual["group"] = 1
     if mel := header["mel"]:
-        found["mel"] = usual | {"kind": "mel", "hop": [mel["hop"], 1], "shape": [mel["bands"]]}
+        found["mel"] = usual | {"kind": "mel", "hop": [mel["hop"], 1], "dtype": "float16"}
+        found["mel"]["shape"] = [mel["bands"]]
     if codes := header["codes"]:
-        shape = [codes["codebooks"] or codes["dimensions"]]
-        found["codes"] = usual | codes | {"kind": "codes", "hop": [codes["hop"], 1], "shape": shape}
+        found["codes"] = usual | codes | {"kind": "codes", "hop": [codes["hop"], 1]}
+        found["codes"]["dtype"] = "uint16" if codes["codebooks"] else "float32"
+        found["codes"]["shape"] = [codes["codebooks"] or codes["dimensions"]]
     return found
 
 

@@ -91,6 +91,11 @@ def check_comparable(config: Config, with_stock: bool) -> None:
     if not issubclass(config.task_class, CodecTask):
         raise UserError(f"The task {config.task} trains no codec. Give a codec's config.")
     settings, paper = config.settings, CodecConfig()
+    if settings.from_codes.track or settings.data.tracks:
+        raise UserError(
+            "The benchmark reads no tracks. To time this config, train it for some steps, and see "
+            "time/step in its metrics."
+        )
     has_owner = settings.model["type"] == "dac" or owner_of(settings.codec_part().config)
     has_other_parts = (
         not has_owner

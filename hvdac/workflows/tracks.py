@@ -115,11 +115,12 @@ def write_track(
 def remove_track(store: PathLike, name: str) -> None:
     """Removes a track that was added to a store, whether it is finished, damaged or neither."""
     with workflow() as cluster, Store(store) as opened:
-        folder, added = track_folder(opened, name), track_folders(opened.path)
+        added = track_folders(opened.path)
         if cluster.rank > 0:
             return
         if name not in added:
-            raise UserError(f"{store} has no track {name}. It has: {', '.join(added) or 'none'}.")
-        with locked(folder):
-            remove_folder(folder)
+            others = ", ".join(added) or "none"
+            raise UserError(f"{store} has no track {name} that was added. It has: {others}.")
+        with locked(added[name]):
+            remove_folder(added[name])
         say(f"Removed the track {name} from {store}.")

@@ -31,7 +31,7 @@ from hvdac import Store, UserError
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import load_config
 from hvdac.engine import checkpoints
-from hvdac.formats import own
+from hvdac.formats import own, repository
 from hvdac.formats.load import load_weights
 from hvdac.formats.weights import Weights, build_codec
 from hvdac.models.hub_codec import KINDS
@@ -175,6 +175,7 @@ def test_a_codec_published_in_bf16_keeps_its_bytes():
         assert new[name].dtype == torch.bfloat16 and torch.equal(new[name], old[name])
 
 
+@pytest.mark.slow
 def test_a_missing_or_foreign_track_is_refused_with_the_command_that_makes_it(capsys):
     random_model([]), random_model([], "other.safetensors", seed=1), speech_store()
     hvdac.tokenize("other.safetensors", "store", track="codes")
@@ -189,6 +190,8 @@ def test_a_missing_or_foreign_track_is_refused_with_the_command_that_makes_it(ca
 
     hvdac.tokenize("model.safetensors", "store", track="all")
     tune(valid="store", steps=3)  # which resumes on the track that it began with
+    tune("from_codes.track=all", out="branch", branch="run", steps=4)
+    assert "usage/2" in logged("branch")[-1]
     with pytest.raises(UserError, match=r"several tracks.*from_codes\.track=all"):
         tune(out="second")
     hvdac.tokenize("model.safetensors", "store", track="codes-2", overwrite=True)
@@ -261,6 +264,36 @@ def test_ranks_take_the_same_steps_and_resume_exactly():
     checkpoints.choose(Path("resumed"), "latest").unlink()
     run_commands(mpirun(3), (*command, "--out=resumed"))
     assert final_digest("resumed") == final_digest("three")
+
+
+@pytest.mark.slow
+def test_the_long_preset_takes_adversarial_steps():
+    random_model([]), speech_store()
+    hvdac.tokenize("model.safetensors", "store", track="codes")
+    changes = *SHORT, *LIGHT, "discriminator.periods=[]", "phases.discriminator=1"
+    given = {"init": "model.safetensors", "train": "store", "overrides": changes}
+    hvdac.train("decoder-tune-long", out="run", **given, **SMALL)
+    assert ["gradient_norm/generator" in line for line in logged("run")] == [False, True]
+
+
+@pytest.mark.slow
+def test_the_real_mimi_keeps_its_bytes_and_its_tokens():
+    import transformers
+
+    original = repository.fetch("kyutai/mimi", "")
+    store = speech_store(24000)
+    codes = hvdac.tokenize(original, "store", track="codes", codebooks=8).codes(3)
+    tune(init=original, batch_size=1)
+    hvdac.export("run", "tuned", format="transformers")
+    old, new = (
+        safetensors.torch.load_file(Path(x, "model.safetensors")) for x in (original, "tuned")
+    )
+    parts = {name.partition(".")[0] for name in moved(old, new)}
+    assert old.keys() == new.keys() and parts == {"decoder", "decoder_transformer", "upsample"}
+    stock = transformers.MimiModel.from_pretrained("tuned")
+    found = stock.encode(torch.from_numpy(store.audio(3))[None, None], num_quantizers=8)
+    np.testing.assert_array_equal(found.audio_codes[0].T, codes)
+    assert transformers.AutoFeatureExtractor.from_pretrained("tuned").sampling_rate == 24000
 
 
 class Follows(hvdac.Loss):

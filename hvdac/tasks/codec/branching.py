@@ -24,6 +24,8 @@ def branch_state(config: CodecConfig, fresh: State, parent: Checkpoint) -> State
         saved.setdefault(_EMA + key, saved[name])  # a new EMA starts from the weights
         if _MOMENTUM + key not in fresh:  # a frozen part keeps the values that gave the codes
             saved[name] = saved[_EMA + key]
+    if saved["recent_codes"].shape != fresh["recent_codes"].shape:  # a track of other codebooks
+        del saved["recent_codes"], saved["idle_codes"]
     return fresh | {name: value for name, value in saved.items() if name in fresh}
 
 

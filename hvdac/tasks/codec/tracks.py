@@ -7,6 +7,7 @@ from typing import Any
 
 from hvdac.audio.loudness import UNLEVELLED, describe_rule
 from hvdac.formats.weights import Origin
+from hvdac.models import hub_codec
 from hvdac.sampling.sampler import Sampling
 from hvdac.store.store import Store, check_complete
 from hvdac.tasks.codec.config import CodecConfig
@@ -63,7 +64,7 @@ def _find_codes(config: CodecConfig, origin: Origin, store: Store) -> str:
         )
         raise UserError(
             f"{store.path} has no track of the codes of {origin.source}.{others} Make one with: "
-            f"{_command(origin, store, name)}"
+            f"{_command(config, origin, store, name)}"
         )
     return found[0]
 
@@ -72,12 +73,12 @@ def _check_codes(config: CodecConfig, origin: Origin, store: Store, name: str) -
     if not (made := store.tracks().get(name)):
         raise UserError(
             f"{store.path} has no finished track {name}. Make it with: "
-            f"{_command(origin, store, name)}"
+            f"{_command(config, origin, store, name)}"
         )
     if problem := _misfit(config, origin, made):
         raise UserError(
             f"The track {name} of {store.path} {problem}. Name another as from_codes.track, or "
-            f"replace it with: {_command(origin, store, name)} --overwrite"
+            f"replace it with: {_command(config, origin, store, name)} --overwrite"
         )
 
 
@@ -91,10 +92,11 @@ def _misfit(config: CodecConfig, origin: Origin, made: Mapping[str, Any]) -> str
     return None
 
 
-def _command(origin: Origin, store: Store, name: str) -> str:
-    return shlex.join(
-        ["hvdac", "features", "tokenize", origin.source, str(store.path), "--track", name]
-    )
+def _command(config: CodecConfig, origin: Origin, store: Store, name: str) -> str:
+    words = ["hvdac", "features", "tokenize", origin.source, str(store.path), "--track", name]
+    module, is_class, _ = config.model["type"].partition(":")
+    is_users = is_class and config.model["type"] != hub_codec.TYPE
+    return shlex.join([*words, "--trust", module] if is_users else words)
 
 
 def _check_alike(name: str, made: Sequence[Mapping[str, Any]], train: Sequence[Store]) -> None:
