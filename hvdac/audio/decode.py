@@ -1,6 +1,7 @@
 """Decodes any audio file, a block at a time, with libsndfile or else with FFmpeg."""
 
 import errno
+import functools
 import io
 import itertools
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import soxr
+import xxhash
 
 from hvdac.audio import containers, ffmpeg
 from hvdac.audio.ffmpeg import DAMAGED, ENDS_EARLY, FRAMES, Findings, Undecodable
@@ -71,6 +73,15 @@ class AudioFile:
         if self._sound is not None:
             self._sound.close()
         os.close(self._descriptor)
+
+    @functools.cached_property
+    def digest(self) -> int:
+        """A 64-bit hash of all of the file's bytes."""
+        digest = xxhash.xxh3_64()
+        with self._explaining():
+            for offset in range(0, self._size, 1 << 20):
+                digest.update(os.pread(self._descriptor, min(self._size - offset, 1 << 20), offset))
+        return digest.intdigest()
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
         """Yields frames `[start:stop]`, or as many as decode, as float32 [frames, channels]."""

@@ -17,9 +17,10 @@ _NAMES = {
     "path": "audio_filepath path file_name audio_path audio_file audio_filename wav_path "
     "wav_filename file_path filepath filename audio wav file",
     "text": "text sentence transcript transcription normalized_text text_normalized normalized "
-    "raw_text txt wrd words utterance src_text tgt_text caption",
-    "start": "offset start start_time begin begin_time start_sec start_seconds",
-    "end": "end end_time stop end_sec end_seconds",
+    "raw_text text_tn txt wrd words utterance src_text tgt_text caption",
+    "start": "onset offset start start_time begin begin_time start_sec start_seconds start_s "
+    "start_ms start_sample segment_start",
+    "end": "end end_time stop end_sec end_seconds end_s end_ms end_sample segment_end",
 }
 # Each of these claims to be what is said. The other names are its forms, or are something else.
 _RIVALS = "text", "sentence", "transcript", "transcription", "utterance"
@@ -82,6 +83,8 @@ class Columns:
             path = path.get("path")
         if not isinstance(path, str | None):
             raise UserError(f"{where}: the path is {path!r}. Write it as text.")
+        if "onset" in rest and "offset" in rest and "end" not in self.chosen:  # as DCASE says "end"
+            self.names["end"] = ["offset"]
         has_start = any(name in rest for name in self.names["start"])
         offset, end = (self._time(rest, role, where, comma) for role in ("start", "end"))
         duration = seconds(rest.pop("duration", None), f"{where}: duration", comma)
@@ -127,6 +130,7 @@ class Columns:
             for name, value in rest.items()
             if not _is_blank(value)
         }
+        text = " ".join(map(str, text)) if isinstance(text, list) else text
         return "" if text is None else str(text).strip(), metadata
 
     def take(self, row: dict[str, Any], role: str) -> Any:

@@ -19,7 +19,7 @@ from hvdac.corpus.layouts.table import LAYOUTS, Layout, layout_of
 from hvdac.corpus.notes import Account
 from hvdac.corpus.reading import Reader
 from hvdac.corpus.sources.files import File, Unreadable
-from hvdac.corpus.unused import looks_like_labels
+from hvdac.corpus.unused import NO_LABELS, looks_like_labels
 from hvdac.util.errors import TransientError, UserError
 
 
@@ -115,6 +115,8 @@ def _may_be_a_manifest(file: File) -> bool:
     name = file.name.lower().removesuffix(".gz")
     if suffix_of(name) == ".scp":  # Kaldi's others list features
         return name == "wav.scp"
+    if NO_LABELS.fullmatch(name):
+        return False
     return file.size > 0 and suffix_of(name) in MANIFESTS | {".parquet"}
 
 

@@ -49,6 +49,11 @@ def entries_of(reader: Reader) -> list[Entry]:
             f"{reader.source.path}: {count:,} audio files are in none of its manifests, and are "
             "taken whole."
         )
+    if has_audio and listed and not any(file.path in listed for file in audio):
+        outside = next(iter(listed.values()))[0]
+        if not (outside.problem or outside.place):
+            reason = f"its manifests label only audio elsewhere, such as {outside.path}"
+            reader.account.note(reader.source.path, reason, "unused labels")
     entries = _with_sidecars(audio, listed, pairs, reader)
     for entry in (entry for rows in listed.values() for entry in rows):
         if entry.problem or entry.place or not has_audio:  # one with a place is in an ark
@@ -132,6 +137,9 @@ def _with_sidecars(
             continue
         duration = clip_duration(cells := _cells(own, reader.account))
         text, metadata = columns.labels(cells)
+        if not text and isinstance(metadata.get("segments"), list):
+            reason = "segments in sidecars cut nothing; to cut by them, write one table of them all"
+            reader.account.note(reader.source.path, reason, "unused labels")
         for row in rows:
             if row.offset is None or row.is_clip:
                 row = row._replace(duration=row.duration or duration)

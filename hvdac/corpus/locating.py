@@ -1,5 +1,6 @@
 """Finds the file that a row of a manifest names."""
 
+import filecmp
 import functools
 import itertools
 import os
@@ -8,6 +9,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from hvdac.corpus.entries import AUDIO, CLUTTER, VIDEO, suffix_of
 from hvdac.corpus.sources.files import File, Source
@@ -25,10 +27,12 @@ class Locator:
         self.by_path = functools.lru_cache(1)(self._by_path)  # a file's segments come together
 
     def _by_path(self, listed: str, folder: str) -> Located | None:
-        """Returns the file at a path that a manifest in `folder` lists."""
+        """Returns the file that a manifest in `folder` lists, or the source's own copy of it."""
         for root, path in self._spellings(listed, folder) if listed else ():
             if file := self._source.find(path):
-                return root, file
+                is_outside = not file.path.startswith(f"{self._source.path}/")
+                own = self.by_name(listed, folder) if is_outside and self._source.files else None
+                return own if own and _are_copies(own[1], file) else (root, file)
         return None
 
     def by_name(self, listed: str, folder: str) -> Located | None:
@@ -65,6 +69,12 @@ class Locator:
         forms = unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)
         for (root, below), form in itertools.product(places, forms):
             yield root, os.path.join(root, below, form)
+
+
+def _are_copies(one: File, other: File) -> bool:
+    with suppress(OSError):
+        return filecmp.cmp(one.path, other.path)
+    return False
 
 
 def _bare(path: str) -> str:

@@ -1,9 +1,11 @@
 """Decides which recordings are held out for validation."""
 
 import hashlib
+import itertools
 import json
 import math
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +16,7 @@ from hvdac.corpus.entries import Entry
 from hvdac.util.errors import UserError
 
 _NEAR, _CLOSE = 1.5, 1.1  # factors by which the share of held-out speakers may, and should, be off
+_MOST_OVERLAPPING = 0.1  # the share of turns that may, in a split by speaker
 _MOST_HASHES, _MOST_SALTS = 2_000_000, 200
 
 
@@ -98,7 +101,9 @@ def _salt_of_speakers(fraction: float, entries: Sequence[Entry]) -> int | None:
             anonymous.append(entry)
         else:
             spoken[entry.group, speaker] += 1
-    if not spoken:
+    if not spoken or (
+        _talk_over_each_other(entries) and len({*map(_origin, entries)}) * fraction > 2
+    ):
         return None
     fixed = Counter(one.group for one in anonymous if _hashed(_origin(one)) < fraction)
     best, best_error = None, _NEAR
@@ -118,8 +123,19 @@ def _salt_of_speakers(fraction: float, entries: Sequence[Entry]) -> int | None:
     return best
 
 
+def _talk_over_each_other(entries: Sequence[Entry]) -> bool:
+    """Tells whether many turns overlap, so that a held-out speaker would cost the neighbours."""
+    count = 0
+    for one, other in itertools.pairwise(entries):  # a file's segments are in the order of time
+        shared = (one.offset or 0) + (one.duration or 0) - (other.offset or 0)
+        if one.path == other.path and shared > 0.1 and one.channel == other.channel:
+            count += speaker_of(json.loads(one.metadata)) != speaker_of(json.loads(other.metadata))
+    return count > _MOST_OVERLAPPING * len(entries)
+
+
 def _origin(entry: Entry) -> str:
-    return entry.origin or entry.name
+    """Names the source recording. VCTK has each take from two microphones."""
+    return re.sub(r"_mic\d(?=\.\w+$)", "", entry.origin or entry.name)
 
 
 def _hashed(key: str) -> float:

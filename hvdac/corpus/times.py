@@ -1,6 +1,9 @@
 """Checks what a table's starts and ends mean, against the lengths of its files."""
 
 import functools
+import itertools
+import json
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +16,7 @@ from hvdac.corpus.entries import Entry
 from hvdac.corpus.recipe import TimeUnit
 from hvdac.corpus.sources.files import File, Unreadable
 
+_NUMBER = re.compile(r"\d[\d.,:]*")
 _PROBED = 50  # rows, evenly spread
 _SLACK = 0.5  # seconds by which a header's length, a rounded time or a clip's padding may be off
 _SHORTEST = 0.1  # seconds, of a plausible median segment
@@ -38,6 +42,8 @@ def time_reader(
     """
     timed = [one for one in sample if one.offset is not None and one.size >= 0]
     names = [*columns.used["start"], *columns.used["end"]]
+    if not timed and "start" not in columns.chosen:
+        _check_no_unknown_times(sample, where)
     if not (timed and names):
         return lambda entry: entry
     # Only NeMo's `offset`, or the user's choice, says that a lone start cuts the file.
@@ -82,6 +88,25 @@ def time_reader(
         unit = _the_only(list(fitting), where, names)
         report(f"{where}: the times are in {unit}, since only then do they fit the files.")
     return functools.partial(read, unit=unit, is_clip=fitting[unit])
+
+
+def _check_no_unknown_times(sample: Sequence[Entry], where: str) -> None:
+    """Refuses rows that share a file and differ in two numbers, as a start and an end would."""
+    for one, other in itertools.pairwise(sample):
+        if one.path == other.path and one.text != other.text:
+            cells = json.loads(one.metadata), json.loads(other.metadata)
+            numbers = [
+                name
+                for name, value in cells[0].items()
+                if value != cells[1].get(name) and not name.endswith("id")
+                if all(_NUMBER.fullmatch(str(own.get(name))) for own in cells)
+            ]
+            if len(numbers) > 1:
+                raise Ambiguous(
+                    f"{where}: {one.name} has several rows, with no start that hvdac knows. If "
+                    f"they are segments, name their times, as in --column start={numbers[0]} "
+                    f"--column end={numbers[1]}. To store whole files, give --column start="
+                )
 
 
 def _median_duration(rows: Sequence[tuple[Entry, float]]) -> float:

@@ -10,7 +10,13 @@ from hvdac.corpus.layouts import sidecars
 from hvdac.corpus.reading import Reader
 from hvdac.corpus.sources.files import File, Unreadable
 
-_LABELS = frozenset(".csv .ctm .jsonl .rttm .srt .stm .textgrid .tsv .vtt .wrd .xlsx".split())
+_LABELS = frozenset(
+    ".csv .ctm .jsonl .lrc .phn .rttm .srt .stm .textgrid .transcript .trn .tsv .vtt .wrd "
+    ".xlsx".split()
+)
+_MAYBE_LABELS = "", ".data", ".list", ".lst", ".scp", ".yaml", ".yml", *sidecars.SUFFIXES
+# Tables that Common Voice and LibriTTS ship, which are of other things than their recordings.
+NO_LABELS = re.compile(r"(clip_durations|reported|(un)?validated_sentences|.*\.book)\.tsv")
 _NAMED_FOR_LABELS = re.compile(r"transcri|label|prompt|caption|manifest|^text$|^wav\.scp$")
 _DOCUMENT = re.compile(r"readme|licen[cs]e|copying|changelog")
 
@@ -53,8 +59,8 @@ def looks_like_labels(file: File, stems: Set[str] = frozenset(), has_peers: bool
     """
     name = file.name.lower().removesuffix(".gz")
     if (suffix := suffix_of(name)) in _LABELS:
-        return True
-    if suffix not in ("", ".list", ".lst", ".scp", *sidecars.SUFFIXES) or _DOCUMENT.match(name):
+        return not NO_LABELS.fullmatch(name)
+    if suffix not in _MAYBE_LABELS or _DOCUMENT.match(name):
         return False
     if _NAMED_FOR_LABELS.search(name) or posixpath.splitext(file.name)[0] in stems:
         return True
@@ -64,7 +70,8 @@ def looks_like_labels(file: File, stems: Set[str] = frozenset(), has_peers: bool
         head = next(file.chunks(), b"")[:4096].replace(b"\0", b"").decode(errors="ignore")
         lines = [re.findall(r"[\w-]+", line) for line in head.splitlines() if line.strip()]
         naming = sum(not stems.isdisjoint(words) for words in lines)
-        return naming > len(lines) / 4 or (has_peers and len(lines) == 1)
+        named = {word for words in lines for word in words if len(word) > 3 and word in stems}
+        return naming > len(lines) / 4 or len(named) > 1 or (has_peers and len(lines) == 1)
     return False
 
 

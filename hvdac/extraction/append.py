@@ -25,6 +25,7 @@ from hvdac.store.store import Store
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
+_ROUNDING = 0.5  # seconds by which a listed end may lie past its file's
 _MAY_CHANGE = "sources", "groups", "limit", "columns", "time_unit"
 _OF_A_VERSION = [*"format rules digest index groups spans columns mel request".split(), *COUNTED]
 _CURE = (
@@ -97,6 +98,14 @@ class Stored:
         if not found:
             return None
         same = [number for number, own in found if abs(own.start - start) < 1e-3]
+        lengths = [own.stop - own.start for number, own in found if number in same]
+        if not any(seconds == math.inf or abs(own - seconds) < _ROUNDING for own in lengths):
+            reason = (
+                "it is stored in other cuts, so rows that overlap those are not added; --overwrite "
+                "takes the new cuts"
+            )
+            is_older = found[0][0] < self._older_rows  # whose release found fewer segments
+            account.note(entry.path, reason, "changed" if is_older else "left out")
         if same and entry.size >= 0 and printable(entry.text) not in self._texts[same]:
             if same[0] < self._older_rows:
                 reason = "recordings that an earlier release stored keep the texts that it found"

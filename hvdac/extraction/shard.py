@@ -16,6 +16,7 @@ import numpy as np
 
 from hvdac.audio.decode import AudioFile, resampled
 from hvdac.audio.ffmpeg import Undecodable
+from hvdac.audio.loudness import SILENCE
 from hvdac.audio.signals import chosen_channel
 from hvdac.corpus.entries import Entry
 from hvdac.corpus.listing import recordings_in
@@ -256,6 +257,7 @@ class _Shard:
             "channel": -1 if channel is None else channel,
             "source_rate": audio.rate,
             "source_channels": audio.channels,
+            "file_digest": audio.digest if row["loudness"] > SILENCE else 0,  # silence is no copy
         }
 
     def _segment(self, entry: Entry, audio: AudioFile) -> Iterator[np.ndarray]:

@@ -42,7 +42,8 @@ def mark_shared(build: StoreBuild, other: Path) -> None:
                 for row in job.rows():
                     read = functools.partial(samples_of, lambda x, i, j: file[x][i:j], row)
                     stop = row["offset"] + row["length"] / store.sample_rate
-                    own = Stretch(row["offset"], stop, row["channel"], printable(row["path"]))
+                    file_of = printable(row["path"]), row["file_digest"]
+                    own = Stretch(row["offset"], stop, row["channel"], *file_of)
                     same = copies.of(read, row["length"], row["loudness"])
                     for number in itertools.islice(
                         itertools.chain(stretches.sharing(own), same), 1

@@ -32,8 +32,8 @@ class Alignment:
     """The named tracks of one store, for excerpts of `length` samples.
 
     Excerpts start at multiples of `grid` samples, which are frame boundaries of every track. A
-    track whose boundaries meet those of the earlier ones less than once in an excerpt is `loose`,
-    and gives its nearest frames. `margins` are the frames to add before and after, by track.
+    track that would leave less than one start in an excerpt's length is `loose`, and gives its
+    nearest frames. `margins` are the frames to add before and after, for a decoder's own track.
     """
 
     def __init__(
@@ -46,21 +46,23 @@ class Alignment:
         self._tracks = {name: open_track(store, name) for name in names}
         self._length, self._margins = length, margins or {}
         self.is_exact = not all(track.made["invariant"] for track in self._tracks.values())
-        self.grid, self.loose = Fraction(1), list[str]()
-        for number, (name, track) in enumerate(self._tracks.items()):
+        grid, self.loose = Fraction(0), list[str]()
+        for name, track in self._tracks.items():
             step = track.hop * track.made["group"]
-            common = _common_multiple(self.grid, step) if number else step
-            if not number or common <= length or common == self.grid:
-                self.grid = common
+            common = _common_multiple(grid, step) if grid else step
+            if common <= length or common == grid or name in self._margins:
+                grid = common
             else:
                 self.loose.append(name)
+        self.grid = grid or Fraction(1)
 
     def read(self, recording: int, start: int) -> Frames:
         """Returns the frames of the excerpt that starts at this sample."""
         windows, exact = {}, None
         for name, track in self._tracks.items():
             place, (before, after) = track.place(recording), self._margins.get(name, (0, 0))
-            own, width = round(start / track.hop), before + frames_in(self._length, track) + after
+            own = (2 * start + min(track.hop, Fraction(self._length))) // (2 * track.hop)
+            width = before + frames_in(self._length, track) + after
             first = max(min(own - before, place.frames - width), 0) if before or after else own
             rows = track.read(place, min(first, place.frames - 1), first + width)
             # Past the recording's end, where the audio is zeros, its last frame repeats.

@@ -58,8 +58,8 @@ class Transcriber:
         except (OSError, ValueError) as error:
             cause = first_line(error)
             raise UserError(
-                f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser a Whisper or "
-                "a CTC model, by its hub name or its folder."
+                f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser, or a run's "
+                "`recogniser`, a Whisper or a CTC model, by its hub name or its folder."
             ) from error
         self._unknown: set[str] = set()  # the languages that have been warned of
         self._name, self._model = name, model.eval().to(device)

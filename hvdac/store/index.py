@@ -31,7 +31,7 @@ COLUMNS = {
     "source_rate": np.int32,
     "source_channels": np.int16,
 }
-_AUDIO_COLUMNS = {"file_key": np.uint64, "file_stamp": np.uint64}
+_AUDIO_COLUMNS = {"file_key": np.uint64, "file_stamp": np.uint64, "file_digest": np.uint64}
 _MEL_COLUMNS = {"mel_start": np.int64, "mel_length": np.int64}
 _CODES_COLUMNS = {"codes_start": np.int64, "codes_length": np.int64, "gain": np.float32}
 _PLACE = "shard", "start", "length", "channels"

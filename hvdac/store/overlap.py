@@ -47,30 +47,36 @@ class Stretch(NamedTuple):
     stop: float
     channel: int
     path: str
+    digest: int = 0  # of the file's bytes, by which it is known under another path; 0 is unknown
 
 
 class Stretches:
     """Looks recordings up in a store by the part of their file that they are."""
 
     def __init__(self, store: Store) -> None:
-        self._of_file: defaultdict[str, list[tuple[float, float, int, int]]] = defaultdict(list)
-        self._longest: dict[str, float] = {}
-        for number, (start, stop, channel, path) in enumerate(_stretches(store)):
-            self._of_file[path := _tidy(path)].append((start, stop, channel, number))
-            self._longest[path] = max(self._longest.get(path, 0), stop - start)
+        # A file goes by its path, and by its digest too.
+        self._of_file: dict[str | int, list[tuple[float, float, int, int]]] = defaultdict(list)
+        self._longest: dict[str | int, float] = {}
+        for number, one in enumerate(_stretches(store)):
+            own = one.start, one.stop, one.channel, number
+            for key in _keys(one):
+                self._of_file[key].append(own)
+                self._longest[key] = max(self._longest.get(key, 0), one.stop - one.start)
         for stretches in self._of_file.values():
             stretches.sort()
 
     def meeting(self, other: Stretch) -> Iterator[tuple[int, Stretch, float]]:
         """Yields each recording that has some of this stretch, its own, and the seconds shared."""
-        if stretches := self._of_file.get(path := _tidy(other.path)):
-            bounds = (other.start - self._longest[path],), (other.stop,)
-            for start, stop, channel, number in stretches[
-                slice(*(bisect.bisect(stretches, x) for x in bounds))
-            ]:
+        for key in filter(self._of_file.__contains__, _keys(other)):
+            stretches, bounds = (
+                self._of_file[key],
+                ((other.start - self._longest[key],), (other.stop,)),
+            )
+            first, last = (bisect.bisect(stretches, bound) for bound in bounds)
+            for start, stop, channel, number in stretches[first:last]:
                 shared = min(stop, other.stop) - max(start, other.start)
                 if shared > 0 and (channel == other.channel or min(channel, other.channel) < 0):
-                    yield number, Stretch(start, stop, channel, path), shared
+                    yield number, Stretch(start, stop, channel, other.path), shared
 
     def sharing(self, other: Stretch) -> Iterator[int]:
         """Yields the recordings that have more of this stretch than a neighbouring segment may."""
@@ -107,8 +113,10 @@ def _stretches(store: Store) -> Iterator[Stretch]:
         starts = store.column("offset", rows)
         stops = starts + store.lengths[rows] / store.sample_rate
         channels, paths = store.column("channel", rows).tolist(), store.column("path", rows)
-        yield from map(Stretch, starts.tolist(), stops.tolist(), channels, paths)
+        digests = store.column("file_digest", rows).tolist()
+        yield from map(Stretch, starts.tolist(), stops.tolist(), channels, paths, digests)
 
 
-def _tidy(path: str) -> str:
-    return posixpath.normpath(path) if "/." in path else path
+def _keys(stretch: Stretch) -> list[str | int]:
+    path = posixpath.normpath(stretch.path) if "/." in stretch.path else stretch.path
+    return [path, stretch.digest] if stretch.digest else [path]

@@ -184,6 +184,8 @@ def describe_track(name: str, made: dict[str, Any], store: Store) -> str:
         layer = f"layer {made['layer']} of " if "layer" in made else ""
         level = "its own level" if made["loudness"] is None else f"{made['loudness']:g} LUFS"
         text += f", from {layer}{made['source']}, which heard each recording at {level}"
-    if made["recordings"] < len(store):
-        text += f". It has only {made['recordings']:,} of the recordings, so make it again"
+    if not made["recordings"]:
+        text += ". It is of audio that the store no longer holds, so make it again or remove it"
+    elif made["recordings"] < len(store):
+        text += f". It has only {made['recordings']:,} of the recordings, until it is extended"
     return f"{text}."

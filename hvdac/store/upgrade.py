@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 ADDED_TO_VERSIONS = {"rules": 1} | dict.fromkeys(COUNTED, 0)
 _INDEX = "index.h5"
-_ADDED_COLUMNS = {"channels": np.int16(1), "metadata": np.array("{}", object)}
+_ADDED_COLUMNS = {
+    "channels": np.int16(1),
+    "file_digest": np.uint64(0),
+    "metadata": np.array("{}", object),
+}
 _METADATA_BYTES = 1 << 15  # of HDF5's own, that are read at once
 
 

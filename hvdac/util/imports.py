@@ -70,8 +70,8 @@ def find_class(name: str) -> Any:
         raise ValueError(
             f"it was made with {name}, and hvdac never imports code because a file names it. If "
             f"you trust that code, add --trust with the run's config, or with the path of "
-            f"{module_name}.py, or with that module's name. With --init, name the class in the "
-            f"config. In Python, import {module_name} first"
+            f"{module_name}.py, or with that module's name. With --init, add --set "
+            f"model.type={name} instead. In Python, import {module_name} first"
         )
     if (found := vars(sys.modules[module_name]).get(class_name)) is None:
         if module_name == "__main__":

@@ -37,7 +37,9 @@ def decode(
     """Writes each recording of a token store as OUT/ID.wav, at its original length and level."""
     with workflow() as cluster, Store(codes) as store:
         if not store.header["codes"]:
-            raise UserError(f"{codes} holds no codes. Make them with `hvdac features tokenize`.")
+            raise UserError(
+                f"{codes} is no token store. Make one with `hvdac features tokenize` and --out."
+            )
         weights = share_weights(cluster, model, checkpoint, trust)
         if not weights.has_encoder(store.header["codes"]["encoder"]):
             raise UserError(

@@ -74,7 +74,9 @@ def add_track(
 
 
 def _as_frames(given: Any, number: int, like: np.ndarray | None) -> np.ndarray:
-    array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    if hasattr(given, "detach"):  # a torch tensor, whose bfloat16 NumPy lacks
+        given = (given.float() if str(given.dtype) == "torch.bfloat16" else given).detach().cpu()
+    array = np.asarray(given)
     if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape[1:]:
         raise UserError(
             f"The frames of recording {number} are {array.dtype} {list(array.shape)}. Return real "

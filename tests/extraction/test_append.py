@@ -344,7 +344,9 @@ def test_appends_keep_three_indexes_and_every_version(first):
     indexes = sorted(name for name in stamps() if "index" in name)
     assert indexes == ["index-00005.h5", "index-00006.h5", "index.h5"]
     with open(os.devnull) as nothing:  # as NFS does, take a removed file from a reader
-        os.dup2(nothing.fileno(), versions[2]._reader._index.descriptor)
+        os.dup2(
+            nothing.fileno(), versions[2]._reader._kept_open[versions[2].header["index"]].descriptor
+        )
     for count, opened in enumerate(versions, 3):
         for store in (opened, Store("store", digest=opened.header["digest"])):
             assert len(store) == len(store.lengths) == count

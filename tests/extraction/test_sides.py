@@ -1,5 +1,7 @@
 """No audio is both trained on and held out."""
 
+import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -140,3 +142,29 @@ def test_a_corpus_in_two_formats_can_be_split():
     extract("s", valid_fraction=0.2)
     train, valid = sides()
     assert valid and not train & valid and len(train | valid) == 20
+
+
+def test_cuts_of_a_copied_file_stay_on_the_side_of_its_whole():
+    clips("whole", range(12), 1)
+    shutil.copytree("whole", "cut")
+    rows = "".join(f"{path.name},0.2,0.7\n" for path in sorted(Path("cut").iterdir()))
+    Path("cut/metadata.csv").write_text(f"file_name,start,end\n{rows}")
+    apart = [hvdac.extract(name, f"{name}-alone", sample_rate=16000) for name in ("whole", "cut")]
+    assert len(overlap(*apart)) == 12
+    os.rename("cut", "deep"), os.mkdir("cut"), os.rename("deep", "cut/deep")
+    extract(["whole", "cut"], valid_fraction=0.3)
+    train, valid = ({Path(x).name for x in Store(name).column("path")} for name in ("c", "c-valid"))
+    assert len(train | valid) == 12 and not train & valid
+
+
+def test_turns_that_overlap_and_microphones_of_one_take_are_not_parted():
+    rows = ["file_name,start,end,speaker"]
+    for take, mic in itertools.product(range(10), (1, 2)):
+        write(f"in/{take}_mic{mic}.wav", voice(3, seed=2 * take + mic))
+        rows += [f"{take}_mic{mic}.wav,{n / 2},{n / 2 + 0.8},s{n}" for n in range(5)]
+    Path("in/metadata.csv").write_text("\n".join(rows))
+    extract("in", valid_fraction=0.3)
+    train, valid = (
+        [Path(x).name[0] for x in Store(name).column("path")] for name in ("c", "c-valid")
+    )
+    assert len(train + valid) == 100 and not set(train) & set(valid)

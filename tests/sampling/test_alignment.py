@@ -37,7 +37,7 @@ def drawn(*names, stereo=False, margins=None, **settings):
 
 
 @pytest.mark.parametrize(
-    "hops", [[1], [320], [4000], [Fraction(81920, 441)], [320, 160, 128], [Fraction(400, 3), 250]]
+    "hops", [[1], [320], [2000], [Fraction(81920, 441)], [320, 160, 128], [Fraction(400, 3), 250]]
 )
 def test_every_frame_lies_at_its_sample(ramps, hops):
     for number, hop in enumerate(hops):
@@ -65,6 +65,16 @@ def test_a_track_whose_frames_seldom_meet_the_firsts_gives_its_nearest(ramps):
         assert first == draw.start
         errors.append(abs(second - draw.start))
     assert 0 < max(errors) <= 441 / 2
+
+
+def test_a_track_of_long_frames_leaves_no_audio_unheard(ramps):
+    add_places("speaker", 10000), add_places("fine", 100)
+    starts = set()
+    for draw, _ in drawn("speaker", "fine"):
+        (middle,), (first, *_) = (window.frames for window in draw.frames.windows.values())
+        assert (middle, first) == ((draw.start + LENGTH // 2) // 10000 * 10000, draw.start)
+        starts.add(draw.start)
+    assert len(starts) > 25
 
 
 def test_margins_are_the_frames_around_and_stay_within_the_recording(ramps):

@@ -206,6 +206,38 @@ def test_a_missing_or_foreign_track_is_refused_with_the_command_that_makes_it(ca
 
 
 @pytest.mark.slow
+def test_the_tuned_codec_takes_audio_as_the_original_does():
+    random_model([]), speech_store(stereo=True)
+    own.write(load_weights("model.safetensors")._replace(mono="first"), Path("model.safetensors"))
+    store = hvdac.tokenize("model.safetensors", "store", track="codes")
+    for change in ("mono=mix", "loudness=-20", "loudness_range=[-30, -10]"):
+        with pytest.raises(UserError, match=f"With this data.{change.partition('=')[0]}, the"):
+            tune(f"data.{change}")
+    for steps in (1, 2):
+        tune(steps=steps)
+    with pytest.warns(UserWarning):
+        codes = [
+            hvdac.load(x).encode(store.audio(3, mono=False), 16000)
+            for x in ("model.safetensors", "run")
+        ]
+    np.testing.assert_array_equal(codes[0].codes, codes[1].codes)
+
+    hvdac.add_track("store", "mine", lambda number: store.audio(number)[::80], hop=80)
+    with pytest.raises(UserError, match=r"holds no codes\. Name another as from_codes\.track\.$"):
+        tune("from_codes.track=mine", out="other")
+    with pytest.raises(UserError, match=r"by the rule mix, but data\.mono is first"):
+        hvdac.train(MICRO, train=store, out="other", data={"tracks": ["mine"], "mono": "first"})
+
+
+@pytest.mark.slow
+def test_a_second_store_is_told_the_firsts_codebooks():
+    random_model([]), speech_store(), speech_store(name="more")
+    hvdac.tokenize("model.safetensors", "store", track="two", codebooks=2)
+    with pytest.raises(UserError, match=r"more --track two --codebooks 2$"):
+        hvdac.train("decoder-tune", init="model.safetensors", train=["store", "more"], out="run")
+
+
+@pytest.mark.slow
 def test_a_decoder_gains_a_higher_rate_for_the_same_codes():
     random_model([]), speech_store(48000)
     store = hvdac.tokenize("model.safetensors", "store", track="codes")

@@ -183,7 +183,7 @@ def test_the_decode_command_writes_each_recording_and_refuses_another_encoder(
     hvdac.train(MICRO, train=audio, out="run", steps=1)
     for arguments, message in [
         (("run", "codes", "--out", "other"), "another encoder"),
-        ((weights, audio, "--out", "other"), "holds no codes"),
+        ((weights, audio, "--out", "other"), "is no token store"),
         ((weights, "codes", "--out", "in"), "is an input"),
     ]:
         assert message in cli(capsys, "decode", *arguments, status=2).err

@@ -6,6 +6,8 @@ steps: 50000
 log_every: 50
 valid_every: 1000
 keep: 3
+from_codes:
+  context: 2
 loss:
   mel: 15
   perceptual: 5

@@ -128,8 +128,8 @@ def _labels(cut: Cells, manifest: Manifest) -> dict[str, Any]:
     end = cut["duration"] + _ROUNDING
     within = [one for one in every if -_ROUNDING <= one["start"] <= end - one["duration"]]
     supervisions = within or every
-    if not within and any(one.get("text") for one in every):
-        reason = "a cut has no text if all its supervisions reach beyond it"
+    if any(one.get("text") for one in every if one not in within):
+        reason = "a cut has no text from the supervisions that reach beyond it"
         manifest.account.note(str(manifest), reason, "changed")
     fields = [
         {name: one.get(name) for name in ("speaker", "language", "gender") if name in one}

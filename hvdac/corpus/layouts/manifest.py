@@ -94,6 +94,8 @@ class Manifest:
 
 def _rows_of(document: Any) -> Iterator[tuple[int, Any]]:
     """Numbers the rows of a whole JSON file. SpeechBrain's has each row under its id."""
+    if isinstance(document, dict) and isinstance(document.get("audios"), list):  # GigaSpeech's
+        document = document["audios"]
     is_nested = isinstance(document, dict) and all(type(one) is dict for one in document.values())
     if is_nested and document.keys().isdisjoint(("audio", "wav")):  # which are one row's columns
         document = [{"id": key} | row for key, row in document.items()]

@@ -53,8 +53,9 @@ def _names(manifest: Manifest, rows: Sequence[list[str]]) -> list[str]:
     texts = [number for number in numbers if number not in labels]
     chosen = manifest.columns.chosen.get("text")
     if len(columns) == 2 and len(texts) != 1 and chosen not in numbers:
-        are_forms = labels or not has_words or are_alike(zip(*columns, strict=True))
-        if are_forms or chosen is not None:
+        # A number in the last column, or a sentence before it, may mean PATH|TEXT|SPEAKER.
+        is_last = not (re.search(r"\d", "".join(columns[1])) or " " in "".join(columns[0]))
+        if chosen is not None or is_last or are_alike(zip(*columns, strict=True)):
             return ["raw_text", "text"]
     if len(texts) != 1 and chosen is None:
         choices = texts or numbers

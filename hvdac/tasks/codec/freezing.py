@@ -21,7 +21,10 @@ def check_freezing(codec: Codec, config: CodecConfig) -> None:
             try:
                 learning -= set(codec.get_submodule(name).parameters())
             except AttributeError as error:
-                parts = ", ".join(name for name, _ in codec.named_children())
+                depths = (0,) if len([*codec.children()]) > 1 else (0, 1, 2)  # within a wrapper
+                parts = ", ".join(
+                    x for x, _ in codec.named_modules() if x and x.count(".") in depths
+                )
                 raise UserError(
                     f"{key} names {name!r}, but the parts of {type(codec).__name__} are: {parts}."
                 ) from error

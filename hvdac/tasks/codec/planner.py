@@ -12,6 +12,7 @@ from hvdac.engine.task import State
 from hvdac.formats.export import check_destination, export
 from hvdac.formats.load import load_weights
 from hvdac.scores.scorer import choose_metrics
+from hvdac.scores.table import SCORES
 from hvdac.store.store import Store
 from hvdac.tasks.codec.branching import branch_state
 from hvdac.tasks.codec.config import CodecConfig, check_store
@@ -21,6 +22,7 @@ from hvdac.tasks.context import Context
 from hvdac.tasks.planner import Init, Planner, Start
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.console import say
+from hvdac.util.errors import UserError
 from hvdac.util.outputs import Outputs
 from hvdac.util.settings import dotted, plain
 
@@ -48,6 +50,10 @@ class CodecPlanner(Planner):
     ) -> None:
         for store in (*train, *scored):
             check_store(store, settings)
+        if SCORES[settings.score].kind == "stereo" and not settings.is_stereo():
+            raise UserError(
+                f"The score is {settings.score}, but the codec is mono. Choose another."
+            )
         if scored:
             choose_metrics([settings.score])  # which refuses one whose extra is not installed
 

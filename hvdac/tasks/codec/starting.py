@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hvdac.audio.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
+from hvdac.audio.signals import MonoRule
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.formats.load import load_weights
 from hvdac.formats.weights import Origin, Weights, build_codec, misfits
@@ -63,6 +64,7 @@ def find_start(
     if _takes_loudness(config, init) and rule != config.data.level_rule():
         say(f"The checkpoint was trained at {describe_rule(rule)}, which is kept.")
         config = with_loudness(config, rule)
+    config = _with_mono(config, init, earlier.definition["data.mono"])
     if not init.partial:
         carried_on = _with_model(config, earlier.state["model"], "the checkpoint")
         cure = "start a new run with --init and --partial-init"
@@ -102,8 +104,13 @@ def _fine_tuned(
         if _takes_loudness(config, init):
             say(f"{trained}, so this run is too.")
             config = with_loudness(config, weights.loudness)
-        elif not config.data.loudness_range or "encoder" in config.freeze:
+        elif not config.from_codes.track and (
+            not config.data.loudness_range or "encoder" in config.freeze
+        ):
             say(f"Warning: {trained}. At this run's data.loudness, its codes will be others.")
+    config = _with_mono(config, init, weights.mono)
+    if config.from_codes.track:
+        _check_same_input(config.data, weights, source)
     digest = weights.digest()
     encoder = weights.encoder_digest() if config.from_codes.track else None
     if rate := config.from_codes.output_rate:
@@ -122,6 +129,28 @@ def _fine_tuned(
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained
         updates = config.phases.discriminator
     return config, Origin(source, digest, updates, encoder), weights
+
+
+def _with_mono(config: CodecConfig, init: Init, rule: MonoRule) -> CodecConfig:
+    """Has the run take kept channels as its starting weights did, unless it asks otherwise."""
+    if config.data.mono != Sampling.mono or "mono" in init.overridden.get("data", {}):
+        return config
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, mono=rule))
+
+
+def _check_same_input(data: Sampling, weights: Weights, source: str) -> None:
+    """Refuses settings under which the tuned codec would give other codes for the same audio."""
+    is_any_level = data.loudness_range and isinstance(weights.loudness, tuple)
+    if not is_any_level and data.level_rule() != weights.loudness:
+        key = "loudness_range" if data.loudness_range else "loudness"
+    elif (data.mono == "mix") != (weights.mono == "mix"):
+        key = "mono"
+    else:
+        return
+    raise UserError(
+        f"With this data.{key}, the codec would give other codes than {source} does, and only its "
+        "decoder learns. Leave that setting out."
+    )
 
 
 def _upsampled(model: dict[str, Any], rate: int, source: str) -> dict[str, Any]:

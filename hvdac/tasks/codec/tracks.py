@@ -9,7 +9,8 @@ from hvdac.audio.loudness import UNLEVELLED, describe_rule
 from hvdac.formats.weights import Origin
 from hvdac.models import hub_codec
 from hvdac.sampling.sampler import Sampling
-from hvdac.store.store import Store, check_complete
+from hvdac.store.store import Store, check_complete, open_track
+from hvdac.store.tracks import track_folders
 from hvdac.tasks.codec.config import CodecConfig
 from hvdac.tasks.codec.starting import with_loudness
 from hvdac.util.errors import UserError
@@ -32,7 +33,7 @@ def with_tracks(
         from_codes = dataclasses.replace(config.from_codes, track=name)
         config, names = dataclasses.replace(config, from_codes=from_codes), [name, *names]
         for store in train:
-            _check_codes(config, origin, store, name)
+            _check_codes(config, origin, store, name, train[0].tracks().get(name, {}))
     if not names:
         return config, {}
     made = {}
@@ -41,6 +42,8 @@ def with_tracks(
             check_complete(store, name)
         made[name] = [store.tracks()[name] for store in train]
         _check_alike(name, made[name], train)
+        for store, own in zip(train, made[name], strict=True):
+            _check_channels(config, store, name, own)
     ids = {name: [one.get("id", one["kind"]) for one in own] for name, own in made.items()}
     exact = {name: own[0]["loudness"] for name, own in made.items() if not own[0]["invariant"]}
     return _at_their_level(config, origin, exact), {"--tracks": ids}
@@ -55,6 +58,8 @@ def _find_codes(config: CodecConfig, origin: Origin, store: Store) -> str:
         )
     if not found:
         taken = store.tracks()
+        for name in sorted(track_folders(store.path).keys() - taken.keys()):
+            open_track(store, name)  # which says that it is unfinished
         names = ("codes", *(f"codes-{n}" for n in range(2, len(taken) + 3)))
         name = next(name for name in names if name not in taken)
         others = "".join(
@@ -69,16 +74,25 @@ def _find_codes(config: CodecConfig, origin: Origin, store: Store) -> str:
     return found[0]
 
 
-def _check_codes(config: CodecConfig, origin: Origin, store: Store, name: str) -> None:
-    if not (made := store.tracks().get(name)):
+def _check_codes(
+    config: CodecConfig, origin: Origin, store: Store, name: str, first: Mapping[str, Any]
+) -> None:
+    """Refuses a store without the codec's codes. `first` is that track of the first store."""
+    command = _command(config, origin, store, name)
+    if first.get("codebooks") and not _misfit(config, origin, first):
+        command += f" --codebooks {first['codebooks']}"
+    if name not in (made := store.tracks()):
+        if name in track_folders(store.path):
+            open_track(store, name)
+        raise UserError(f"{store.path} has no track {name}. Make it with: {command}")
+    if made[name]["kind"] != "codes":
         raise UserError(
-            f"{store.path} has no finished track {name}. Make it with: "
-            f"{_command(config, origin, store, name)}"
+            f"The track {name} of {store.path} holds no codes. Name another as from_codes.track."
         )
-    if problem := _misfit(config, origin, made):
+    if problem := _misfit(config, origin, made[name]):
         raise UserError(
             f"The track {name} of {store.path} {problem}. Name another as from_codes.track, or "
-            f"replace it with: {_command(config, origin, store, name)} --overwrite"
+            f"replace it with: {command} --overwrite"
         )
 
 
@@ -107,6 +121,19 @@ def _check_alike(name: str, made: Sequence[Mapping[str, Any]], train: Sequence[S
                 f"The tracks {name} of {train[0].path} and {store.path} differ in their {odd[0]}. "
                 "Make one again with --overwrite, as the other was made."
             )
+
+
+def _check_channels(config: CodecConfig, store: Store, name: str, made: Mapping[str, Any]) -> None:
+    """Refuses a `data.mono` that the excerpts cannot follow, since they are the track's audio."""
+    has_choice = store.header["channels"] == "keep" and not (
+        config.is_stereo() or made["invariant"]
+    )
+    rule = made.get("mono", "mix")
+    if has_choice and (rule == "mix") != (config.data.mono == "mix"):
+        raise UserError(
+            f"The track {name} of {store.path} was made from its channels by the rule {rule}, but "
+            f"data.mono is {config.data.mono}. Make them agree, or extract with --channels split."
+        )
 
 
 def _at_their_level(
