@@ -107,6 +107,9 @@ def small_hub_codec(kind):
     else:
         config = transformers.AutoConfig.for_model(kind, **_other_hub_settings(kind))
         model = transformers.AutoModel.from_config(config)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("bias"):  # or some would code all audio alike, and decode silence
+                tensor.normal_(0, 0.1)
     for name, tensor in model.state_dict().items():
         if name.endswith(("embed", "embed_sum")):
             tensor.normal_(0, 0.1)

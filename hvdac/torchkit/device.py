@@ -134,9 +134,7 @@ def choose_dtype(
     on_gpu = device.type == "cuda"
     here = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
     here |= device.type == "meta"  # which stands in for a GPU
-    at_risk = (
-        device.type == "cpu" and cpu_has_amx() and not all(map(_is_safe_on_amx, models.modules()))
-    )
+    at_risk = device.type == "cpu" and here and not all(map(_is_safe_in_bf16, models.modules()))
     if at_risk and compute.precision == "bf16" and cluster.local_rank == 0:
         say(
             "Warning: on this CPU, torch computes some strided convolutions wrongly in bf16, and "
@@ -147,7 +145,7 @@ def choose_dtype(
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-def _is_safe_on_amx(layer: nn.Module) -> bool:
+def _is_safe_in_bf16(layer: nn.Module) -> bool:
     """Tells whether a module is known to avoid the fault that `kernels.convolution` describes.
 
     A class from elsewhere may call a strided convolution as a function, where nothing can see it.
@@ -160,11 +158,6 @@ def _is_safe_on_amx(layer: nn.Module) -> bool:
 def cpu_has_bf16() -> bool:
     """Tells whether this CPU computes in bf16 in hardware."""
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_facts())
-
-
-def cpu_has_amx() -> bool:
-    """Tells whether this CPU has Intel's matrix units, which oneDNN uses for bf16."""
-    return "amx_bf16" in _cpu_facts()
 
 
 def mkl_is_slow() -> bool:

@@ -279,14 +279,9 @@ def test_the_manuals_loss_trains_as_it_is_written(store, capsys):
     assert json.loads(cli(capsys, "status", "run", "--json").out)["metrics"]["loss/emphasis"] > 0
 
 
-def test_layers_that_are_not_ours_are_kept_from_bf16_on_amx(store, monkeypatch, capsys):
+def test_layers_that_are_not_ours_are_kept_from_bf16_on_a_cpu(store, monkeypatch, capsys):
     monkeypatch.setattr(device, "cpu_has_bf16", lambda: True)
-    for has_amx, config, wanted in (
-        (False, FSQ, torch.bfloat16),
-        (True, MICRO, torch.bfloat16),
-        (True, FSQ, torch.float32),
-    ):
-        monkeypatch.setattr(device, "cpu_has_amx", lambda has_amx=has_amx: has_amx)
+    for config, wanted in ((MICRO, torch.bfloat16), (FSQ, torch.float32)):
         task = make_task(store, "precision=auto", "device=cpu", "compile=false", config=config)
         assert task.options.dtype == wanted
     for change in ("model.type=own_parts:Halved", "discriminator.plain.type=own_parts:Plain"):

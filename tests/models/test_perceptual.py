@@ -27,7 +27,8 @@ def test_it_rises_as_its_score_falls(kind, score, rate):
     batches = (torch.from_numpy(np.stack(x))[:, None] for x in (fakes, [real] * 5))
     losses = loss_of(kind, *batches, rate).numpy()
     assert losses[0] < 0.05 * losses[-1] and (np.diff(losses) > 0).all()
-    assert np.corrcoef(losses, [score(fake, real, rate) for fake in fakes])[0, 1] < -0.9
+    scores = [score(fake, real, rate) for fake in fakes]
+    assert (np.diff(scores) < 0).all()
 
 
 def test_a_wrong_gain_or_filter_is_not_forgiven():

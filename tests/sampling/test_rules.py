@@ -84,7 +84,7 @@ def test_validation_fills_its_clips_from_a_long_recording_without_overlap_or_pau
 
 
 def test_validation_scores_at_one_level(store, monkeypatch):
-    def flawed(codec, clip, rate, settings):  # whose result is the same at any level
+    def flawed(codec, clip, rate, settings, codes):  # whose result is the same at any level
         fake = clip * (1 + 0.5 * np.sin(np.arange(len(clip), dtype=np.float32)))
         return dict.fromkeys(settings, fake), at_bitrates(codec, clip, rate, settings)[1]
 

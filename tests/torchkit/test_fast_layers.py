@@ -175,7 +175,7 @@ def test_a_residual_unit_in_bf16_and_recomputed(hardware, monkeypatch):
     ],
 )
 def test_strided_convolutions_in_bf16(make, shape):
-    """These are among those that oneDNN gets wrong on a CPU with AMX."""
+    """These are among those that oneDNN gets wrong on some CPUs."""
     layers = NormedConv(make()), nn.utils.weight_norm(make())
     compare(*layers, torch.randn(shape), Options(torch.bfloat16), 2e-2)
 

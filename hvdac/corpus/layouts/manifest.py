@@ -82,7 +82,12 @@ class Manifest:
     def _parsed(self, number: int, text: str) -> Any:
         try:
             return json.loads(text)
-        except (ValueError, RecursionError) as error:
+        except RecursionError as error:
+            raise UserError(
+                f"{self}, line {number}: it is nested past Python's limit of recursion. Flatten "
+                "the object, or remove the line."
+            ) from error
+        except ValueError as error:
             raise self._not_an_object(number + getattr(error, "lineno", 1) - 1) from error
 
     def _not_an_object(self, number: int) -> UserError:

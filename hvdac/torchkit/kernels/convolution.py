@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.torchkit.device import cpu_has_amx, cpu_has_bf16, mkl_is_slow
+from hvdac.torchkit.device import cpu_has_bf16, mkl_is_slow
 from hvdac.torchkit.kernels import products, winograd
 from hvdac.torchkit.kernels.products import Geometry
 
@@ -19,7 +19,7 @@ _NARROW = 32  # channels; from here up, oneDNN's weight gradients are 2 to 10 ti
 _NARROW_ON_AMD = 192  # the same limit where `mkl_is_slow`: below it, oneDNN's are no slower
 _WINOGRAD = 192  # channels; from here up, the products saved outweigh the transforms
 _WIDE = 512  # channels; from here up, oneDNN spends much of its time reordering the weights
-_NARROW_FOR_AMX = 32  # channels; see `_amx_miscomputes`
+_NARROW_IN_BF16 = 32  # channels; see `_bf16_miscomputes`
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1))
 
 
@@ -36,14 +36,15 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
 
 def _arithmetic(x: Tensor, weight: Tensor, geometry: Geometry) -> torch.dtype:
     """Without bf16 hardware, fp32 on the same values is the same sum, and far quicker."""
-    is_at_risk = cpu_has_amx() and _amx_miscomputes(x, weight, geometry)
-    return x.dtype if cpu_has_bf16() and not is_at_risk else torch.float32
+    is_safe = cpu_has_bf16() and not _bf16_miscomputes(x, weight, geometry)
+    return x.dtype if is_safe else torch.float32
 
 
-def _amx_miscomputes(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """Tells whether oneDNN 3.12 may give wrong results in bf16 on Intel's AMX, with no error.
+def _bf16_miscomputes(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Tells whether oneDNN 3.12 may give wrong results in bf16, with no error.
 
-    It does for strided layers with few channels, with one output to a row, or that skip inputs.
+    It does on Intel's AMX and on AMD's Zen 4, for strided layers with few channels, with one output
+    to a row, or that skip inputs.
     """
     if max(geometry.stride) == 1:
         return False
@@ -52,7 +53,7 @@ def _amx_miscomputes(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     outputs = (x.shape[2] + 2 * geometry.padding[1] - span) // stride + 1
     shorter_side = x.shape[2] if geometry.transposed else outputs
     skips_inputs = height < geometry.stride[0] or taps < stride
-    return channels < _NARROW_FOR_AMX or shorter_side == 1 or skips_inputs
+    return channels < _NARROW_IN_BF16 or shorter_side == 1 or skips_inputs
 
 
 def _channels_first(x: Tensor) -> Tensor:
