@@ -26,7 +26,7 @@ class CodecStream:
     latency: int
     """The samples that must arrive before a code comes out. No output depends on later input."""
 
-    def __init__(self, module: Codec, mono: MonoRule) -> None:
+    def __init__(self, module: Codec, mono: MonoRule = "mix") -> None:
         if not (isinstance(module, ConvCodec) and module.architecture.causal):
             raise UserError(
                 "This codec looks ahead, so it cannot stream. Train one with model.causal, such as "

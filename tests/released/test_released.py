@@ -23,8 +23,11 @@ def broken(released, today, path=()):
         takes_more = str(path[-1]).startswith("argument") and today == -1
         # `auto` draws by recording too, but for lopsided groups: see test_rules.py.
         today = "recording" if (path[-2:], today) == (("data", "by"), "auto") else today
-        is_list = path[-1] == "required" and isinstance(today, str)
-        needs_fewer = is_list and set(today.split()) <= set(released.split())
+        needs_fewer = path[-1] == "required" and (
+            set(today.split()) <= set(released.split())
+            if isinstance(today, str)
+            else today is False
+        )
         return (
             [] if released == today or takes_more or needs_fewer or path[-3:] in WIDENED else [path]
         )
