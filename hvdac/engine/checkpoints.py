@@ -92,6 +92,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     values = {name: value for name, value in checkpoint.state.items() if name not in arrays}
     facts = json.dumps(vars(checkpoint) | {"state": values})
     metadata = {"format": str(FORMAT), "hvdac": facts, "digest": digest(arrays | {"": facts})}
+    metadata["header_digest"] = digest({"": facts})  # for `peek`, which reads no array
     with atomic(path) as temporary:
         usual_mode = temporary.stat().st_mode  # the library would let only its owner read it
         try:
@@ -125,19 +126,26 @@ def read_as_stored(path: Path) -> Checkpoint:
             loaded = {name: file.get_tensor(name) for name in names}
         if digest(loaded | {"": metadata["hvdac"]}) != metadata["digest"]:
             raise ValueError("it does not match its digest")
-        facts = json.loads(metadata["hvdac"])
+        facts = _facts(metadata)
         return Checkpoint(**facts | {"state": facts["state"] | loaded})
     except _UNREADABLE as error:
         raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({error}).") from error
 
 
+def _facts(metadata: Mapping[str, str]) -> Any:
+    """Returns all of a checkpoint but its arrays. Up to release 0.2.0, that had no digest."""
+    if metadata.get("header_digest") not in (None, digest({"": metadata["hvdac"]})):
+        raise ValueError("its header does not match its digest")
+    return json.loads(metadata["hvdac"])
+
+
 def peek(path: Path) -> Checkpoint | None:
-    """Reads a checkpoint, or a run's newest, unchecked and without its arrays, if there is one."""
+    """Reads a checkpoint, or a run's newest with a whole header, without its arrays, or None."""
     if path.is_dir():
         newest_first = (peek(saved.path) for saved in reversed(Checkpoints(path).list()))
         return next(filter(None, newest_first), None)
     with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
-        return Checkpoint(**json.loads(file.metadata()["hvdac"])).upgraded()
+        return Checkpoint(**_facts(file.metadata())).upgraded()
     return None
 
 

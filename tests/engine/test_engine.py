@@ -150,13 +150,15 @@ def test_training_goes_on_while_a_checkpoint_of_its_own_step_is_written(store, m
     assert checkpoints.digest(checkpoints.read(*later).state) == final_digest("short")
 
 
-@pytest.mark.parametrize("damage", ["data", "header", "cut", "empty"])
+@pytest.mark.parametrize("damage", ["data", "header", "key", "cut", "empty"])
 def test_a_damaged_checkpoint_is_named_and_set_aside(train, damage):
     train(out="unbroken")
     train("--steps", 6, "--save-every", 1)
     newest = saved("run")[-1].path
     if damage in ("data", "header"):
         flip_a_byte(newest, 0.99 if damage == "data" else 0.2)
+    elif damage == "key":  # which leaves the header valid JSON
+        newest.write_bytes(newest.read_bytes().replace(b'\\"digest\\"', b'\\"digesu\\"', 1))
     else:
         newest.write_bytes(newest.read_bytes()[: -9 if damage == "cut" else 0])
     said = train()

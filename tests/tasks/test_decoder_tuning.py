@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 from pathlib import Path
 
 import families
@@ -283,18 +282,17 @@ def test_a_replayed_step_is_the_eager_one(family):
 
 @pytest.mark.slow
 def test_ranks_take_the_same_steps_and_resume_exactly():
-    published.small_hub_codec("mimi"), speech_store(24000)
-    hvdac.tokenize("mimi", "store", track="codes")
-    changes = *SHORT, *LIGHT, "phases={reconstruction: 0, discriminator: 1}", "save_every=2"
-    changes = *changes, "discriminator.periods=[]", "quantizer_dropout=0.5", "keep=9"
-    tune(*changes, init="mimi", out="one", steps=4, micro_batch=2)
+    random_model(FAMILIES["snac"]), speech_store()
+    hvdac.tokenize("model.safetensors", "store", track="codes")
+    changes = *SHORT, *LIGHT, "phases={reconstruction: 0, discriminator: 1}"
+    changes = *changes, "discriminator.periods=[]", "quantizer_dropout=0.5"
+    changes = *changes, "optimizer.schedule=exponential"  # which does not depend on the length
+    tune(*changes, out="one", steps=3, micro_batch=2)
     flags = [f"--set={one}" for one in (*changes, *(f"{k}={v}" for k, v in SMALL.items()))]
-    command = "train", "decoder-tune", "--init=mimi", "--train=store", *flags, "--steps=4"
-    run_commands(mpirun(3), (*command, "--out=three"))
+    command = "train", "decoder-tune", "--init=model.safetensors", "--train=store", *flags
+    launches = ("three", 3), ("resumed", 2), ("resumed", 3)
+    run_commands(mpirun(3), *((*command, f"--out={out}", f"--steps={n}") for out, n in launches))
     np.testing.assert_allclose(losses("three"), losses("one"), rtol=1e-3)
-    shutil.copytree("three", "resumed")
-    checkpoints.choose(Path("resumed"), "latest").unlink()
-    run_commands(mpirun(3), (*command, "--out=resumed"))
     assert final_digest("resumed") == final_digest("three")
 
 
