@@ -145,7 +145,7 @@ def peek(path: Path) -> Checkpoint | None:
         newest_first = (peek(saved.path) for saved in reversed(Checkpoints(path).list()))
         return next(filter(None, newest_first), None)
     with suppress(OSError, *_UNREADABLE), safetensors.safe_open(path, "np") as file:
-        return Checkpoint(**_facts(file.metadata())).upgraded()
+        return Checkpoint(**_facts(file.metadata() or {})).upgraded()
     return None
 
 
