@@ -43,7 +43,7 @@ def _roles(context: click.Context, option: click.Parameter, given: tuple[str, ..
     multiple=True,
     metavar="ROLE=NAME",
     callback=_roles,
-    help="Name the column that holds the path, text, start or end.",
+    help="Name the column that holds the path, text, start, end or channel.",
 )
 @click.option(
     "--time-unit",

@@ -22,6 +22,7 @@ _NAMES = {
     "start_ms start_sample segment_start",
     "end": "end end_time stop end_sec end_seconds end_s end_ms end_sample segment_end",
 }
+_ROLES = *_NAMES, "channel", "other"
 # Each of these claims to be what is said. The other names are its forms, or are something else.
 _RIVALS = "text", "sentence", "transcript", "transcription", "utterance"
 SPEAKERS = "speaker speaker_id spk_id spk spkid speaker_name client_id reader_id".split()
@@ -68,7 +69,7 @@ class Columns:
         self.chosen = {role: column_name(name) for role, name in (chosen or {}).items()}
         self.names = {role: names.split() for role, names in _NAMES.items()}
         self.names |= {role: [name] if name else [] for role, name in self.chosen.items()}
-        self.used: dict[str, dict[str, None]] = {role: {} for role in [*_NAMES, "other"]}
+        self.used: dict[str, dict[str, None]] = {role: {} for role in _ROLES}
 
     def row(self, row: Cells, where: str, line: int, comma: bool = False) -> Row:
         """Reads a row that names a file. `comma` says that numbers have a decimal comma."""

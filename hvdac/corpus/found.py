@@ -5,6 +5,7 @@ Nobody named them, and any may be some other table, so a fault in one is a note 
 
 import itertools
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -27,6 +28,11 @@ class _Found(NamedTuple):
     layout: Layout
     file: File
     entries: list[Entry]
+    has_moved: bool  # its paths are wrong, so its files were found by their names
+
+    def precedence(self) -> tuple[int, ...]:
+        cuts = sum(entry.offset is not None for entry in self.entries)
+        return self.has_moved, LAYOUTS.index(self.layout), not _is_known(self.file), -cuts
 
 
 def listed_in(files: Iterable[File], reader: Reader) -> dict[str, list[Entry]]:
@@ -39,13 +45,14 @@ def listed_in(files: Iterable[File], reader: Reader) -> dict[str, list[Entry]]:
         reader.reading.report(
             f"{reader.source.path}: found {name} ({found[0].layout.name}){others}."
         )
-    found.sort(key=lambda one: (LAYOUTS.index(one.layout), not _is_known(one.file)))
+    found.sort(key=_Found.precedence)
     # Only one layout cuts a file. Lhotse's cuts and its supervisions would each give all of it.
     cut_by = {
         x.path: one.layout for one in found[::-1] for x in one.entries if x.offset is not None
     }
     segments: defaultdict[str, dict[object, Entry]] = defaultdict(dict)
-    for layout, file, entries in found:
+    for layout, file, entries, _ in found:
+        earlier = {path: list(segments[path].values()) for path in {x.path for x in entries}}
         for entry in entries:
             own = segments[entry.path]
             key = entry.offset, entry.offset is not None and entry.duration, entry.channel
@@ -56,17 +63,33 @@ def listed_in(files: Iterable[File], reader: Reader) -> dict[str, list[Entry]]:
                 reader.account.counts["repeated"] += 1
                 if key in own:
                     own[key] = reader.merged(own[key], entry.text, json.loads(entry.metadata), file)
+            elif any(_are_one_stretch(entry, other) for other in earlier[entry.path]):
+                reason = "it cuts audio that another manifest has cut; to use it, give it alone"
+                reader.account.note(file.path, reason, "unused labels")
+                reader.account.counts["repeated"] += 1
             else:
                 own[key] = entry
     return {path: list(own.values()) for path, own in segments.items()}
 
 
+def _are_one_stretch(one: Entry, other: Entry) -> bool:
+    """Tells whether most of the shorter of two parts of a file lies within the longer."""
+    if one.is_clip or other.is_clip or len({one.channel, other.channel} - {None}) > 1:
+        return False
+    if one.offset is None or other.offset is None:
+        return True
+    lengths = one.duration or math.inf, other.duration or math.inf
+    end = min(one.offset + lengths[0], other.offset + lengths[1])
+    return end - max(one.offset, other.offset) >= min(lengths) / 2
+
+
 def has_rows(file: File, reader: Reader) -> bool:
-    """Tells whether a file is a manifest, wherever its audio may be."""
+    """Tells whether a file is a manifest, wherever its audio may be, and holds none itself."""
     manifest = replace(reader.manifest(file), account=Account(), used=set())
     with suppress(UserError, Unreadable):
         layout = _may_be_a_manifest(file) and _layout(manifest)
-        return bool(layout and list(itertools.islice(layout.read(manifest), 1)))
+        row = next(layout.read(manifest), None) if layout else None
+        return bool(row and not (row.part and is_archive(file.name)))
     return False
 
 
@@ -95,8 +118,9 @@ def _read(file: File, reader: Reader) -> _Found | None:
     if problem:
         reason = f"only its first {len(rows):,} rows are used: {problem}"
         reader.account.note(file.path, reason, "bad labels")
+    has_moved = reader.has_moved(manifest, next(row for row, found in located if found))
     try:
-        return _Found(layout, file, list(reader.entries(manifest, located)))
+        return _Found(layout, file, list(reader.entries(manifest, located)), has_moved)
     except (Ambiguous, Unreadable) as error:
         if _is_known(file) and isinstance(error, Ambiguous):
             raise

@@ -5,6 +5,7 @@ A folder and an archive go through the same code, so they give the same entries.
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,6 +95,9 @@ def _of_archives(
     archives: Sequence[File], unknown: Sequence[File], others: Sequence[File], reader: Reader
 ) -> list[Entry]:
     """Returns the archives, each with the manifests beside it that may label its members."""
+    if not all(is_table(file.path) for file in archives):
+        tables = [file for file in archives if is_table(file.path) and found.has_rows(file, reader)]
+        archives, others = [file for file in archives if file not in tables], [*others, *tables]
     entries = [archive_entry(file, reader) for file in archives]
     if taken := {file.path for entry in entries for file in entry.labels}:
         entries = [one for one in entries if not _OTHER_FIELD.fullmatch(one.file.name)]
@@ -102,8 +106,9 @@ def _of_archives(
     rest = [file for file in others if file.path not in taken]
     if bare := [n for n, one in enumerate(entries) if not one.labels and not is_table(one.path)]:
         shared = tuple(file for file in rest if found.has_rows(file, reader))
-        for number in bare:
-            entries[number] = entries[number]._replace(labels=shared)
+        dealt = _dealt(shared, [entries[number].file for number in bare])
+        for number, labels in zip(bare, dealt, strict=True):
+            entries[number] = entries[number]._replace(labels=labels)
         rest = [file for file in rest if file not in shared]
     account_for(rest, unknown, reader)
     return entries + [
@@ -111,6 +116,24 @@ def _of_archives(
         for file in unknown
         if suffix_of(file.path)
     ]
+
+
+def _dealt(manifests: tuple[File, ...], archives: Sequence[File]) -> list[tuple[File, ...]]:
+    """Returns each archive's manifests: all of them, unless names or folders pair them off."""
+
+    def stem(file: File) -> str:
+        return file.name.partition(".")[0].removesuffix("_metadata")
+
+    def folder(file: File) -> str:
+        return posixpath.dirname(file.path)
+
+    for key in (lambda file: (folder(file), stem(file)), folder, stem):
+        own = defaultdict(list)
+        for file in manifests:
+            own[key(file)].append(file)
+        if own.keys() == set(map(key, archives)):
+            return [tuple(own[key(file)]) for file in archives]
+    return [manifests] * len(archives)
 
 
 def is_table(archive: str) -> bool:

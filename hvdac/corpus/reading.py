@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hvdac.corpus.channels import channel_reader
 from hvdac.corpus.columns import SAMPLED, Columns, Row
 from hvdac.corpus.entries import Entry
 from hvdac.corpus.layouts.manifest import Manifest
@@ -91,6 +92,11 @@ class Reader:
                 raise too_many(manifest)
             yield row, locate(row.path, folder)
 
+    def has_moved(self, manifest: Manifest, row: Row) -> bool:
+        """Tells whether a row gives a folder, in which its file is not."""
+        folder = posixpath.dirname(manifest.file.path)
+        return "/" in row.path.replace("\\", "/") and not self._locator.by_path(row.path, folder)
+
     def entries(
         self, manifest: Manifest, head: list[LocatedRow], rest: Iterable[LocatedRow] = ()
     ) -> Iterator[Entry]:
@@ -100,13 +106,14 @@ class Reader:
         # From the end, which frees each row as it goes.
         first = [self._entry(manifest, *head.pop()) for _ in range(len(head))][::-1]
         timed = time_reader(first, columns, reading.recipe.time_unit, where, reading.report)
+        on_channel = channel_reader(first, columns, where, reading.report)
         self.used.add(manifest.file.path)
         reading.columns.include(columns)
-        yield from map(timed, first)
+        yield from map(on_channel, map(timed, first))
         for row, found in rest:
             entry = self._entry(manifest, row, found)
             reading.columns.include(columns)
-            yield timed(entry)
+            yield on_channel(timed(entry))
 
     def _entry(self, manifest: Manifest, row: Row, found: Located | None) -> Entry:
         if not found:

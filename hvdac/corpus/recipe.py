@@ -36,7 +36,9 @@ class Recipe:
     mel: Annotated[int, Field(ge=1, le=128)] | None = None
     valid_fraction: Decay = 0
     limit: Count | None = None
-    columns: dict[Literal["path", "text", "start", "end"], str] = field(default_factory=dict)
+    columns: dict[Literal["path", "text", "start", "end", "channel"], str] = field(
+        default_factory=dict
+    )
     time_unit: TimeUnit | None = None
     where: str | None = None
     max_hours: Positive | None = None

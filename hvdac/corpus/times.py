@@ -18,8 +18,8 @@ from hvdac.corpus.sources.files import File, Unreadable
 
 _NUMBER = re.compile(r"\d[\d.,:]*")
 _PROBED = 50  # rows, evenly spread
-_SLACK = 0.5  # seconds by which a header's length, a rounded time or a clip's padding may be off
-_SHORTEST = 0.1  # seconds, of a plausible median segment
+SLACK = 0.5  # seconds by which a header's length, a rounded time or a clip's padding may be off
+SHORTEST = 0.1  # seconds, of a plausible median segment
 
 
 def measured(file: File, exact: bool = False) -> tuple[float, int] | None:
@@ -78,9 +78,9 @@ def time_reader(
     for one in [unit] if unit else get_args(TimeUnit)[: 3 if are_whole else 1]:
         rows = [(read(entry, one, False), length_of(entry)[0]) for entry in probed]
         within = sum((x.offset or 0) + (x.duration or 0) <= 1.01 * n + 0.1 for x, n in rows)
-        near = sum((x.offset or 0) + (x.duration or 0) <= 1.01 * n + _SLACK for x, n in rows)
-        clips = sum(abs((x.duration or -_SLACK) - n) <= _SLACK for x, n in rows)
-        is_plausible = one == "seconds" or not rows or _median_duration(rows) >= _SHORTEST
+        near = sum((x.offset or 0) + (x.duration or 0) <= 1.01 * n + SLACK for x, n in rows)
+        clips = sum(abs((x.duration or -SLACK) - n) <= SLACK for x, n in rows)
+        is_plausible = one == "seconds" or not rows or _median_duration(rows) >= SHORTEST
         if unit or (is_plausible and max(near, clips) >= needed * len(rows)):
             fitting[one] = clips > within and clips >= near and clips > len(rows) / 2
     # Whole numbers of another unit are far too large to pass for seconds.

@@ -166,12 +166,17 @@ class _Shard:
         if not rows or not selection.passes(entry, rows[0]["length"] / self._recipe.sample_rate):
             self._writer.undo(mark)
             counts["filtered" if entry.claimed or rows else "not_audio"] += 1
-        elif self._stored and all(map(self._is_copy, rows)):
+        elif not (new := [row for row in rows if not self._is_copy(row)]):
             self._writer.undo(mark)
             counts["copies"] += 1
         elif entry.is_stored:
             raise changed(entry)
         else:
+            if len(new) < len(rows):  # some of its channels are stored
+                self._writer.undo(mark)
+                counts["copies"] += len(rows) - len(new)
+                own = (entry._replace(id=row["id"], channel=row["channel"]) for row in new)
+                rows = [row for one in own for row in self._write(one)]
             for row in rows:
                 self.samples += row["length"]
                 row |= {"file_key": entry.key, "file_stamp": entry.stamp}

@@ -33,6 +33,16 @@ def check_no_side_alone(recipe: Recipe, out: Path) -> None:
         )
 
 
+def check_some_remain(valid: StoreBuild, train: StoreBuild) -> None:
+    """Refuses a split whose training side has only copies of the other, before either changes."""
+    held_out = {row["digest"] for _, rows in valid.kept_rows() for row in rows}
+    if all(row["digest"] in held_out for _, rows in train.kept_rows() for row in rows):
+        raise UserError(
+            f"No recording is left for {train.store}, since each is a copy of one that is held "
+            "out. Remove the copies, or change --valid-fraction, and add --overwrite."
+        )
+
+
 def mark_shared(build: StoreBuild, other: Path) -> None:
     """Marks the build's recordings whose audio the `other` side has, by the rule of `overlap`."""
     with Store(other) as store:

@@ -13,7 +13,7 @@ from hvdac.extraction.append import Appending
 from hvdac.extraction.build import StoreBuild, check_strict
 from hvdac.extraction.plan import check_sources, plan_stores
 from hvdac.extraction.shard import write_shard
-from hvdac.extraction.sides import mark_shared
+from hvdac.extraction.sides import check_some_remain, mark_shared
 from hvdac.store.index import NOTES, notes_of
 from hvdac.store.store import Store
 from hvdac.store.summary import describe
@@ -64,7 +64,8 @@ def extract(
         valid_fraction: Puts about this share of the recordings in a second store, `OUT-valid`. It
             goes by speaker if that comes near the share, and otherwise by source recording.
         limit: Takes only this many recordings, for a trial.
-        columns: Names the column for "path", "text", "start" or "end", if its name is unusual.
+        columns: Names the column for "path", "text", "start", "end" or "channel", if its name is
+            unusual.
         time_unit: "seconds", "milliseconds" or "samples", if the files do not settle which.
         where: Takes only the recordings that meet these conditions, as in "duration >= 3 and
             language in (en, de)".
@@ -140,6 +141,8 @@ def _build(
             check_sources(builds)
         for build in unfinished:
             build.check()
+        if len(unfinished) == 2 and not isinstance(builds[-1], Appending):
+            check_some_remain(*builds)
     except UserError:
         for build in unfinished:
             build.give_up()

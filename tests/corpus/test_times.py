@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -157,3 +159,77 @@ def test_a_speaker_after_the_text_is_not_taken_for_it():
     Path("list.txt").write_text("a.wav|yes|0\nb.wav|no|1\n")
     with pytest.raises(UserError, match="the text may be in column 2 or 3"):
         make_store("s", "list.txt")
+
+
+def strictly(source):
+    return hvdac.extract(source, "strict", sample_rate=16000, workers=1, strict=True)
+
+
+def call(rows, channels=2):
+    """Writes a file whose channels differ, and a table of it. Returns the channels."""
+    sides = np.stack([np.roll(TALK, 999 * n) for n in range(channels)])
+    write("d/call.wav", sides.T)
+    Path("d/metadata.csv").write_text("\n".join(["file_name,start,end,channel,text", *rows]))
+    return sides
+
+
+@pytest.mark.parametrize("names", ["01", "12", "AB"])
+def test_a_channel_column_chooses_each_rows_side_of_a_call(names):
+    sides = call([f"call.wav,1,3,{name},side {n}" for n, name in enumerate(names)])
+    store = strictly("d")
+    assert store.column("id").tolist() == ["call.wav@1.000#0", "call.wav@1.000#1"]
+    np.testing.assert_allclose([store.audio(0), store.audio(1)], sides[:, 16000:48000], atol=1e-4)
+
+
+def test_a_channel_column_that_could_mean_two_things_is_refused_or_only_kept():
+    sides = call(["call.wav,1,3,1,one", "call.wav,1,3,2,two"], channels=4)
+    with pytest.raises(UserError, match=r"from 0 or from 1.*--column channel=channel"):
+        make_store("s", "d")
+    store = Store(make_store("s", "d", columns={"channel": "channel"}))
+    np.testing.assert_allclose(store.audio(1), sides[2, 16000:48000], atol=1e-4)
+    call(["call.wav,1,3,2,one", "call.wav,4,6,2,two"])  # which counts the channels
+    assert Store(make_store("t", "d")).column("channel").tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(("scale", "seconds"), [(1, 9), (1000, 9), (1, 2)])
+def test_times_beside_embedded_audio_cut_it_unless_it_is_the_clip(scale, seconds):
+    data = write("a.wav", TALK[: 16000 * seconds]).read_bytes()
+    rows = [{"audio": data, "start": 3 * n * scale, "end": (3 * n + 2) * scale} for n in range(3)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "t.parquet")
+    store = strictly("t.parquet")
+    for n in range(3):
+        start = 48000 * n * (seconds == 9)
+        np.testing.assert_allclose(store.audio(n), TALK[start : start + 32000], atol=1e-4)
+
+
+def test_of_two_manifests_that_cut_the_same_audio_the_finer_is_used():
+    write("d/talk.wav", TALK)
+    for name, times in {"a": [(0, 6)], "b": [(0.5, 2), (3, 2)], "c": [(6, 3)]}.items():
+        rows = [{"audio_filepath": "talk.wav", "offset": x, "duration": y} for x, y in times]
+        Path(f"d/{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert Store(make_store("s", "d")).column("offset").tolist() == [0.5, 3, 6]
+    with pytest.raises(UserError, match=r"a\.jsonl: it cuts audio that another"):
+        strictly("d")
+
+
+def test_a_manifest_with_the_right_paths_beats_one_that_fits_by_name():
+    write("d/0.wav", TALK)
+    Path("d/test.csv").write_text("file_name,text\n/data/test/0.wav,another\n")
+    Path("d/train.csv").write_text("file_name,text\n0.wav,its own\n")
+    assert Store(make_store("s", "d")).recording(0).text == "its own"
+
+
+@pytest.mark.parametrize("form", ["{}/audio {}/metadata.csv", "{} {}.csv", "a/{} b/{}.parquet"])
+def test_archives_with_members_of_the_same_name_keep_their_own_tables(form):
+    for seconds, part in enumerate(["test", "train"], 1):
+        archive, labels = (Path("d", name) for name in form.format(part, part).split())
+        write(f"{part}/0.wav", TALK[: 16000 * seconds])
+        shutil.make_archive(archive.absolute(), "tar", part)
+        labels.parent.mkdir(exist_ok=True)
+        rows = pyarrow.table({"file_name": ["0.wav"], "text": [part]})
+        (pyarrow.csv.write_csv if labels.suffix == ".csv" else pyarrow.parquet.write_table)(
+            rows, labels
+        )
+    store = strictly("d")
+    assert store.column("text").tolist() == ["test", "train"]
+    assert store.lengths.tolist() == [16000, 32000]

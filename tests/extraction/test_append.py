@@ -351,3 +351,14 @@ def test_appends_keep_three_indexes_and_every_version(first):
         for store in (opened, Store("store", digest=opened.header["digest"])):
             assert len(store) == len(store.lengths) == count
             assert contents(store) == dict(list(contents(versions[-1]).items())[:count])
+
+
+def test_of_a_new_files_channels_only_the_new_one_is_added():
+    left, right, other = (voice(0.3, seed=seed) for seed in range(3))
+    write("a/x.wav", np.stack([left, right], 1))
+    add("a", channels="split")
+    write("b/y.wav", np.stack([left, other], 1))
+    store = add("b", channels="split")
+    assert store.column("id").tolist() == ["x.wav#0", "x.wav#1", "y.wav#1"]
+    np.testing.assert_allclose(store.audio(2), other, atol=1e-4)
+    assert len(add("a", "b", channels="split")) == 3

@@ -168,3 +168,14 @@ def test_turns_that_overlap_and_microphones_of_one_take_are_not_parted():
         [Path(x).name[0] for x in Store(name).column("path")] for name in ("c", "c-valid")
     )
     assert len(train + valid) == 100 and not set(train) & set(valid)
+
+
+def test_a_refused_overwrite_leaves_both_sides_as_they_were():
+    clips("a", range(10))
+    extract("a", valid_fraction=0.25)
+    before = sides()
+    for number in range(20):
+        write(f"b/{number}.wav", voice(0.2, seed=99))
+    with pytest.raises(UserError, match="No recording is left for c"):
+        extract("b", valid_fraction=0.25, overwrite=True)
+    assert sides() == before

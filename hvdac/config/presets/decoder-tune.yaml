@@ -24,6 +24,6 @@ optimizer:
 phases:
   reconstruction: null
 data:
-  seconds: 1.6
+  seconds: 1.28
   valid_seconds: 10
   valid_clips: 32

@@ -10,18 +10,21 @@ import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
 
-from hvdac.corpus.columns import Ambiguous, Row, clip_duration, column_name
+from hvdac.corpus.columns import Ambiguous, Columns, Row, clip_duration, column_name, seconds
 from hvdac.corpus.layouts.manifest import Manifest
 from hvdac.corpus.sources.files import File, Nowhere, Place, Unreadable, explaining, on_disk
+from hvdac.corpus.times import SHORTEST, SLACK, measured
 from hvdac.util.errors import UserError
 from hvdac.util.files import LFS_POINTER, is_lfs_pointer
 
 _ROWS = 16  # of audio, that are converted at once
+_PROBED = 8  # rows, whose times are checked against their audio
 _BUFFER_BYTES = 1 << 20
 _PARTS = 4  # into which a row group may be cut, since each part is read from the group's start
 
@@ -82,7 +85,42 @@ def _opened(path: str) -> Iterator[_Table]:
 
 
 def read(manifest: Manifest) -> Iterator[Row]:
-    """Yields the rows, without their audio. A damaged row group gives one unreadable row."""
+    """Yields the rows, without their audio.
+
+    Beside embedded audio, a start and an end mostly refer to the recording that the clip was cut
+    from. They cut only if, in each of the first rows, they mark a mere part of the row's audio.
+    """
+    rows = _rows(manifest)
+    head = list(itertools.islice(rows, _PROBED))
+    for per_second in (1, 1000):
+        if head and all(_is_part(row, manifest, per_second) for row in head):
+            yield from (_cut(row, manifest, per_second) for row in itertools.chain(head, rows))
+            return
+    yield from itertools.chain(head, rows)
+
+
+def _cut(row: Row, manifest: Manifest, per_second: int) -> Row:
+    """Returns a row with the times in its cells, or as it is if it lacks them."""
+    cells, where = dict(row.cells), str(manifest)
+    start, end = (seconds(manifest.columns.take(cells, x), where) for x in ("start", "end"))
+    if start is None or end is None or end <= start:
+        return row
+    return row._replace(cells=cells, offset=start / per_second, duration=(end - start) / per_second)
+
+
+def _is_part(row: Row, manifest: Manifest, per_second: int) -> bool:
+    try:
+        cut = _cut(row, replace(manifest, columns=Columns(manifest.columns.chosen)), per_second)
+    except UserError:  # they are no times
+        return False
+    if not row.part or cut.offset is None or (cut.duration or 0) < SHORTEST:
+        return False
+    length, duration = (measured(row.part(manifest.file)) or (0, 0))[0], cut.duration or 0
+    return cut.offset + duration <= length + SLACK and duration < length - SLACK
+
+
+def _rows(manifest: Manifest) -> Iterator[Row]:
+    """Yields the table's rows. A damaged row group gives one unreadable row."""
     holder = on_disk(manifest.file, manifest.source.scratch)
     with _opened(holder) as table:
         import pyarrow
@@ -127,7 +165,6 @@ def _of_group(
         # A shard may end only after a row that has a size.
         share = size // -(-count // part) if (number + 1) % part == 0 or number + 1 == count else 0
         place = _Cell(holder, manifest.file.modified, str(audio), group, number)
-        # A start or an end here refers to the recording that the clip was cut from.
         duration = clip_duration(cells)
         yield _embedded(manifest, name, share, place)._replace(cells=cells, duration=duration)
 
