@@ -119,3 +119,17 @@ class Undeclared(Noisy):
 class ScoresOnly(Plain):
     def forward(self, audio):
         return super().forward(audio)[0]
+
+
+class Listener(nn.Module):
+    """A teacher with random weights, a buffer, and another rate than the codec's."""
+
+    sample_rate, replayable = 8000, True
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv1d(1, 4, 40, 40), nn.BatchNorm1d(4), nn.Dropout(0.5))
+
+    def forward(self, audio):
+        states = self.layers(audio[:, None]).mT
+        return [states, states.square()]

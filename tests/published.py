@@ -117,3 +117,24 @@ def small_hub_codec(kind):
             tensor.normal_(0, 0.4)  # so that what it remembers matters
     model.save_pretrained(kind)
     return model.eval()
+
+
+def small_teacher(kind, seconds):
+    """Saves a narrow model. A Whisper's windows have so many seconds, and so need no padding."""
+    import transformers
+
+    torch.manual_seed(0)
+    if kind == "whisper":
+        sizes = {"d_model": 8, "encoder_layers": 2, "decoder_layers": 1}
+        for side in ("encoder", "decoder"):
+            sizes |= {f"{side}_attention_heads": 2, f"{side}_ffn_dim": 8}
+        sizes |= {"max_source_positions": 50 * seconds, "init_std": 0.2}
+        extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
+    else:
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 8, "conv_dim": [4] * 7, "initializer_range": 0.2}
+        sizes |= {"do_stable_layer_norm": kind == "wavlm"}
+        extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=kind != "hubert")
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    model.save_pretrained(kind), extractor.save_pretrained(kind)
+    return model.eval().encoder if kind == "whisper" else model.eval(), extractor

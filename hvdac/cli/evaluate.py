@@ -42,6 +42,11 @@ _USUAL = ", ".join(name for name, score in SCORES.items() if score.is_default)
     help="The language spoken, such as hi.  [default: the store's, or else what Whisper detects]",
 )
 @click.option(
+    "--labels",
+    metavar="TRACK",
+    help="The store's track of labels for pnmi.  [default: the letters that a CTC model hears]",
+)
+@click.option(
     "--protocol",
     type=click.Choice(["whole", "paper"]),
     default="whole",

@@ -61,3 +61,9 @@ def share(cluster: Cluster, count: int) -> range:
 def on_rank_zero(cluster: Cluster, work: Callable[[], T]) -> T:
     """Has rank 0 alone do the work, and gives every rank the result."""
     return cluster.broadcast(work() if cluster.rank == 0 else None)  # type: ignore[return-value]
+
+
+def on_each_node(cluster: Cluster, work: Callable[[], T]) -> list[T]:
+    """Has one rank on each node do the work, and gives every rank all their results."""
+    results = cluster.allgather([work()] if cluster.local_rank == 0 else [])
+    return [result for own in results for result in own]

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from hvdac.audio.signals import as_mono
 from hvdac.cluster.protocol import Cluster
 from hvdac.codec.arrays import check_scale
 from hvdac.codec.levels import StoredInput, gain_to
-from hvdac.codec.systems import Decoded, Piece, System
+from hvdac.codec.systems import Coded, Decoded, Piece, System
 from hvdac.codec.usage import bits_per_frame, count_codes, entropy
 from hvdac.sampling.mix import rng_for
 from hvdac.sampling.sampler import SCORING_LOUDNESS, Sampling
@@ -22,6 +22,8 @@ from hvdac.scores.intervals import estimate, paired_difference
 from hvdac.scores.languages import stated_language
 from hvdac.scores.scorer import Row, Scorer, counted, is_silent, pieces
 from hvdac.scores.table import need_stereo
+from hvdac.scores.token_scorer import TokenScorer, counted_tokens
+from hvdac.scores.tokens import TokenPiece
 from hvdac.store.store import Store
 from hvdac.util.console import Progress
 
@@ -33,6 +35,7 @@ def evaluate_system(
     store: Store,
     recordings: Sequence[int],
     scorer: Scorer,
+    token_scorer: TokenScorer,
     cluster: Cluster,
     as_the_paper: bool,
 ) -> tuple[dict[str, Any], list[Row]]:
@@ -40,13 +43,25 @@ def evaluate_system(
     sizes, own = system.codebook_sizes, recordings[cluster.rank :: cluster.size]
     counts = np.zeros((len(store.groups), len(sizes), max(sizes, default=0)))
     rows: list[Row] = []
+    tokens: list[tuple[int, TokenPiece]] = []
+
+    def keep_codes(piece: Piece, coded: Coded, real: np.ndarray) -> None:
+        if coded.codes is None:
+            return
+        group, place = store.group_numbers[piece.recording], (piece.recording, piece.start)
+        counts[group] += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[2]).numpy()
+        if token_scorer.metrics:
+            found = token_scorer.piece(coded.codes, coded.frame_rate, real, *place)
+            tokens.append((piece.recording, found))
+
     with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
         for done, number in enumerate(own, 1):
-            own_counts = counts[store.group_numbers[number]]
-            rows += _score_recording(system, store, number, scorer, as_the_paper, own_counts)
+            rows += _score_recording(system, store, number, scorer, as_the_paper, keep_codes)
             bar.update(done)
     rows = sorted(itertools.chain(*cluster.allgather(rows)), key=lambda row: row["recording"])
     counts = np.sum(cluster.allgather(counts), axis=0)
+    tokens = sorted(itertools.chain(*cluster.allgather(tokens)), key=lambda pair: pair[0])
+    by_codebook = _add_token_scores(rows, tokens, system, token_scorer)
 
     def summary(kept: int | None, group: str | None = None) -> dict[str, Any]:
         chosen = [r for r in rows if r["codebooks"] == kept and group in (None, r["group"])]
@@ -66,7 +81,8 @@ def evaluate_system(
     by_codebooks = {str(kept): one for kept, one in summaries.items() if kept}
     return summaries[system.settings[-1]] | {
         "codebooks": by_codebooks,
-        "judges": scorer.judges,
+        "by_codebook": by_codebook,
+        "judges": scorer.judges | token_scorer.judges,
         "loudness": SCORING_LOUDNESS,
     }, rows
 
@@ -80,15 +96,37 @@ def differences(rows: Sequence[Row], others: Sequence[Row], metrics: Sequence[st
     }
 
 
+def _add_token_scores(
+    rows: Sequence[Row],
+    tokens: Sequence[tuple[int, TokenPiece]],
+    system: System,
+    scorer: TokenScorer,
+) -> dict[str, list[float | None]]:
+    """Puts the scores of tokens into the rows, and returns those of each codebook by itself.
+
+    `tokens` has the pieces in the order of their recordings' numbers.
+    """
+    owners, sizes = np.array([n for n, _ in tokens]), system.codebook_sizes[: system.settings[-1]]
+    totals = scorer.totals([piece for _, piece in tokens], sizes, system.codebook_strides)
+    for row, name in itertools.product(rows, scorer.metrics):
+        own = slice(*owners.searchsorted([row["recording"], row["recording"] + 1]))
+        found = counted_tokens(name, totals[name][own], row["codebooks"]) if totals else None
+        row |= {name: found and found[0] / found[1], f"{name}_length": found[1] if found else 0}
+    return {
+        name: [total / count if count else None for total, count in own.sum(0).tolist()]
+        for name, own in totals.items()
+    }
+
+
 def _score_recording(
     system: System,
     store: Store,
     number: int,
     scorer: Scorer,
     as_the_paper: bool,
-    counts: np.ndarray,
+    keep_codes: Callable[[Piece, Coded, np.ndarray], None],
 ) -> Iterator[Row]:
-    """Also adds the recording's codes to `counts` [codebooks, size]."""
+    """Also gives `keep_codes` each piece, its result, and its original at the scores' level."""
     known, rate = store.recording(number), store.sample_rate
     spans = [_papers_excerpt(store, number)] if as_the_paper else pieces(0, known.length, rate)
 
@@ -110,8 +148,7 @@ def _score_recording(
         stored = inputs[system.channels].audio(start, stop)
         given = check_scale(stored * gain, f"{known.id} in {store.path}")
         coded = system.code(piece := Piece(given, gain, number, start), rate)
-        if coded.codes is not None:
-            counts += count_codes(torch.from_numpy(coded.codes[None]), counts.shape[1]).numpy()
+        keep_codes(piece, coded, stored * scoring_gain)
         for kept, spent in coded.bits.items():
             bits[kept].append(spent)
         if need_stereo(scorer.metrics):  # a mono system is compared with both channels too

@@ -43,6 +43,7 @@ class Coded(NamedTuple):
     audio: dict[int | None, np.ndarray]  # by the number of codebooks, if there are codebooks
     bits: dict[int | None, float | None]
     codes: np.ndarray | None = None  # [codebooks, frames]
+    frame_rate: float = 0
 
 
 class System(Protocol):
@@ -74,7 +75,7 @@ class Neural:
             return Coded(fakes, {None: None})
         frames, strides = codec.frame_rate * samples.shape[-1] / rate, codec.codebook_strides
         bits = {k: bits_per_frame(codec.codebook_sizes[:k], strides) * frames for k in fakes}
-        return Coded(fakes, {**bits}, codes[0].cpu().numpy())
+        return Coded(fakes, {**bits}, codes[0].cpu().numpy(), codec.frame_rate)
 
 
 class _Baseline:

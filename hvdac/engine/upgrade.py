@@ -23,7 +23,7 @@ _OF_A_CODEC: dict[str, Any] = {
     "phases.adversarial_freeze": [],
 }
 # Those that release 0.2.0 lacked too.
-_OF_A_CODEC |= {"score": "mel_distance", "recogniser": None, "data.tracks": []}
+_OF_A_CODEC |= {"score": "mel_distance", "recogniser": None, "labels": None, "data.tracks": []}
 _OF_A_CODEC |= {f"from_codes.{key}": None for key in ("track", "context", "output_rate")}
 
 

@@ -17,7 +17,7 @@ from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
 # Settings that change a built-in codec's codes, but none of its tensors.
-_NOT_IN_TENSORS = "causal", "attention_window", "codebook_strides", "levels", "stft_hop"
+_NOT_IN_TENSORS = "causal attention_window codebook_strides levels stft_hop split_quantizer".split()
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Batch:
     lengths: Tensor | None = None
     """[batch]: the samples of each excerpt that lie within its recording. Zeros follow them."""
     tracks: Mapping[str, Tensor] = field(default_factory=dict)
-    """The frames of each track in `data.tracks` for the excerpts, as [batch, frames, ...]."""
+    """The frames of each of the run's tracks for the excerpts, as [batch, frames, ...]."""
     window: "CodeWindow | None" = None
     """The stored codes, in a run that learns from them."""
 
@@ -72,6 +72,8 @@ class CodecOutput:
     """Optional, for losses to use: the decoder's input, as [batch, dimensions, frames]."""
     queries: Tensor | None = None
     """Optional, for code revival: what each code stands for, [batch, frames, codebooks, dim]."""
+    first_latents: Tensor | None = None
+    """Optional, for distillation: the `latents` that the first codebook alone would give."""
 
 
 class Codec(nn.Module):
@@ -101,7 +103,10 @@ class Codec(nn.Module):
     codebook_sizes: Sequence[int]
     """The number of codes in each codebook, which is at most 65,536. A VAE has no codebook."""
     latent_dim: int
-    """Only for a codec with no codebook: the floats in one frame, which are its codes."""
+    """The width of the `latents`, which for a codec with no codebook are its codes.
+
+    A codec with codebooks needs it only for distillation.
+    """
     codebook_strides: Sequence[int] = ()
     """If codebooks differ in their rates: over how many frames each repeats one code."""
     frame_multiple: int = 1
@@ -192,7 +197,7 @@ class _Component(nn.Module):
         pass
 
     Config: ClassVar[Any] = _NoSettings
-    replayable: ClassVar[bool] = False
+    replayable: bool = False
     """As for `Codec`."""
 
     def __init__(self, config: Any, sample_rate: int) -> None:
@@ -238,3 +243,25 @@ class Loss(_Component):
     def forward(self, output: CodecOutput, batch: Batch) -> Tensor:
         """Returns one value for each example, as [batch]. It runs in fp32."""
         raise NotImplementedError
+
+    @classmethod
+    def needed_tracks(cls, config: Any) -> Sequence[str]:
+        """Returns the names of the tracks that `forward` reads from `batch.tracks`."""
+        return ()
+
+    @classmethod
+    def fetch_pretrained(cls, config: Any) -> str | None:
+        """Downloads any pretrained model that the loss uses, and returns a digest of it.
+
+        One rank on each node calls this, before any builds the loss. The run records the digest,
+        and is not resumed with another.
+        """
+        return None
+
+    def build_for(self, codec: Codec, stores: Sequence[Store]) -> None:
+        """Adds the layers whose sizes depend on the codec or on the training stores' tracks."""
+
+
+def is_replayable(module: nn.Module) -> bool:
+    """Tells whether a module, or its very class, says that it is `replayable`."""
+    return bool(vars(module).get("replayable", vars(type(module)).get("replayable")))

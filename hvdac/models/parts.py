@@ -15,6 +15,7 @@ from hvdac.models.losses import MelLoss, StftLoss, WaveformLoss
 from hvdac.models.perceptual import IntelligibilityLoss, PerceptualLoss
 from hvdac.models.spectral import SpectralCodec
 from hvdac.models.stft_discriminator import MultiScaleStftDiscriminator
+from hvdac.models.teaching import DistillationLoss, TeacherLoss
 from hvdac.util import imports
 from hvdac.util.settings import plain, validate
 
@@ -27,6 +28,8 @@ BUILT_IN: dict[type, dict[str, type]] = {
         "waveform": WaveformLoss,
         "perceptual": PerceptualLoss,
         "intelligibility": IntelligibilityLoss,
+        "teacher": TeacherLoss,
+        "distillation": DistillationLoss,
     },
 }
 

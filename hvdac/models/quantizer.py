@@ -15,6 +15,7 @@ class Quantized(NamedTuple):
     """The result of quantizing latents."""
 
     latents: Tensor  # [batch, latent_dim, frames]
+    first_latents: Tensor  # the first codebook's part of them
     codes: Tensor  # [batch, codebooks, frames]
     queries: Tensor  # [batch, frames, codebooks, codebook_dim]: what each code stands for
     commitment_loss: Tensor  # [batch]
@@ -55,12 +56,23 @@ class Stage(nn.Module):
 
 
 class ResidualQuantizer(nn.Module):
-    """Each stage quantizes what the earlier ones left. It always computes in fp32."""
+    """Each stage quantizes what the earlier ones left. It always computes in fp32.
+
+    If it is `split`, the first codebook stands beside the others, as Mimi's does: they quantize the
+    whole input, and not what it left. So it is free to follow a teacher.
+    """
 
     def __init__(
-        self, latent_dim: int, codebooks: int, size: int, dim: int, strides: Sequence[int] = ()
+        self,
+        latent_dim: int,
+        codebooks: int,
+        size: int,
+        dim: int,
+        strides: Sequence[int] = (),
+        split: bool = False,
     ) -> None:
         super().__init__()
+        self.split = split
         self.quantizers = nn.ModuleList(
             Stage(latent_dim, size, dim, stride) for stride in strides or [1] * codebooks
         )
@@ -77,7 +89,8 @@ class ResidualQuantizer(nn.Module):
             for stage, own_directions in zip(self.stages(), directions, strict=True):
                 part, *others = stage(residual, own_directions)
                 results.append((part, *others))
-                residual = residual - part
+                if len(results) > self.split:
+                    residual = residual - part
             # Each of these is [batch, frames, codebooks, ...].
             parts, codes, queries = (torch.stack(x, 2) for x in zip(*results, strict=True))
             numbers = torch.arange(len(results), device=latents.device)
@@ -91,6 +104,7 @@ class ResidualQuantizer(nn.Module):
 
             return Quantized(
                 latents=(parts * used).sum(2).mT,
+                first_latents=results[0][0].mT,
                 codes=codes.mT,
                 queries=queries.detach(),
                 commitment_loss=loss(queries, entries),

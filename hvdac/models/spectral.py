@@ -17,6 +17,7 @@ from hvdac.models.interfaces import Batch, Codec, CodecOutput, CodeWindow
 from hvdac.models.quantizer import ResidualQuantizer
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.spectra import InvertibleStft, mel_filters
+from hvdac.util.errors import UserError
 from hvdac.util.settings import Repeats, SampleRate, Whole, Width, check_parameters
 
 _KERNEL = 7  # frames
@@ -41,10 +42,14 @@ class SpectralConfig:
     n_codebooks: Repeats = 8
     codebook_size: CodebookSize = 1024
     codebook_dim: Width = 8
+    split_quantizer: bool = False  # whether the first codebook stands beside the residual ones
     # The iterations that find the phase. With 0, the decoder predicts it.
     griffin_lim: Annotated[Whole, Field(le=1024)] = 0
+    output_rate: SampleRate | None = None  # the decoder's, if it is a multiple of `sample_rate`
 
     def __post_init__(self) -> None:
+        if (self.output_rate or 0) % self.sample_rate:
+            raise ValueError("output_rate must be a multiple of sample_rate")
         layers = 4 * (self.encoder_blocks + self.decoder_blocks) + 2 * self.stride
         check_parameters(layers * self.width * max(self.width, self.mel_bands))
         check_parameters(self.n_codebooks * self.codebook_size * self.codebook_dim)
@@ -67,14 +72,21 @@ class SpectralCodec(Codec):
         super().__init__(config)
         self.hop_length = config.stft_hop * config.stride
         self.codebook_sizes = (config.codebook_size,) * config.n_codebooks
+        self.upsampling = self.output_rate // self.sample_rate
         self.stft = InvertibleStft(config.stft_hop, _OVERLAP)
+        self.output_stft = InvertibleStft(config.stft_hop * self.upsampling, _OVERLAP)
         self.encoder = SpectralEncoder(config)
-        self.quantizer = ResidualQuantizer(
-            config.width, config.n_codebooks, config.codebook_size, config.codebook_dim
-        )
-        self.decoder = SpectralDecoder(config, self.stft.bins)
+        self.latent_dim = config.width
+        sizes = config.n_codebooks, config.codebook_size, config.codebook_dim
+        self.quantizer = ResidualQuantizer(config.width, *sizes, split=config.split_quantizer)
+        self.decoder = SpectralDecoder(config, self.output_stft.bins)
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
+        if self.upsampling > 1:  # its own losses need the original at the higher rate
+            raise UserError(
+                "A spectral decoder with a higher rate learns only from stored codes. Train the "
+                "codec without model.output_rate, and then give from_codes.output_rate."
+            )
         spectrum = self.stft(audio[:, 0])
         real = spectrum.abs()
         quantized = self.quantizer(self._latents(real), draws.get("codebooks"))
@@ -88,6 +100,7 @@ class SpectralCodec(Codec):
             losses=losses | self._spectral_losses(log_magnitude, real),
             latents=quantized.latents,
             queries=quantized.queries,
+            first_latents=quantized.first_latents,
         )
 
     def forward_from_codes(self, batch: Batch, window: CodeWindow) -> CodecOutput:
@@ -96,14 +109,15 @@ class SpectralCodec(Codec):
         latents = self.quantizer.decode(window.codes, batch.draws["codebooks"])
         log_magnitude, phase = self.decoder(latents)
         own = window.excerpts(log_magnitude.mT, self.config.stride).mT
-        missing = window.frames * self.hop_length - batch.audio.shape[2]
-        spectrum = self.stft(nn.functional.pad(batch.audio[:, 0], (0, missing)))
+        per_frame, stft = self.hop_length * self.upsampling, self.output_stft
+        missing = window.frames * per_frame - batch.audio.shape[2]
+        spectrum = stft(nn.functional.pad(batch.audio[:, 0], (0, missing)))
         if phase is None:
             audio = self._synthesise(own, None, spectrum)
         else:
-            audio = window.excerpts(self._synthesise(log_magnitude, phase), self.hop_length)
+            audio = window.excerpts(self._synthesise(log_magnitude, phase), per_frame)
         # The windows at either end of the original reach past the excerpt, into zeros.
-        inner = slice(_OVERLAP // 2, batch.audio.shape[2] // self.config.stft_hop - _OVERLAP // 2)
+        inner = slice(_OVERLAP // 2, batch.audio.shape[2] // stft.hop - _OVERLAP // 2)
         losses = self._spectral_losses(own[:, inner], spectrum[:, inner].abs())
         return CodecOutput(audio, window.excerpts(window.codes), losses, window.excerpts(latents))
 
@@ -129,7 +143,7 @@ class SpectralCodec(Codec):
         return (frames, frames) if type(self) is SpectralCodec else (None, None)
 
     def _latents(self, magnitude: Tensor) -> Tensor:
-        latents: Tensor = self.encoder(self._log_mel(magnitude, self.config.mel_bands))
+        latents: Tensor = self.encoder(_log_mel(magnitude, self.sample_rate, self.config.mel_bands))
         return latents
 
     def _synthesise(
@@ -139,27 +153,28 @@ class SpectralCodec(Codec):
         if phase is None and original is not None:
             # In training, Griffin-Lim would take longer than the rest of the step, and pass on no
             # useful gradient. The original spectrum's phase stands in for the one that it finds.
-            return self.stft.inverse(magnitude * original.sgn())[:, None]
+            return self.output_stft.inverse(magnitude * original.sgn())[:, None]
         if phase is None:
-            return self.stft.griffin_lim(magnitude, self.config.griffin_lim)[:, None]
+            return self.output_stft.griffin_lim(magnitude, self.config.griffin_lim)[:, None]
         spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
-        return self.stft.inverse(spectrum)[:, None]
+        return self.output_stft.inverse(spectrum)[:, None]
 
     def _spectral_losses(self, log_magnitude: Tensor, real: Tensor) -> dict[str, Tensor]:
         """Returns `magnitude`, which attends to loud harmonics, and `envelope`, to all bands."""
         compressed_error = (_COMPRESSION * log_magnitude).exp() - real**_COMPRESSION
-        magnitude = log_magnitude.exp()
+        magnitude, rate = log_magnitude.exp(), self.output_rate
         errors = [log_magnitude - real.clamp(_FLOOR).log()]
-        errors += [self._log_mel(magnitude, n) - self._log_mel(real, n) for n in _ENVELOPE_BANDS]
+        errors += [_log_mel(magnitude, rate, n) - _log_mel(real, rate, n) for n in _ENVELOPE_BANDS]
         return {
             "magnitude": compressed_error.square().mean((1, 2)),
             "envelope": torch.stack([error.abs().mean((1, 2)) for error in errors]).mean(0),
         }
 
-    def _log_mel(self, magnitude: Tensor, bands: int) -> Tensor:
-        filters = mel_filters(self.sample_rate, self.stft.size, bands, magnitude.device)
-        with autocast(magnitude.device, torch.float32):
-            return (magnitude @ filters).clamp(_FLOOR).log()
+
+def _log_mel(magnitude: Tensor, rate: int, bands: int) -> Tensor:
+    filters = mel_filters(rate, 2 * (magnitude.shape[2] - 1), bands, magnitude.device)
+    with autocast(magnitude.device, torch.float32):
+        return (magnitude @ filters).clamp(_FLOOR).log()
 
 
 class SpectralEncoder(nn.Module):

@@ -1,5 +1,6 @@
 """Pretrained speech models whose hidden states a codec can learn from."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,64 +8,134 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
+from hvdac.models.interfaces import is_replayable
+from hvdac.util import imports
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
 
+DEFAULT_TEACHER = "openai/whisper-tiny"
 _WHISPERS_RANGE = 8  # of its log10 mel powers, below the loudest
 
 
 class Teacher(nn.Module):
+    """A frozen model that turns mono audio [batch, samples] into some layers' hidden states.
+
+    `forward` returns a tensor [batch, frames, width] for each of `layers`.
+    """
+
+    sample_rate: int
+    layers: Sequence[int]
+    digest: str  # of the whole model's weights
+    replayable: bool
+
+
+def load_teacher(name: str, layers: Sequence[int] = ()) -> Teacher:
+    """Loads a hub name, a folder or `module:Class`. By default it gives the last layer's states."""
+    kind = OwnTeacher if imports.CLASS_NAME.fullmatch(name) else HubTeacher
+    return kind(name, layers)
+
+
+class HubTeacher(Teacher):
     """Whisper's encoder, or a model of the wav2vec2 family, such as HuBERT or WavLM.
 
-    It turns mono audio [batch, samples] into one layer's hidden states [batch, frames, width].
     Layers are numbered as transformers' `hidden_states` are: 0 is the input of the first.
     """
 
     longest_seconds = 30  # for which Whisper has positions
+    window: Tensor
+    mel_filters: Tensor  # [bins, bands]
 
-    def __init__(self, name: str, layer: int | None = None) -> None:
-        """Loads a hub name or a folder. By default it gives the last layer's states."""
+    def __init__(self, name: str, layers: Sequence[int] = ()) -> None:
         super().__init__()
         self.model, self._extractor = _load(name)
         config = self.model.config
-        self._is_whisper, last = config.model_type == "whisper", config.num_hidden_layers
-        self.layer = last if layer is None else layer
-        if not 0 <= self.layer <= last:
-            raise UserError(f"{name} has the layers 0 to {last}, not {layer}. Choose one of those.")
-        self.sample_rate: int = self._extractor.sampling_rate
+        self._is_whisper, self._last = config.model_type == "whisper", config.num_hidden_layers
+        self.layers = _chosen(name, layers, self._last)
+        self.sample_rate = self._extractor.sampling_rate
         self.width: int = config.hidden_size
         whispers_hop = self._is_whisper and 2 * self._extractor.hop_length
         self.hop_length: int = whispers_hop or config.inputs_to_logits_ratio
         self.digest = _digest(self.model)
-        layers = self.model.layers if self._is_whisper else self.model.encoder.layers
-        self._is_last = self.layer == last
-        del layers[self.layer + 1 :]  # one more stays, so that a closing norm changes nothing
-        self.requires_grad_(False).eval()
+        # WavLM makes its table of relative positions on the host at each call.
+        self.replayable = config.model_type in ("whisper", "wav2vec2", "hubert")
+        if self._is_whisper:
+            del self.model.layers[max(self.layers) :]
+            self.register_buffer("window", torch.hann_window(self._extractor.n_fft))
+            self.register_buffer("mel_filters", torch.tensor(self._extractor.mel_filters).float())
+        else:  # one more layer stays, so that a closing norm changes nothing
+            del self.model.encoder.layers[max(self.layers) + 1 :]
+        _freeze(self)
 
-    def forward(self, audio: Tensor) -> Tensor:
+    def forward(self, audio: Tensor) -> list[Tensor]:
         audio = F.pad(audio, (0, max(2 * self.hop_length - audio.shape[1], 0)))  # one whole window
         if self._is_whisper:
-            return self._whispers_states(audio)
-        if self._extractor.do_normalize:
-            audio = F.layer_norm(audio, audio.shape[1:], eps=1e-7)
-        output = self.model(audio, output_hidden_states=True)
-        states: Tensor = output.hidden_states[self.layer]
-        return states
+            states = self._whispers_states(audio)
+        else:
+            if self._extractor.do_normalize:
+                audio = F.layer_norm(audio, audio.shape[1:], eps=1e-7)
+            states = self.model(audio, output_hidden_states=True).hidden_states
+        return [states[layer] for layer in self.layers]
 
-    def _whispers_states(self, audio: Tensor) -> Tensor:
+    def _whispers_states(self, audio: Tensor) -> list[Tensor]:
         """Runs the encoder on only so many frames. Its own `forward` insists on 30 seconds."""
         encoder, size, hop = self.model, self._extractor.n_fft, self._extractor.hop_length
-        window = torch.hann_window(size, device=audio.device)
-        spectrum = torch.stft(audio, size, hop, window=window, return_complex=True)[..., :-1]
-        filters = torch.tensor(self._extractor.mel_filters, dtype=audio.dtype, device=audio.device)
-        mel = (filters.T @ spectrum.abs().square()).clamp(min=1e-10).log10()
+        spectrum = torch.stft(audio, size, hop, window=self.window, return_complex=True)[..., :-1]
+        power = spectrum.real.square() + spectrum.imag.square()
+        mel = (self.mel_filters.T @ power).clamp(min=1e-10).log10()
         mel = mel.maximum(mel.amax((1, 2), keepdim=True) - _WHISPERS_RANGE) / 4 + 1
         x: Tensor = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT
-        x = x + encoder.embed_positions.weight[: x.shape[1]]
-        for layer in encoder.layers[: self.layer]:
-            output = layer(x, None)
-            x = output[0] if isinstance(output, tuple) else output
-        return encoder.layer_norm(x) if self._is_last else x
+        states = [x + encoder.embed_positions.weight[: x.shape[1]]]
+        for layer in encoder.layers:
+            output = layer(states[-1], None)
+            states.append(output[0] if isinstance(output, tuple) else output)
+        if len(encoder.layers) == self._last:
+            states[-1] = encoder.layer_norm(states[-1])
+        return states
+
+
+class OwnTeacher(Teacher):
+    """A user's module, which has a `sample_rate` and returns one tensor or a list of layers."""
+
+    def __init__(self, name: str, layers: Sequence[int] = ()) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):  # so that any random weights are the same each time
+            torch.default_generator.manual_seed(0)
+            self.model = imports.find_class(name)()
+        if not isinstance(getattr(self.model, "sample_rate", None), int):
+            raise UserError(f"The teacher {name} has no sample_rate. Set it, as a whole number.")
+        self.sample_rate, self.replayable = self.model.sample_rate, is_replayable(self.model)
+        self.digest = _digest(self.model)
+        _freeze(self)
+        with torch.no_grad():
+            states = self._states(torch.zeros(2, self.sample_rate))
+        if not (states and all(isinstance(x, Tensor) and x.ndim == 3 for x in states)):
+            raise UserError(
+                f"The teacher {name} must turn audio [batch, samples] into a tensor [batch, "
+                "frames, width], or into a list of one for each layer."
+            )
+        self.layers = _chosen(name, layers, len(states) - 1)
+
+    def forward(self, audio: Tensor) -> list[Tensor]:
+        states = self._states(audio)
+        return [states[layer] for layer in self.layers]
+
+    def _states(self, audio: Tensor) -> list[Tensor]:
+        states = self.model(audio)
+        return list(states) if isinstance(states, list | tuple) else [states]
+
+
+def _chosen(name: str, layers: Sequence[int], last: int) -> Sequence[int]:
+    for layer in layers:
+        if not 0 <= layer <= last:
+            raise UserError(f"{name} has the layers 0 to {last}, not {layer}. Choose one of those.")
+    return layers or [last]
+
+
+def _freeze(teacher: Teacher) -> None:
+    """Makes a teacher constant. A checkpoint then holds neither its parameters nor its buffers."""
+    for module in teacher.requires_grad_(False).eval().modules():
+        for name, buffer in [*module.named_buffers(recurse=False)]:
+            module.register_buffer(name, buffer, persistent=False)
 
 
 def _load(name: str) -> tuple[Any, Any]:
@@ -87,7 +158,8 @@ def _load(name: str) -> tuple[Any, Any]:
     except Exception as error:  # transformers, the hub and safetensors share no type of error
         raise UserError(
             f"The teacher {name} cannot be loaded ({first_line(error)}). Give Whisper or a model "
-            "of the wav2vec2 family, by its hub name or its folder."
+            "of the wav2vec2 family, by its hub name or its folder. For a node with no network, "
+            "download it elsewhere with `hf download`, into a cache or a folder that the node sees."
         ) from error
     finally:
         logging.set_verbosity(verbosity)
@@ -97,5 +169,5 @@ def _load(name: str) -> tuple[Any, Any]:
 def _digest(model: nn.Module) -> str:
     """Goes by the values alone, since transformers may rename them. One is random and unused."""
     tensors = (x for key, x in model.state_dict().items() if key != "masked_spec_embed")
-    digests = sorted(xxhash.xxh3_128_digest(x.contiguous().numpy()) for x in tensors)
+    digests = sorted(xxhash.xxh3_128_digest(x.flatten().view(torch.uint8).numpy()) for x in tensors)
     return xxhash.xxh3_128_hexdigest(b"".join(digests))

@@ -1,6 +1,7 @@
 """Sets several runs side by side: as plain values, as rows of text, and as a page."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from hvdac.util.errors import UserError
 
 _POINTS = 500  # the most of one curve that the JSON holds
 _CURVES = "loss/mel", "loss"
+_SHOWN = "wer", "stoi", "pesq", "pnmi", "token_bits"  # of a saved evaluation's scores
 _METHOD = "store", "protocol", "recordings", "judges", "loudness"  # of a saved evaluation
 
 
@@ -68,15 +70,17 @@ def _summary(run: Run) -> dict[str, Any]:
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """Returns a heading, and a row for each run."""
     runs = summary["runs"]
-    scores = " or ".join(dict.fromkeys(run["score"] for run in runs.values()))
-    saved = [m for m in ("wer", "stoi", "pesq") if any(m in r["evaluation"] for r in runs.values())]
-    rows = [["run", "state", "step", "time", "kbit/s", f"best {scores}", "at step", "after"]]
+    score, *others = dict.fromkeys(run["score"] for run in runs.values())
+    saved = [m for m in _SHOWN if any(m in run["evaluation"] for run in runs.values())]
+    heading = "best" if others else f"best {score}"
+    rows = [["run", "state", "step", "time", "kbit/s", heading, "at step", "after"]]
     rows[0] += ["last", *saved]
     rows[0] += ["evaluated at"] if saved else []
     for name, run in runs.items():
         best, cells = run["best"], ["-"] * 3
         if best:
-            cells = [f"{best['score']:.4f}", f"{best['step']:,}", clock(best["seconds"])]
+            named = f"{run['score']} " if others else ""
+            cells = [f"{named}{best['score']:.4f}", f"{best['step']:,}", clock(best["seconds"])]
         cells.append(f"{run['last']['score']:.4f}" if run["last"] else "-")
         cells += [tables.formatted(metric, run["evaluation"].get(metric)) for metric in saved]
         if saved and (own := run["evaluation"]):
@@ -122,7 +126,8 @@ def _as_text(value: Any) -> str:
         return f"{Path(value['run']).name} at step {value['step']:,}"
     if isinstance(value, dict) and "digest" in value:  # a store
         return f"{value.get('recordings', '?')} recordings ({str(value['digest'])[:6]})"
-    return "-" if value is None else json.dumps(value, ensure_ascii=False).strip('"')
+    text = "-" if value is None else json.dumps(value, ensure_ascii=False).strip('"')
+    return re.sub(r"\b([0-9a-f]{6})[0-9a-f]{10,}\b", r"\1", text)  # a digest's start is enough
 
 
 def render(runs: dict[str, Run]) -> str:

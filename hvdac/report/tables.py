@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hvdac.scores.table import ERROR_RATES
+from hvdac.scores.table import ERROR_RATES, OF_TOKENS
 
 Result = Mapping[str, Any]  # with each model's summary under "models"
 
@@ -16,8 +16,9 @@ def formatted(metric: str, mean: float | None, interval: Any = None, sign: str =
     if mean is None:
         return "-"
     factor, places, unit = (100, 1, "%") if metric in _PERCENTAGES else (1, 3, "")
+    places = 0 if metric == "token_bits" else places
     margin = f" ±{factor * (interval[1] - mean):.{places}f}" if interval else ""
-    return f"{factor * mean:{sign}.{places}f}{unit}{margin}"
+    return f"{factor * mean:{sign}z.{places}f}{unit}{margin}"
 
 
 def metrics_of(result: Result) -> list[str]:
@@ -84,5 +85,12 @@ def notes(result: Result) -> Iterator[str]:
                 f"{model}: a gain, whose median is {summary['gain_db']:+.1f} dB, is taken off "
                 f"{count:,} of the recordings."
             )
-        if missed := [f"{name} {count}" for name, count in summary["unscored"].items() if count]:
+        for name, values in summary.get("by_codebook", {}).items():
+            listed = ", ".join(formatted(name, value) for value in values)
+            yield f"{model}: each codebook's {name}: {listed}."
+        unscored = summary["unscored"].items()
+        has_no = () if summary["codebooks"] else OF_TOKENS
+        if missed := [
+            f"{name} {count}" for name, count in unscored if count and name not in has_no
+        ]:
             yield f"{model}: too short or silent, so not in the means: {', '.join(missed)}."

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdac import __version__
-from hvdac.cluster.protocol import Cluster, on_rank_zero
+from hvdac.cluster.protocol import Cluster, on_each_node, on_rank_zero
 from hvdac.config.loading import Config
 from hvdac.config.upgrade import with_earlier_rules
 from hvdac.engine import checkpoints
@@ -100,7 +100,8 @@ def plan_run(
     config, stores = replace(config, settings=settings), stores | tracks
     _check_ranks_agree(cluster, stores | {"--test": test and _identity(test)})
 
-    definition = _compared(config, request, past, _flat(config) | past.start.definition | stores)
+    given = _flat(config) | past.start.definition | stores | _fetch_pretrained(config, cluster)
+    definition = _compared(config, request, past, given)
     # A run that has begun keeps the stores that it began with, and has to be able to carry on.
     held_out = [one for one in (None if "--valid" in saved else valid, test) if one]
     if not request.allow_overlap:
@@ -177,6 +178,13 @@ def _read_past(config: Config, request: Request) -> _Past:
         planner.check_export(settings, start, request.out)
     steps = planned_steps(branch.parent_run or request.out)
     return _Past(begun, branch, start, None if settings is config.settings else settings, steps)
+
+
+def _fetch_pretrained(config: Config, cluster: Cluster) -> dict[str, str]:
+    first, *others = on_each_node(cluster, lambda: config.planner.fetch_pretrained(config.settings))
+    for key in (key for own in others for key in first if own[key] != first[key]):
+        raise UserError(f"The nodes have different weights as {key}. Give all of them one folder.")
+    return first
 
 
 def _compared(

@@ -212,6 +212,11 @@ class Clips:
             samples if self._keep_level else level(samples, self._store.sample_rate, draw.loudness)
         )
 
+    def place(self, number: int) -> tuple[int, int]:
+        """Returns a clip's recording, and the sample at which it starts."""
+        draw = self._draw(self._parts[number])
+        return draw.recording, draw.start
+
     def scoring_gain(self, clip: np.ndarray) -> float:
         """Returns the factor that sets a clip to the level at which every codec is scored."""
         is_there = self._sampling.level_rule() == SCORING_LOUDNESS or not clip.any()

@@ -3,8 +3,8 @@
 import functools
 import json
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,24 +43,33 @@ def remembered(
     return result
 
 
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    """Yields transformers, and explains its failure to load a recogniser."""
+    try:
+        yield import_transformers()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"The recogniser {name} cannot be loaded ({first_line(error)}). Give --recogniser, or "
+            "a run's `recogniser`, a Whisper or a CTC model, by its hub name or its folder."
+        ) from error
+
+
+def is_whisper(name: str) -> bool:
+    with _loading(name) as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return bool(config.model_type == "whisper")
+
+
 class Transcriber:
     """A Whisper or a CTC model, such as wav2vec2, from the Hugging Face hub or a folder."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        transformers = import_transformers()
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            self._is_whisper = config.model_type == "whisper"
-            kind = "WhisperForConditionalGeneration" if self._is_whisper else "AutoModelForCTC"
-            with torch.random.fork_rng(devices=[]):
-                model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+        self._is_whisper = is_whisper(name)
+        kind = "WhisperForConditionalGeneration" if self._is_whisper else "AutoModelForCTC"
+        with _loading(name) as transformers, torch.random.fork_rng(devices=[]):
+            model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
             self._processor = transformers.AutoProcessor.from_pretrained(name)
-        except (OSError, ValueError) as error:
-            cause = first_line(error)
-            raise UserError(
-                f"The recogniser {name} cannot be loaded ({cause}). Give --recogniser, or a run's "
-                "`recogniser`, a Whisper or a CTC model, by its hub name or its folder."
-            ) from error
         self._unknown: set[str] = set()  # the languages that have been warned of
         self._name, self._model = name, model.eval().to(device)
         # A folder may be trained further, so the cache goes by the weights and not by the name.
@@ -114,14 +123,29 @@ class Transcriber:
         most = 16 + 2 * len(self._processor.tokenizer.tokenize(original))
         return self._hear(samples, rate, language, min(most, _MOST_TOKENS))[0]
 
+    def letters(self, samples: np.ndarray, rate: int) -> np.ndarray:
+        """Returns the number of the letter that a CTC model marks in each frame, or else -1."""
+
+        @torch.no_grad()
+        def likeliest(samples: np.ndarray, rate: int) -> list[int]:
+            return list(self._model(**self._inputs(samples, rate)).logits[0].argmax(-1).tolist())
+
+        found = np.array(remembered(f"{self._identity} frames", likeliest, samples, rate))
+        tokenizer = self._processor.tokenizer
+        blanks = [tokenizer.pad_token_id, getattr(tokenizer, "word_delimiter_token_id", -1)]
+        return np.where(np.isin(found, blanks), -1, found)
+
+    def _inputs(self, samples: np.ndarray, rate: int) -> Any:
+        audio = soxr.resample(samples, rate, _RATE)
+        audio = np.pad(audio, (0, max(_RATE // 10 - len(audio), 0)))
+        inputs = self._processor.feature_extractor(audio, sampling_rate=_RATE, return_tensors="pt")
+        return inputs.to(self._model.device)
+
     @torch.no_grad()
     def _hear(
         self, samples: np.ndarray, rate: int, language: str | None, most: int = _MOST_TOKENS
     ) -> tuple[str, str | None]:
-        audio, model = soxr.resample(samples, rate, _RATE), self._model
-        audio = np.pad(audio, (0, max(_RATE // 10 - len(audio), 0)))
-        inputs = self._processor.feature_extractor(audio, sampling_rate=_RATE, return_tensors="pt")
-        inputs = inputs.to(model.device)
+        inputs, model = self._inputs(samples, rate), self._model
         if not self._is_whisper:
             return self._processor.batch_decode(model(**inputs).logits.argmax(-1))[0], language
         options: dict[str, Any] = {}

@@ -14,7 +14,7 @@ from hvdac.audio.signals import as_mono
 from hvdac.scores import judges
 from hvdac.scores.alignment import overlap
 from hvdac.scores.intervals import Counted
-from hvdac.scores.table import ERROR_RATES, SCORES
+from hvdac.scores.table import ERROR_RATES, OF_TOKENS, SCORES
 from hvdac.scores.words import count_errors, evenly_vowelled
 from hvdac.util.errors import UserError
 
@@ -78,7 +78,7 @@ class Scorer:
             self._recogniser = judges.Transcriber(recogniser, device)
             self.judges["recogniser"] = recogniser
             self._language = self._recogniser.language_for(language, is_asked=True)
-        self._scores = {name: SCORES[name] for name in metrics if name not in ERROR_RATES}
+        self._scores = {k: SCORES[k] for k in metrics if k not in (*ERROR_RATES, *OF_TOKENS)}
         self.judges |= {x.judge[0]: x.judge_name() for x in self._scores.values() if x.judge}
         # The scores that an original has too, which show what a perfect codec would get.
         self.of_originals = [k for k in metrics if SCORES[k].kind in ("no reference", "words")]

@@ -3,7 +3,7 @@
 import importlib.metadata
 import pkgutil
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Score(NamedTuple):
@@ -11,19 +11,22 @@ class Score(NamedTuple):
 
     By its `kind`, the function returns a float, or NaN if it cannot score, from these arguments:
     mono (fake, real, rate); stereo (fake, real, rate); or, with no reference, mono (samples, rate).
-    The scores of words come from a recogniser, and have no function.
+    The scores of words come from a recogniser, and have no function. Those of tokens take a whole
+    corpus, as `tokens.py` describes.
     """
 
     function: str
-    kind: Literal["paired", "stereo", "no reference", "words"] = "paired"
+    kind: Literal["paired", "stereo", "no reference", "words", "tokens"] = "paired"
     lower_is_better: bool = False
     is_default: bool = False
     floor: float | None = None  # for output that is all zeros, which would drop out of the mean
     needs: tuple[str, str] | None = None  # an extra: its module, and what pip installs for it
     judge: tuple[str, str] | None = None  # a pretrained model in that extra: its role and name
+    needs_labels: bool = False  # for a score of tokens
+    adds_up: bool = False  # over the codebooks; otherwise a codec's score is its first codebook's
 
-    def load(self) -> Callable[..., float]:
-        found: Callable[..., float] = pkgutil.resolve_name(f"hvdac.scores.{self.function}")
+    def load(self) -> Callable[..., Any]:
+        found: Callable[..., Any] = pkgutil.resolve_name(f"hvdac.scores.{self.function}")
         return found
 
     def judge_name(self) -> str:
@@ -57,9 +60,13 @@ SCORES = {
     "wer": _WORDS,
     "cer": _WORDS,
     "stereo_error": Score("signals:stereo_error", "stereo", lower_is_better=True, is_default=True),
+    "pnmi": Score("tokens:pnmi", "tokens", needs_labels=True),
+    "token_bits": Score("tokens:token_bits", "tokens", lower_is_better=True, adds_up=True),
 }
+OF_TOKENS = [name for name, score in SCORES.items() if score.kind == "tokens"]
 ERROR_RATES = [name for name, score in SCORES.items() if score.kind == "words"]
 DEFAULT_RECOGNISER = "openai/whisper-small"
+DEFAULT_LABELLER = "facebook/wav2vec2-base-960h"
 
 
 def need_stereo(names: list[str]) -> bool:

@@ -60,6 +60,10 @@ class Planner:
         """
         return settings, {}
 
+    def fetch_pretrained(self, settings: Any) -> dict[str, str]:
+        """Downloads the models that the task learns from, and returns their digests by a key."""
+        return {}
+
     def find_start(
         self, settings: Any, init: Init, earlier: Checkpoint | None
     ) -> tuple[Any, Start]:

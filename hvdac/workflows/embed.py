@@ -11,7 +11,7 @@ import torch
 from hvdac.cluster.protocol import Cluster
 from hvdac.codec.levels import StoredInput
 from hvdac.extraction.tracks import Computed, track_folder
-from hvdac.models.teachers import Teacher
+from hvdac.models.teachers import HubTeacher
 from hvdac.sampling.sampler import Sampling
 from hvdac.store.store import Store
 from hvdac.torchkit.settings import default_settings
@@ -59,25 +59,26 @@ def embed(
                 yield audio._replace(chunks=_states(teacher, audio.chunks))
 
         hop = Fraction(teacher.hop_length * source.sample_rate, rate).as_integer_ratio()
-        made = {"kind": "teacher", "model": teacher.digest, "layer": teacher.layer}
+        made = {"kind": "teacher", "model": teacher.digest, "layer": teacher.layers[0]}
         made |= {"sample_rate": rate, "loudness": loudness, "invariant": False}
         made |= {"hop": [*hop], "group": 1, "dtype": "float16", "shape": [teacher.width]}
-        flags = [f"--layer={teacher.layer}", *["--keep-level"] * keep_level]
+        flags = [f"--layer={teacher.layers[0]}", *["--keep-level"] * keep_level]
         about = {"source": model_name(model), "flags": flags}
         return write_track(cluster, source, track, made, about, compute, overwrite)
 
 
-def _load_in_turns(cluster: Cluster, name: str, layer: int | None) -> Teacher:
+def _load_in_turns(cluster: Cluster, name: str, layer: int | None) -> HubTeacher:
     """Has one rank on each node fetch the teacher first, and checks that all have the same."""
-    teacher = Teacher(name, layer) if cluster.local_rank == 0 else None
+    layers = [] if layer is None else [layer]
+    teacher = HubTeacher(name, layers) if cluster.local_rank == 0 else None
     cluster.allgather(None)
-    teacher = teacher or Teacher(name, layer)
+    teacher = teacher or HubTeacher(name, layers)
     if len(set(cluster.allgather(teacher.digest))) > 1:
         raise UserError(f"The nodes have different weights as {name}. Give all of them one folder.")
     return teacher
 
 
-def _states(teacher: Teacher, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def _states(teacher: HubTeacher, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Yields the states of audio of any length, from windows that the teacher can hear whole."""
     hop, rate = teacher.hop_length, teacher.sample_rate
     size, margin = (x * rate // hop for x in (teacher.longest_seconds, _MARGIN_SECONDS))  # frames
@@ -85,7 +86,7 @@ def _states(teacher: Teacher, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarr
 
     @torch.no_grad()
     def states(audio: np.ndarray) -> np.ndarray:
-        found = teacher(torch.tensor(audio, device=device)[None])[0]
+        found = teacher(torch.tensor(audio, device=device)[None])[0][0]
         return np.asarray(found.clamp(-_LARGEST, _LARGEST).half().cpu().numpy())
 
     for block in blocks:

@@ -22,6 +22,7 @@ from hvdac.formats import dac_trainer
 from hvdac.report.tables import PLOT_MARK
 from hvdac.scores.scorer import Row, Scorer, choose_metrics
 from hvdac.scores.table import DEFAULT_RECOGNISER, need_stereo
+from hvdac.scores.token_scorer import TokenScorer
 from hvdac.store.store import Store
 from hvdac.tasks.codec.config import check_stereo
 from hvdac.tasks.ctc.evaluation import evaluate_recogniser, from_checkpoint, is_recogniser
@@ -46,6 +47,7 @@ def evaluate(
     codebooks: Sequence[int] = (),
     recogniser: str = DEFAULT_RECOGNISER,
     language: str | None = None,
+    labels: str | None = None,
     protocol: Literal["whole", "paper"] = "whole",
     limit: int | None = None,
     csv: PathLike | None = None,
@@ -69,6 +71,8 @@ def evaluate(
         recogniser: The Whisper or CTC model that listens for "wer" and "cer".
         language: The language spoken, as a code such as "hi". By default it is the store's column
             `language`, or else what Whisper detects in each original.
+        labels: The store's track of whole numbers that "pnmi" compares the tokens with. By default
+            the frames are labelled by the `recogniser`, or if that is a Whisper, by wav2vec2.
         protocol: "paper" scores an excerpt of 10 s with matched loudness, as Descript did.
         limit: Scores only so many recordings, evenly spread over the store.
         csv: A file to which each recording's scores are written.
@@ -117,11 +121,12 @@ def evaluate(
             )
             makers[name] = _baseline(name, opened, recordings) or neural(chosen_device, opened)
         scorer = Scorer(wanted, recogniser, chosen_device, language)
+        token_scorer = TokenScorer(wanted, opened, labels, recogniser, chosen_device)
         summaries, by_model = {}, {}
         for name, make in makers.items():
             system, facts = make()
             summary, by_model[name] = evaluate_system(
-                system, opened, recordings, scorer, cluster, protocol == "paper"
+                system, opened, recordings, scorer, token_scorer, cluster, protocol == "paper"
             )
             summaries[name] = summary | facts
         first = by_model[names[0]]

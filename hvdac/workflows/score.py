@@ -16,7 +16,7 @@ from hvdac.codec.trained import Array
 from hvdac.sampling.sampler import SCORING_LOUDNESS
 from hvdac.scores.alignment import find_delay
 from hvdac.scores.scorer import Scorer, choose_metrics, is_silent, pieces
-from hvdac.scores.table import DEFAULT_RECOGNISER, need_stereo
+from hvdac.scores.table import DEFAULT_RECOGNISER, OF_TOKENS, need_stereo
 from hvdac.util.errors import UserError
 from hvdac.workflows.common import sheltered
 
@@ -49,6 +49,8 @@ def score(
         keep_level: Scores the signals at their own level, on which the distances depend.
     """
     names, _ = choose_metrics([metrics] if isinstance(metrics, str) else metrics)
+    for name in set(names) & set(OF_TOKENS):
+        raise UserError(f"{name} scores a codec's tokens over a store. Ask hvdac.evaluate for it.")
     channels = 2 if need_stereo(names) else 1
     fake, real = as_audio(reconstruction, channels), as_audio(original, channels)
     if fake.shape != real.shape:

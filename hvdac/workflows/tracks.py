@@ -82,6 +82,11 @@ def _as_frames(given: Any, number: int, like: np.ndarray | None) -> np.ndarray:
             f"The frames of recording {number} are {array.dtype} {list(array.shape)}. Return real "
             "numbers, as [frames, ...]."
         )
+    if array.dtype == np.uint64 and array.max(initial=0) >> np.uint64(63):
+        raise UserError(
+            f"The frames of recording {number} hold a number past 2**63, and tracks are read as "
+            "int64. Return `array.view(np.int64)`."
+        )
     if like is not None and (array.dtype, array.shape[1:]) != (like.dtype, like.shape[1:]):
         raise UserError(
             f"The frames of recording {number} are {array.dtype} {list(array.shape)}, and those of "

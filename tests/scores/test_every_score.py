@@ -7,14 +7,15 @@ import pytest
 from support import cli, speech, voice
 
 import hvdac
-from hvdac.scores.table import SCORES
+from hvdac.scores.table import OF_TOKENS, SCORES
+from hvdac.scores.tokens import TokenPiece
 
 RATE = 16000
 # The scores of words need a real voice, which test_judges.py gives them.
 OF_SIGNALS = [
     pytest.param(name, marks=[pytest.mark.slow] * bool(score.needs))
     for name, score in SCORES.items()
-    if score.kind != "words"
+    if score.kind not in ("words", "tokens")
 ]
 
 
@@ -58,6 +59,21 @@ def test_what_cannot_be_scored_is_nan_and_no_error(name, samples):
     pair = [samples] if score.kind == "no reference" else [samples + 0.01, samples]
     found = score.load()(*pair, RATE)
     assert math.isnan(found) or (samples.any() and math.isfinite(found))
+
+
+@pytest.mark.parametrize("name", OF_TOKENS)
+def test_a_score_of_tokens_puts_random_ones_behind_those_that_follow_the_labels(name):
+    random, times, score = np.random.default_rng(0), np.arange(0.5, 200), SCORES[name]
+    labels = random.integers(8, size=(5, 50)).repeat(4, 1)
+
+    def scored(codes):
+        pieces = [TokenPiece(x[None], 1, 200, y, times) for x, y in zip(codes, labels, strict=True)]
+        total, count = score.load()(pieces, 0, 8, 1).sum(0)
+        return total / count
+
+    assert (scored(labels) < scored(random.integers(8, size=(5, 200)))) == score.lower_is_better
+    with pytest.raises(hvdac.UserError, match=r"hvdac\.evaluate"):
+        hvdac.score(speech(1), speech(1), RATE, metrics=[name])
 
 
 def test_the_help_names_every_score(capsys):

@@ -1,5 +1,7 @@
 """The scores that a pretrained model gives, on real speech, and the confidence intervals."""
 
+import difflib
+import itertools
 import json
 import shutil
 
@@ -7,11 +9,14 @@ import numpy as np
 import pytest
 import scipy.stats
 import soundfile
+import torch
 from support import cli, make_store, voice, write
 
 import hvdac
+from hvdac import Store
 from hvdac.scores import judges
 from hvdac.scores.intervals import estimate, paired_difference
+from hvdac.scores.labels import Labeller
 from hvdac.workflows.score import _scorer
 
 pytestmark = pytest.mark.slow
@@ -129,3 +134,15 @@ def test_an_error_rates_interval_holds_the_true_rate_19_times_in_20():
         low, high = estimate(list(zip(errors, words, strict=True))).interval
         held += low < 0.2 < high
     assert 0.91 < held / 400 < 0.98
+
+
+def test_a_recogniser_labels_the_frames_if_no_track_does(utterance):
+    shutil.copy(utterance[0], "a.flac")
+    store = Store(make_store("store", "a.flac"))
+    labeller = Labeller(store, None, WHISPER, torch.device("cpu"))
+    assert labeller.source == f"{WAV2VEC2}, so the frames are model-labelled"
+    labels, times = labeller(store.audio(0), 0, 0)
+    names = labeller._recogniser._processor.tokenizer.convert_ids_to_tokens(labels.clip(0).tolist())
+    spelt = "".join(name for name, _ in itertools.groupby(names) if len(name) == 1)
+    assert difflib.SequenceMatcher(None, spelt, utterance[1].upper().replace(" ", "")).ratio() > 0.8
+    assert np.diff(times) == pytest.approx(0.02, rel=0.02) and 0.4 < (labels >= 0).mean() < 1

@@ -237,8 +237,9 @@ def test_a_second_store_is_told_the_firsts_codebooks():
 
 
 @pytest.mark.slow
-def test_a_decoder_gains_a_higher_rate_for_the_same_codes():
-    random_model([]), speech_store(48000)
+@pytest.mark.parametrize("family", ["dac", "spectral"])
+def test_a_decoder_gains_a_higher_rate_for_the_same_codes(family):
+    random_model(FAMILIES[family]), speech_store(48000)
     store = hvdac.tokenize("model.safetensors", "store", track="codes")
     with pytest.raises(UserError, match=r"--set from_codes\.output_rate=48000"):
         tune()

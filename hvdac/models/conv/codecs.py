@@ -153,11 +153,10 @@ class RvqCodec(ConvCodec):
         self.codebook_sizes = (own.codebook_size,) * own.n_codebooks
         self.codebook_strides = own.codebook_strides
         self.frame_multiple = math.lcm(self.frame_multiple, *own.codebook_strides)
-        width = own.latent_width()
+        self.latent_dim = width = own.latent_width()
         self.encoder = Encoder(own, width)
-        self.quantizer = ResidualQuantizer(
-            width, own.n_codebooks, own.codebook_size, own.codebook_dim, own.codebook_strides
-        )
+        sizes = own.n_codebooks, own.codebook_size, own.codebook_dim
+        self.quantizer = ResidualQuantizer(width, *sizes, own.codebook_strides, own.split_quantizer)
         self.decoder = Decoder(own, width)
         self._zero_biases()
 
@@ -169,6 +168,7 @@ class RvqCodec(ConvCodec):
             losses={"commitment": quantized.commitment_loss, "codebook": quantized.codebook_loss},
             latents=quantized.latents,
             queries=quantized.queries,
+            first_latents=quantized.first_latents,
         )
 
     def to_codes(self, encoded: Tensor) -> Tensor:
@@ -191,7 +191,7 @@ class FsqCodec(ConvCodec):
     def __init__(self, config: FsqConfig) -> None:
         super().__init__(config, config)
         self.codebook_sizes = (math.prod(config.levels),) * config.n_codebooks
-        width = len(config.levels) * config.n_codebooks
+        self.latent_dim = width = len(config.levels) * config.n_codebooks
         self.encoder = Encoder(config, width)
         self.quantizer = ScalarQuantizer(config.levels)
         self.decoder = Decoder(config, width)
@@ -199,7 +199,10 @@ class FsqCodec(ConvCodec):
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
         latents, codes = self.quantizer(self.encoder(audio))
-        return CodecOutput(self.synthesise(latents, draws), codes, latents=latents)
+        own = len(self.config.levels)  # the dimensions of one codebook
+        first = F.pad(latents[:, :own], (0, 0, 0, self.latent_dim - own))
+        audio = self.synthesise(latents, draws)
+        return CodecOutput(audio, codes, latents=latents, first_latents=first)
 
     def to_codes(self, encoded: Tensor) -> Tensor:
         codes: Tensor = self.quantizer(encoded)[1]

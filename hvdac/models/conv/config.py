@@ -114,6 +114,7 @@ class RvqConfig(ConvConfig):
     codebook_size: CodebookSize = 1024
     codebook_dim: Width = 8
     codebook_strides: tuple[Repeats, ...] = ()  # the frames that share each codebook's code
+    split_quantizer: bool = False  # whether the first codebook stands beside the residual ones
 
     def __post_init__(self) -> None:
         super().__post_init__()

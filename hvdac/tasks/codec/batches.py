@@ -33,14 +33,13 @@ class Batches:
     """This rank's excerpts at each step, with their random draws and their tracks."""
 
     def __init__(self, config: CodecConfig, codec: Codec, context: Context) -> None:
-        self._codec, self._context, self._tracks = codec, context, config.data.tracks
+        sampling = config.sampling()
+        self._codec, self._context, self._tracks = codec, context, sampling.tracks
         self._dropout = config.quantizer_dropout if codec.scalable else 0
         self.micro_batch = context.compute.micro_batch
         self._codes = config.from_codes.track
         margins = {self._codes: _margins(codec, config.from_codes.context)} if self._codes else {}
-        self.excerpts = Excerpts(
-            context.train, config.data, context.seed, config.is_stereo(), margins
-        )
+        self.excerpts = Excerpts(context.train, sampling, context.seed, config.is_stereo(), margins)
         self._upsampling = codec.output_rate // codec.sample_rate
         self._input_length = math.ceil(self.excerpts.length / self._upsampling)
         self.frames = codec.padded_length(self._input_length) // codec.hop_length

@@ -8,7 +8,7 @@ from torch import nn
 
 from hvdac.formats.weights import Weights, misfits
 from hvdac.models import checks
-from hvdac.models.interfaces import Codec, Discriminator, Loss
+from hvdac.models.interfaces import Codec, Discriminator, Loss, is_replayable
 from hvdac.sampling.mix import rng_for
 from hvdac.tasks.codec.codebooks import CodebookTracker
 from hvdac.tasks.codec.config import DAC_DISCRIMINATOR, CodecConfig, state_name
@@ -42,10 +42,10 @@ class Models:
 
 
 def build_models(
-    config: CodecConfig, seed: int, device: torch.device, weights: Weights | None
+    config: CodecConfig, context: Context, device: torch.device, weights: Weights | None
 ) -> Models:
     """Builds the modules on a device, with random weights or those of --init."""
-    seed_torch(rng_for(seed, "weights"), device)
+    seed_torch(rng_for(context.seed, "weights"), device)
     generator: Codec = config.codec_part().build()
     checks.check_codec(generator)
     named = _build_discriminators(config)
@@ -53,6 +53,8 @@ def build_models(
     if named:
         named[DAC_DISCRIMINATOR] = named[DAC_DISCRIMINATOR].discriminators
     losses = {name: part.build(config.data_rate()) for name, part in config.loss_parts().items()}
+    for loss in losses.values():
+        loss.build_for(generator, context.train)
     models = Models(
         generator, _by_state_name(named), _by_state_name(losses), discriminators, losses
     )
@@ -149,7 +151,7 @@ def build_runner(
     """Returns what runs the step: on a GPU with fused kernels, and as graphs if it can be."""
     compute, on_gpu = context.compute, device.type == "cuda"
     modules = [models.generator, *models.discriminators, *models.named_losses.values()]
-    eager = [type(one).__name__ for one in modules if not vars(type(one)).get("replayable")]
+    eager = [type(one).__name__ for one in modules if not is_replayable(one)]
     if config.from_codes.track and ":" in config.model["type"]:  # its own word is of its `forward`
         eager.append(f"{type(models.generator).__name__}.decode")
     if eager and on_gpu and compute.fast_step == "auto" and context.cluster.rank == 0:

@@ -93,7 +93,7 @@ class FromCodes:
 
     track: str | None = None  # "auto" is the one that the encoder of --init has made
     context: Seconds | None = None  # of codes to each side; by default all that the decoder sees
-    output_rate: SampleRate | None = None  # gives the decoder one more stage, up to this rate
+    output_rate: SampleRate | None = None  # a higher rate for the decoder
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ class CodecConfig:
     average: Decay | None = None  # the EMA decay of the generator's weights
     from_codes: FromCodes = FromCodes()
     score: str = "mel_distance"  # which ranks checkpoints and stops early
-    recogniser: str | None = None  # for the scores of words, in place of the usual one
+    recogniser: str | None = None  # for the scores of words and pnmi, in place of the usual one
+    labels: str | None = None  # for pnmi, a track of the validation store, in place of a recogniser
 
     def __post_init__(self) -> None:
         if self.score not in SCORES:
@@ -132,6 +133,8 @@ class CodecConfig:
                 "discriminator: give at least one period, FFT size or named section, or to train "
                 "with none set phases.reconstruction to null"
             )
+        if self.from_codes.track:
+            self._check_tokens_may_stay(losses)
         weights = self.loss_weights()
         sections = {
             name: {"weight": weights[name]} | part.section()
@@ -214,6 +217,14 @@ class CodecConfig:
             weights[name] = validate_section(_Weighted, given, f"loss.{name}.").weight
         return weights
 
+    def sampling(self) -> Sampling:
+        """Returns the `data` section, with the tracks that the losses need among its own."""
+        losses = self.loss_parts().values()
+        needed = (name for x in losses for name in x.module_class.needed_tracks(x.config))
+        return dataclasses.replace(
+            self.data, tracks=(*dict.fromkeys([*self.data.tracks, *needed]),)
+        )
+
     def first_steps(self, origin: Origin | None) -> dict[str, int]:
         """Returns the first step at which each of the run's models is updated.
 
@@ -226,6 +237,19 @@ class CodecConfig:
             return {"generator": 0, "discriminator": self.phases.reconstruction}
         still_alone = max(self.phases.discriminator - origin.discriminator_updates, 0)
         return {"generator": still_alone, "discriminator": 0}
+
+    def _check_tokens_may_stay(self, losses: Mapping[str, Part]) -> None:
+        """Refuses what is of use only if the tokens change, in a run from stored codes."""
+        for name in (name for name, part in losses.items() if part.name == "distillation"):
+            raise ValueError(
+                f"loss.{name} shapes the tokens, which a run from stored codes keeps. Set it to "
+                "null; loss.teacher teaches a decoder"
+            )
+        if SCORES[self.score].kind == "tokens":
+            raise ValueError(
+                f"{self.score} scores the tokens, which a run from stored codes keeps. Choose "
+                "another score"
+            )
 
     def _check_lengths(self) -> None:
         windows = [LONGEST_WINDOW]  # validation measures the mel distance
@@ -243,10 +267,9 @@ def data_rate(model: Mapping[str, Any]) -> int:
 
 
 def can_upsample(model: Mapping[str, Any], rate: int) -> bool:
-    """Tells whether one more stage would bring a model's decoder to a rate."""
-    return (
-        model["type"] in CONVOLUTIONAL and rate > data_rate(model) and not rate % data_rate(model)
-    )
+    """Tells whether a model's decoder can be changed to write a higher rate."""
+    is_ours = model["type"] in (*CONVOLUTIONAL, "spectral")
+    return is_ours and rate > data_rate(model) and not rate % data_rate(model)
 
 
 def state_name(name: str) -> str:

@@ -62,6 +62,11 @@ class CodecPlanner(Planner):
     ) -> tuple[CodecConfig, dict[str, Any]]:
         return with_tracks(settings, start.origin, train, saved)
 
+    def fetch_pretrained(self, settings: CodecConfig) -> dict[str, str]:
+        losses = settings.loss_parts().items()
+        digests = {name: part.module_class.fetch_pretrained(part.config) for name, part in losses}
+        return {f"teachers.{name}": digest for name, digest in digests.items() if digest}
+
     def find_start(
         self, settings: CodecConfig, init: Init, earlier: Checkpoint | None
     ) -> tuple[CodecConfig, Start]:

@@ -154,15 +154,17 @@ def _check_same_input(data: Sampling, weights: Weights, source: str) -> None:
 
 
 def _upsampled(model: dict[str, Any], rate: int, source: str) -> dict[str, Any]:
-    """Returns a `model` section whose decoder has one more stage, which brings it to `rate`."""
+    """Returns a `model` section whose decoder writes `rate`, by one more stage or more bins."""
     if rate == data_rate(model):
         return model
     if not can_upsample(model, rate):
         raise UserError(
-            f"The decoder of {source} cannot be brought to {rate} Hz. That takes a convolutional "
-            f"codec of hvdac's own, and a multiple of its {data_rate(model)} Hz. Leave "
+            f"The decoder of {source} cannot be brought to {rate} Hz. That takes a codec of "
+            f"hvdac's own families, and a multiple of its {data_rate(model)} Hz. Leave "
             "from_codes.output_rate out."
         )
+    if model["type"] == "spectral":
+        return model | {"output_rate": rate}
     if model["type"] == "dac":
         model = {"type": "rvq"} | plain(parts.codec_part(model).config.as_rvq())
     widths, strides = list(model["decoder_widths"]), list(model["decoder_rates"])

@@ -53,7 +53,7 @@ class CodecTask:
 
         self.device = device = device or set_up_device(context.cluster, context.compute)
         self.allreduces = Allreduces(context.cluster, device)
-        self._models = models = building.build_models(config, context.seed, device, start.weights)
+        self._models = models = building.build_models(config, context, device, start.weights)
         self.generator, self.discriminator, self.losses = (
             models.generator,
             models.discriminator,

@@ -8,6 +8,7 @@ from typing import Any
 from hvdac.audio.loudness import UNLEVELLED, describe_rule
 from hvdac.formats.weights import Origin
 from hvdac.models import hub_codec
+from hvdac.models.teachers import DEFAULT_TEACHER
 from hvdac.sampling.sampler import Sampling
 from hvdac.store.store import Store, check_complete, open_track
 from hvdac.store.tracks import track_folders
@@ -25,7 +26,9 @@ def with_tracks(
 
     `saved` is the definition of the checkpoint that the run carries on from, if there is one.
     """
-    names = list(config.data.tracks)
+    names = list(config.sampling().tracks)
+    for store in train:
+        _check_embedded(config, store)
     if name := config.from_codes.track:
         assert origin
         if name == "auto":
@@ -47,6 +50,21 @@ def with_tracks(
     ids = {name: [one.get("id", one["kind"]) for one in own] for name, own in made.items()}
     exact = {name: own[0]["loudness"] for name, own in made.items() if not own[0]["invariant"]}
     return _at_their_level(config, origin, exact), {"--tracks": ids}
+
+
+def _check_embedded(config: CodecConfig, store: Store) -> None:
+    """Gives the command that makes a teacher's track, if a built-in loss would miss it."""
+    for loss, part in config.loss_parts().items():
+        name = getattr(part.config, "track", None) if ":" not in part.name else None
+        model = getattr(part.config, "model", DEFAULT_TEACHER)
+        if name and ":" not in model and name not in {*store.tracks(), *track_folders(store.path)}:
+            words = ["hvdac", "features", "embed", model, str(store.path), "--track", name]
+            words += [f"--layer={layer}" for layer in getattr(part.config, "layers", ())]
+            words += ["--keep-level"] if config.data.loudness_range else []
+            raise UserError(
+                f"{store.path} has no track {name}, which loss.{loss} needs. Make one with: "
+                f"{shlex.join(words)}"
+            )
 
 
 def _find_codes(config: CodecConfig, origin: Origin, store: Store) -> str:

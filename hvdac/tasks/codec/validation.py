@@ -1,7 +1,7 @@
 """What a run measures of the codec on its validation clips."""
 
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +17,9 @@ from hvdac.sampling.sampler import Clips
 from hvdac.scores.scorer import Scorer, choose_metrics, counted, is_silent
 from hvdac.scores.signals import stereo_error
 from hvdac.scores.spectral import LONGEST_WINDOW, mel_distance
-from hvdac.scores.table import DEFAULT_RECOGNISER
+from hvdac.scores.table import DEFAULT_RECOGNISER, OF_TOKENS
+from hvdac.scores.token_scorer import TokenScorer, counted_tokens
+from hvdac.scores.tokens import TokenPiece
 from hvdac.store.store import Store
 from hvdac.tasks.codec.config import CodecConfig
 from hvdac.torchkit.device import cudnn_flag
@@ -40,16 +42,22 @@ class Validation:
         self.clip_names = [store.recording(i).id for i in self.clips.recordings[:_PREVIEWS]]
         self._codes: dict[int, Tensor] = {}  # of each clip, if the encoder is frozen
         self._scorer, self._has_scored = None, False
-        if config.score != "mel_distance":
-            metrics, recogniser = choose_metrics([config.score])[0], config.recogniser
-            self._scorer = Scorer(metrics, recogniser or DEFAULT_RECOGNISER, device_of(codec))
+        metrics, recogniser, device = [config.score], config.recogniser, device_of(codec)
+        self._token_scorer = TokenScorer(metrics, store, config.labels, recogniser, device)
+        if config.score in OF_TOKENS and not self._sizes:
+            raise UserError(
+                f"The score is {config.score}, but a VAE has no tokens. Choose another."
+            )
+        if config.score not in ("mel_distance", *OF_TOKENS):
+            metrics = choose_metrics(metrics)[0]
+            self._scorer = Scorer(metrics, recogniser or DEFAULT_RECOGNISER, device)
 
     def __call__(self, dtype: torch.dtype) -> Metrics:
         codec, clips, cluster, sizes = self._codec, self.clips, self._cluster, self._sizes
         rate, settings = codec.output_rate, usual_codebooks(codec, len(sizes))
         counts = torch.zeros(len(sizes), max(sizes, default=0))
         scores: dict[str, list[Mean]] = defaultdict(list)
-        sounds = {}
+        sounds, tokens = {}, {}
         for number in range(cluster.rank, len(clips), cluster.size):
             clip, is_compared = clips[number], number < _AT_ALL_BITRATES and bool(sizes)
             wanted = settings if is_compared else settings[-1:]
@@ -68,6 +76,11 @@ class Validation:
                     scores[f"mel_distance_with/{kept}"].append(distance)
             for name, mean in self._other_scores(gain * best, gain * clip).items():
                 scores[name].append(mean)
+            if self._token_scorer.metrics:
+                own_codes = codes[0].cpu().numpy(), codec.sample_rate / codec.hop_length
+                tokens[number] = self._token_scorer.piece(
+                    *own_codes, gain * clip, *clips.place(number)
+                )
             if number < _PREVIEWS:
                 sounds[f"original/{number}"] = Audio(clip.T, rate)
                 sounds[f"reconstruction/{number}"] = Audio(best.T, rate)
@@ -75,6 +88,8 @@ class Validation:
         strides = strides_of(codec)[: len(sizes)]
         usage = usage_metrics(counts, torch.tensor(sizes), torch.tensor(strides))
         means = {name: Mean(*map(sum, zip(*own, strict=True))) for name, own in scores.items()}
+        if self._token_scorer.metrics:
+            means |= self._token_score(tokens)
         if not any(cluster.allgather(self._score in means)):
             means[self._score] = self._without_a_score()
         self._has_scored = True
@@ -105,6 +120,14 @@ class Validation:
             if total := counted(row, self._score):
                 found[self._score] = Mean(*total)
         return found
+
+    def _token_score(self, own: dict[int, TokenPiece]) -> dict[str, Mean]:
+        """Returns the score of all ranks' pieces, which each gives by the numbers of its clips."""
+        pieces = ChainMap(*self._cluster.allgather(own))
+        in_order, strides = [pieces[n] for n in sorted(pieces)], strides_of(self._codec)
+        totals = self._token_scorer.totals(in_order, self._sizes, strides)[self._score]
+        found = counted_tokens(self._score, totals, len(self._sizes))
+        return {self._score: Mean(found[0] / found[1])} if found else {}
 
     def _without_a_score(self) -> Mean:
         """Refuses clips that cannot be scored. Later it is the model's fault, and makes no best."""

@@ -1,0 +1,5 @@
+base: tiny-spectral
+model:
+  split_quantizer: true
+loss:
+  distillation: 5
