@@ -21,7 +21,7 @@ from hvdac.runs.plan import plan_run
 from hvdac.runs.request import Request
 from hvdac.runs.training import build_task
 from hvdac.util.outputs import Outputs
-from hvdac.workflows.benchmark import noise_store
+from hvdac.workflows.benchmarking.inputs import noise_store
 
 SIDES = {"frozen_encoder": "freeze=[encoder, quantizer]", "from_codes": "from_codes.track=auto"}
 PHASES = {"adversarial": "phases.discriminator=0", "no discriminator": "phases.reconstruction=null"}

@@ -54,7 +54,7 @@ class StockRun:
         """Trains for so much longer, and then validates."""
         began = time.monotonic()
         while time.monotonic() < began + seconds:
-            self._step(self._task.batch(self.figures["steps"])["audio"])
+            self._step(self._task.finished_audio(self._task.batch(self.figures["steps"])))
             self.figures["steps"] += 1
         self.figures["seconds"] += time.monotonic() - began
         self._task.generator.load_state_dict(self._step.generator.state_dict())

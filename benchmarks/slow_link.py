@@ -19,7 +19,7 @@ from hvdac.runs.plan import make_context
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.device import choose_device
 from hvdac.torchkit.optimizer import Optimizer
-from hvdac.workflows.benchmark import time_stock
+from hvdac.workflows.benchmarking.timing import time_stock
 
 WARM_UP, PAIRS = 2, 4
 overlapping = Optimizer.reduce_during_backward

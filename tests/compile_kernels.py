@@ -17,8 +17,8 @@ from hvdac import Store
 from hvdac.config.loading import load_config
 from hvdac.torchkit.counting import WorkCounter
 from hvdac.torchkit.kernels import fused, triton_kernels
-from hvdac.workflows.benchmark import noise_store
-from hvdac.workflows.count import task_on_meta
+from hvdac.workflows.benchmarking.count import task_on_meta
+from hvdac.workflows.benchmarking.inputs import noise_store
 
 TYPES = {
     torch.float32: "*fp32",

@@ -298,3 +298,17 @@ def tmpfs(folder, size):
         yield folder
     finally:
         run("umount", "--lazy", folder)
+
+
+def finished_excerpts(store, sampling, positions, stereo=False):
+    """Returns excerpts [batch, channels, samples], levelled and shifted as a step has them."""
+    import torch
+
+    from hvdac.sampling.sampler import Excerpts
+    from hvdac.tasks.codec.finishing import finished, target_of, turn_of
+
+    draws, audio = Excerpts([store], sampling, 0, stereo).batch(positions)
+    targets = torch.from_numpy(np.stack([target_of(draw.loudness) for draw in draws]))
+    turns = torch.from_numpy(np.stack([turn_of(draw.angle) for draw in draws]))
+    turns = turns if sampling.shift_phase else None
+    return finished(torch.from_numpy(audio), store.sample_rate, targets, turns).numpy()

@@ -13,8 +13,8 @@ LevelRule: TypeAlias = float | tuple[float, float]
 
 UNLEVELLED = -36.0, -10.0  # the rule that is assumed of the families that level nothing
 SILENCE = -70.0
-_OFFSET = -0.691
-_GATE = 10 ** ((SILENCE - _OFFSET) / 10)
+OFFSET = -0.691  # dB, from a K-weighted power to LUFS
+GATE = 10 ** ((SILENCE - OFFSET) / 10)  # the power of silence
 _RUN = 64  # samples that one row of a matrix product filters
 
 
@@ -130,12 +130,12 @@ def _starts(length: int, window: int, hop: int) -> range:
 
 def _gated(powers: Iterator[float]) -> float:
     """Averages the windows' powers in LUFS, after the standard's absolute and relative gates."""
-    heard = array("d", (power for power in powers if power > _GATE))  # compact, for long recordings
+    heard = array("d", (power for power in powers if power > GATE))  # compact, for long recordings
     if not heard:
         return SILENCE
     floor = sum(heard) / len(heard) / 10
     loud = array("d", (power for power in heard if power > floor))
-    return _OFFSET + 10 * math.log10(sum(loud) / len(loud))
+    return OFFSET + 10 * math.log10(sum(loud) / len(loud))
 
 
 def as_rule(saved: Any) -> LevelRule:

@@ -1,4 +1,4 @@
-"""Short-time spectra: mel filters, log-mel frames and the phase shift of training excerpts."""
+"""Short-time spectra: mel filters and log-mel frames."""
 
 import functools
 import math
@@ -51,31 +51,3 @@ class LogMel:
         frames = _windowed(held, self.window, self.hop)
         power = np.abs(np.fft.rfft(frames, self._size, norm="ortho")) ** 2 * self._size
         return np.asarray(np.log(np.maximum(power @ self._filters, 1e-10)))
-
-
-def shift_phase(samples: np.ndarray, rate: int, angle: float) -> np.ndarray:
-    """Adds `angle` to every phase in an STFT of about 32 ms, and returns float32 [samples]."""
-    size = 2 ** math.ceil(math.log2(0.032 * rate))
-    padded = np.concatenate(
-        [samples[size // 2 : 0 : -1], samples, samples[-2 : -2 - size // 2 : -1]]
-    )
-    frames = _windowed(padded, size, size // 4)
-    spectrum = np.fft.rfft(frames, norm="ortho")  # with the default, NumPy computes in float64
-    spectrum *= np.complex64(complex(math.cos(angle), math.sin(angle)))
-    np.fft.irfft(spectrum, norm="ortho", out=frames)
-    frames *= _hann(size)
-    kept = slice(size // 2, size // 2 + len(samples))
-    return np.asarray(_overlap_add(frames)[kept] / _envelope(size, len(frames))[kept])
-
-
-def _overlap_add(frames: np.ndarray) -> np.ndarray:
-    quarters = frames.reshape(len(frames), 4, -1)
-    total = np.zeros((len(frames) + 3, quarters.shape[2]), np.float32)
-    for i in range(4):
-        total[i : i + len(frames)] += quarters[:, i]
-    return total.ravel()
-
-
-@functools.lru_cache(8)
-def _envelope(size: int, count: int) -> np.ndarray:
-    return _overlap_add(np.tile(_hann(size) ** 2, (count, 1)))

@@ -140,6 +140,7 @@ def config(name: str, overrides: tuple[str, ...], **flags: Any) -> None:
 @click.command()
 @click.argument("name", metavar="[CONFIG]", default="dac-44khz")
 @click.option("--train", "store", type=PATH, help="A store to draw batches from.  [default: noise]")
+@click.option("--init", metavar="MODEL", help="The codec whose decoder the config tunes.")
 @click.option("--steps", type=COUNT, default=4, show_default=True, help="The steps to time.")
 @click.option(
     "--baseline",
@@ -161,6 +162,7 @@ def config(name: str, overrides: tuple[str, ...], **flags: Any) -> None:
 def benchmark(
     name: str,
     store: Path | None,
+    init: str | None,
     steps: int,
     baselines: tuple[str, ...],
     count: bool,
@@ -175,15 +177,15 @@ def benchmark(
     """
     kinds = [kind for kind in baselines if kind != "none"]
     if count:
-        from hvdac.workflows.count import count as count_work
+        from hvdac.workflows.benchmarking.count import count as count_work
 
-        figures = count_work(name, overrides, given(flags), with_stock=bool(kinds))
+        figures = count_work(name, overrides, given(flags), store, init, with_stock=bool(kinds))
         click.echo(json.dumps(figures) if as_json else _describe_counts(figures))
         return
     with joined() as cluster:
-        from hvdac.workflows.benchmark import benchmark as run_benchmark
+        from hvdac.workflows.benchmarking.timing import benchmark as run_benchmark
 
-        figures = run_benchmark(name, overrides, given(flags), store, steps, kinds)
+        figures = run_benchmark(name, overrides, given(flags), store, init, steps, kinds)
         if cluster.rank == 0:
             click.echo(json.dumps(figures) if as_json else _describe_timing(figures))
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from hvdac.audio.loudness import LevelRule, level, loudness_of_blocks
 from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel, with_length
-from hvdac.audio.spectra import shift_phase
 from hvdac.sampling.mix import By, Mix, rng_for
 from hvdac.sampling.tracks import Alignment, Frames
 from hvdac.store.folder import BLOCK
@@ -78,11 +77,14 @@ class Draw(NamedTuple):
 
 
 class Excerpts:
-    """The training stream: `excerpts[position]` is float32 [length], or in stereo [2, length].
+    """The training stream: `batch` gives the excerpts at any positions.
+
+    They are as they were recorded. Each one's `Draw` has the loudness and the phase shift that the
+    step then gives it, for the whole batch at once.
 
     With tracks, excerpts start on their frames. A track may have been computed from the audio at
-    one level and phase. The excerpt is then that very audio: it gets its recording's gain and
-    channel, and no phase shift. `margins` names more tracks, as for `Alignment`.
+    one level and phase. The excerpts are then `exact`: each gets its recording's gain and channel
+    here, and nothing more later. `margins` names more tracks, as for `Alignment`.
     """
 
     def __init__(
@@ -98,33 +100,27 @@ class Excerpts:
         self.length = int(sampling.seconds * stores[0].sample_rate)
         names = [*(margins or ()), *sampling.tracks]
         self.alignments = {x: Alignment(x, names, self.length, margins) for x in stores if names}
+        self.are_exact = any(one.is_exact for one in self.alignments.values())
         self._readers = ThreadPoolExecutor(_READERS, "read")  # its threads start on first use
         self._threads_until = -math.inf
         host.undo_later(self._readers.shutdown)
-
-    def __getitem__(self, position: int) -> np.ndarray:
-        return self.read(self.draw(position))
 
     def draw(self, position: int) -> Draw:
         """Chooses the excerpt at a position, without reading its samples."""
         return self._draw_in(*self.mix[position], position)
 
-    def read(self, draw: Draw) -> np.ndarray:
-        """Returns a draw's samples, levelled and phase-shifted."""
-        return self._finished(draw, _samples(draw, self.length, self._stereo))
-
     def batch(self, positions: Iterable[int]) -> tuple[list[Draw], np.ndarray]:
-        """Returns the draws at these positions and their samples, stacked.
+        """Returns the draws at these positions, and their samples as [batch, channels, length].
 
-        Where reads are slow, threads wait for them side by side. The arithmetic stays in the
-        calling thread, so that they seldom compete for the GIL with the one that launches kernels.
+        Where reads are slow, threads wait for them side by side.
         """
         places = [(position, *self.mix[position]) for position in positions]
-        shape = (2, self.length) if self._stereo else (self.length,)
-        draws, audio = [], np.empty((len(places), *shape), np.float32)
+        draws, audio = [], np.zeros((len(places), 1 + self._stereo, self.length), np.float32)
         for row, (draw, samples) in enumerate(self._fetched(places)):
             draws.append(draw)
-            audio[row] = self._finished(draw, samples)
+            audio[row, :, : samples.shape[-1]] = samples
+            if draw.frames and draw.frames.place:
+                audio[row] *= np.float32(draw.frames.place.gain)
         return draws, audio
 
     def _fetched(self, places: list[tuple[int, Store, int]]) -> Iterator[tuple[Draw, np.ndarray]]:
@@ -155,17 +151,6 @@ class Excerpts:
             channel = frames.place.channel if frames.place else draw.channel
             draw = draw._replace(frames=frames, channel=channel)
         return draw._replace(angle=angle, loudness=sampling.draw_loudness(self._seed, position))
-
-    def _finished(self, draw: Draw, samples: np.ndarray) -> np.ndarray:
-        rate, samples = draw.store.sample_rate, with_length(samples, self.length)
-        if draw.frames and draw.frames.place:
-            return samples * np.float32(draw.frames.place.gain)
-        samples = level(samples, rate, draw.loudness)
-        if not self._sampling.shift_phase:
-            return samples
-        if self._stereo:  # one angle for both, which keeps the stereo image
-            return np.stack([shift_phase(channel, rate, draw.angle) for channel in samples])
-        return shift_phase(samples, rate, draw.angle)
 
 
 class _Part(NamedTuple):

@@ -1,6 +1,7 @@
 """The allreduces of one step, which a capture keeps between its graphs."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,10 @@ from hvdac.torchkit.device import Stopwatch
 
 Action = Callable[[], None]
 
+BUCKET = 4 << 20  # the least number of gradients in one allreduce
+# By their bandwidths, a bucket takes about 0.1 ms over NVLink, and 1 ms or more over PCIe.
+_WORTH_OVERLAPPING = 0.0004  # seconds
+_TIMINGS = 8
 _START_SECONDS = 120
 _START_FAILED = (
     "The first allreduce has not finished in {seconds} s, so the ranks cannot reach each other. On "
@@ -40,7 +45,24 @@ class Allreduces:
         self._is_local = False
         self._cut: Callable[[list[Action]], None] | None = None
         self._deferred: list[Action] = []
+        self.overlaps = True  # whether a capture is cut at each sum within the backward pass
         check_allreduce(cluster, device)
+
+    def choose_overlap(self) -> None:
+        """Times a bucket's allreduce on all ranks. A quick one is not worth more graphs."""
+        if self.cluster.size > 1 and self._device.type != "meta":
+            # The smallest sum shows the latency, which the buckets of a step share.
+            seconds = self._fastest_sum(BUCKET) - self._fastest_sum(1)
+            self.overlaps = max(self.cluster.allgather(seconds)) > _WORTH_OVERLAPPING
+
+    def _fastest_sum(self, size: int) -> float:
+        values, times = torch.zeros(size, device=self._device), []
+        for _ in range(_TIMINGS):
+            began = time.perf_counter()
+            self.cluster.allreduce(f"timed/{size}", values)()
+            values[0].item()  # waits for a GPU
+            times.append(time.perf_counter() - began)
+        return min(times)
 
     def start(self, name: str, tensor: Tensor, during_backward: bool = False) -> None:
         """Starts summing a contiguous tensor. It must be left alone until `wait` returns."""
@@ -48,8 +70,7 @@ class Allreduces:
             self._start(name, tensor)
             return
         self._deferred.append(functools.partial(self._start, name, tensor))
-        # Within a node the allreduce is so quick that overlapping it is not worth more graphs.
-        if during_backward and self.cluster.size > self.cluster.local_size:
+        if during_backward and self.overlaps:
             self._flush()
 
     def wait(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -11,13 +12,12 @@ from torch.optim.adamw import adamw
 
 from hvdac.engine.task import State
 from hvdac.torchkit import muon
-from hvdac.torchkit.allreduce import Allreduces
+from hvdac.torchkit.allreduce import BUCKET, Allreduces
 from hvdac.torchkit.arrays import to_numpy, to_torch
 from hvdac.torchkit.device import processor
 from hvdac.torchkit.optimizer_config import OptimizerConfig
 from hvdac.util.errors import UserError
 
-_BUCKET = 4 << 20  # the least number of values in one allreduce
 _ALIGNMENT = 64  # values; kernels want aligned weights
 _ROW = 4096  # values in one partial sum of the gradient's norm
 
@@ -97,7 +97,7 @@ class Optimizer:
             if allreduces.cluster.size > 1:
                 arrived = functools.partial(self._on_gradient, len(self._buckets), i)
                 parameter.register_post_accumulate_grad_hook(arrived)
-            if self._offsets[i + 1] - self._offsets[first] >= _BUCKET or i + 1 == len(parameters):
+            if self._offsets[i + 1] - self._offsets[first] >= BUCKET or i + 1 == len(parameters):
                 self._buckets.append(range(first, i + 1))
                 first = i + 1
         self._missing: list[set[int]] = []  # the gradients that each bucket still waits for
@@ -133,7 +133,7 @@ class Optimizer:
         self._allreduces.wait()
         self._missing, self._sent = [], set()
         norm = self._gradient_norm()
-        applied = norm.isfinite() & allowed
+        applied = (norm < math.inf) & allowed  # `isfinite` takes four launches
         clipping = ((norm + 1e-6) / self._max_norm).clamp(min=1)  # divides the gradients
         frozen = [(part, part.clone()) for part in self._frozen_weights()]
         if self._muon_end:

@@ -40,6 +40,8 @@ class StepRunner:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._inputs: Tensors = {}
         self.prepared: dict[Hashable, Run] = {}  # the step, by its phase
+        if self.is_fast and graphs:
+            allreduces.choose_overlap()
 
     def __call__(
         self, number: int, batch: Tensors, phase: Hashable, alternate: Hashable = None

@@ -13,7 +13,7 @@ _MOMENTUM = 0.9  # of Griffin-Lim
 
 
 @functools.cache
-def _hann_window(size: int, device: torch.device) -> Tensor:
+def hann_window(size: int, device: torch.device) -> Tensor:
     return torch.hann_window(size, dtype=torch.float64).float().to(device)
 
 
@@ -28,7 +28,7 @@ def stft(audio: Tensor, size: int) -> Tensor:
 
     It uses Hann windows of `size` samples, a hop of a quarter of that, and no padding.
     """
-    return torch.fft.rfft(audio.unfold(-1, size, size // 4) * _hann_window(size, audio.device))
+    return torch.fft.rfft(audio.unfold(-1, size, size // 4) * hann_window(size, audio.device))
 
 
 def magnitudes(audio: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
@@ -53,11 +53,11 @@ class InvertibleStft:
     def __call__(self, audio: Tensor) -> Tensor:
         """Turns audio [batch, frames * hop] into complex [batch, frames, bins]."""
         frames = F.pad(audio, (self._margin, self._margin)).unfold(-1, self.size, self.hop)
-        return torch.fft.rfft(frames * _hann_window(self.size, audio.device))
+        return torch.fft.rfft(frames * hann_window(self.size, audio.device))
 
     def inverse(self, spectrum: Tensor) -> Tensor:
         """Returns the audio [batch, frames * hop] whose STFT is nearest to `spectrum`."""
-        window = _hann_window(self.size, spectrum.device)
+        window = hann_window(self.size, spectrum.device)
         envelope = self._overlap_add(window.square().expand(1, spectrum.shape[1], -1))
         return self._overlap_add(torch.fft.irfft(spectrum, self.size) * window) / envelope
 

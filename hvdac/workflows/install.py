@@ -35,7 +35,7 @@ def examine_machine(train: bool) -> Iterator[Finding]:
     if not (train and launched()):  # these checks start processes, and an mpirun of their own
         yield from examine()
     if train:
-        from hvdac.workflows.acceptance import examine_training
+        from hvdac.workflows.benchmarking.acceptance import examine_training
 
         yield from examine_training()
 

@@ -13,7 +13,7 @@ from hvdac.cluster import build, gpus
 from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags
 from hvdac.tasks.codec.task import CodecTask
-from hvdac.workflows import acceptance, benchmark
+from hvdac.workflows.benchmarking import acceptance, benchmark
 
 pytestmark = pytest.mark.slow
 
@@ -146,7 +146,7 @@ SMALLER = ["discriminator.periods=[]", "model={encoder_dim: 2, decoder_dim: 16}"
 def test_the_acceptance_test_passes_on_two_cpu_ranks():
     code = f"""
 import runpy
-from hvdac.workflows import acceptance
+from hvdac.workflows.benchmarking import acceptance
 acceptance._SMALL += {SMALLER}
 runpy.run_module("hvdac", run_name="__main__")
 """

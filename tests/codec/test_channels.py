@@ -19,7 +19,9 @@ def stores(right):
 
 def test_training_hears_one_channel_where_the_mean_cancels():
     sampling = Sampling(seconds=0.2)
-    kept, alone = (Excerpts([hvdac.Store(path)], sampling, 0)[0] for path in stores(-LEFT))
+    kept, alone = (
+        Excerpts([hvdac.Store(path)], sampling, 0).batch([0])[1] for path in stores(-LEFT)
+    )
     np.testing.assert_array_equal(kept, alone)
 
 

@@ -8,7 +8,17 @@ import pytest
 import soundfile
 import torch
 from families import OPTIONS, duet, enlivened
-from support import LIGHT, MICRO, cli, logged, make_store, make_task, voice, write
+from support import (
+    LIGHT,
+    MICRO,
+    cli,
+    finished_excerpts,
+    logged,
+    make_store,
+    make_task,
+    voice,
+    write,
+)
 
 import hvdac
 from hvdac import Store, TrainedCodec
@@ -19,7 +29,7 @@ from hvdac.engine.checkpoints import digest
 from hvdac.formats.load import load_weights
 from hvdac.models.losses import MelLoss
 from hvdac.models.quantizer import ScalarQuantizer
-from hvdac.sampling.sampler import Clips, Excerpts, Sampling
+from hvdac.sampling.sampler import Clips, Sampling
 
 pytestmark = pytest.mark.slow
 
@@ -207,7 +217,7 @@ def test_a_streams_memory_does_not_grow():
 def test_both_channels_are_levelled_and_shifted_together():
     write("in/panned.wav", np.outer(voice(2), [1, 0.25]), subtype="FLOAT")
     store = Store(make_store("store", "in", channels="keep"))
-    excerpts = Excerpts([store], Sampling(seconds=0.6), 0, stereo=True).batch(range(4))[1]
+    excerpts = finished_excerpts(store, Sampling(seconds=0.6), range(4), stereo=True)
     for audio in (*excerpts, Clips(store, Sampling(), 2048, stereo=True)[0]):
         np.testing.assert_allclose(audio[1], 0.25 * audio[0], atol=1e-4)
         assert loudness(audio, 16000) == pytest.approx(-16, abs=0.1)
@@ -267,10 +277,11 @@ def test_the_loss_and_the_score_hear_both_the_place_and_the_width():
 
 def test_a_range_of_loudness_is_drawn_by_position_and_then_nothing_is_levelled(store):
     sampling = Sampling(seconds=0.6, loudness_range=(-40, -20), shift_phase=False)
-    excerpts = Excerpts([Store(store)], sampling, 0)
-    levels = [loudness(excerpts[position], 16000) for position in range(40)]
+    levels = [loudness(x, 16000) for x in finished_excerpts(Store(store), sampling, range(40))]
     assert -40.1 < min(levels) < -36 and -24 < max(levels) < -19.9
-    assert loudness(excerpts.batch([7])[1][0], 16000) == levels[7]
+    assert loudness(finished_excerpts(Store(store), sampling, [7])[0], 16000) == pytest.approx(
+        levels[7]
+    )
 
     ranged = {"data": {"loudness_range": [-40, -20]}}
     hvdac.train(MICRO, train=store, out="run", steps=1, overrides=LIGHT, **ranged)

@@ -120,8 +120,8 @@ def test_a_preset_hands_another_codec_only_the_keys_that_it_has(store, capsys):
 def test_the_extra_losses_are_what_they_say_and_have_their_weights(store):
     task = make_task(store, "loss.stft=2", "loss.waveform=3", "quantizer_dropout=0")
     batch = task.batch(0)
-    real = batch["audio"].numpy()[:, 0]
-    padded = torch.nn.functional.pad(batch["audio"], (0, 20))
+    real = task.finished_audio(batch).numpy()[:, 0]
+    padded = torch.nn.functional.pad(task.finished_audio(batch), (0, 20))
     fake = task.generator(padded, {}).audio.detach().numpy()[:, 0, : real.shape[1]]
     found = {k: float(v.total) for k, v in task.train_batch(0, batch).items()}
     distances = [stft_distance(*pair, 16000) for pair in zip(fake, real, strict=True)]

@@ -18,12 +18,14 @@ from unittest import mock
 
 import click
 import numpy as np
+import torch
 import yaml
 
 import hvdac
 from hvdac.cli import main
 from hvdac.corpus.recipe import Group, Recipe
 from hvdac.sampling.sampler import Excerpts, Sampling
+from hvdac.tasks.codec import finishing
 
 HERE = Path(__file__).resolve().parent
 FIXTURE = HERE.parent / "stored/v1"
@@ -132,7 +134,10 @@ def first_excerpts():
             draw = excerpts.draw(position)
             digest.update(repr((draw.recording, draw.start, draw.angle)).encode())
             digest.update(store.audio(draw.recording, draw.start, draw.start + excerpts.length))
-        finished = [excerpts[position].ravel()[1000] for position in range(8)]
+        draws, audio = excerpts.batch(range(8))
+    targets = torch.tensor(np.stack([finishing.target_of(draw.loudness) for draw in draws]))
+    turns = torch.tensor(np.stack([finishing.turn_of(draw.angle) for draw in draws]))
+    finished = finishing.finished(torch.tensor(audio), 16000, targets, turns)[:, 0, 1000].numpy()
     return {"digest": digest.hexdigest(), "samples": np.round(np.float64(finished), 2).tolist()}
 
 

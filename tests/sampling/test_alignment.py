@@ -33,7 +33,8 @@ def add_places(name, hop, **options):
 def drawn(*names, stereo=False, margins=None, **settings):
     sampling = Sampling(seconds=LENGTH / RATE, tracks=names, min_loudness=-200, **settings)
     excerpts = Excerpts([Store("store")], sampling, 0, stereo, margins)
-    return zip(*excerpts.batch(range(120)), strict=True)
+    draws, audio = excerpts.batch(range(120))
+    return zip(draws, audio if stereo else audio[:, 0], strict=True)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +93,7 @@ def test_margins_are_the_frames_around_and_stay_within_the_recording(ramps):
 
 def test_an_invariant_track_leaves_the_levelling_and_the_phase_shift(ramps):
     add_places("labels", 1, invariant=True)
+    assert not Excerpts([Store("store")], Sampling(tracks=("labels",)), 0).are_exact
     for (draw, audio), (_, without) in zip(drawn("labels"), drawn(), strict=True):
         np.testing.assert_array_equal(audio, without)
         assert draw.frames.windows["labels"].frames[0] == draw.start

@@ -8,14 +8,14 @@ from audiotools import AudioSignal
 from audiotools.data import transforms
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_store, voice, write
+from support import finished_excerpts, make_store, voice, write
 
 from hvdac import Store, UserError
 from hvdac.audio.loudness import Weighting, level, loudness
-from hvdac.audio.spectra import shift_phase
 from hvdac.engine.prefetch import prefetched
 from hvdac.sampling.mix import Mix
 from hvdac.sampling.sampler import Clips, Excerpts, Sampling
+from hvdac.tasks.codec.finishing import finished, target_of, turn_of
 
 
 @pytest.mark.parametrize("rate", [16000, 24000, 44100])
@@ -35,7 +35,10 @@ def test_an_excerpt_is_finished_as_descripts_transforms_finish_it(rate, seconds,
         signal, ShiftPhase={"shift": torch.tensor([1.1]), "mask": torch.tensor([True])}
     )
     wanted = signal.audio_data[0, 0].numpy()
-    found = shift_phase(level(samples, rate, -16), rate, 1.1)
+    given, *how = (torch.tensor(x)[None] for x in (samples[None], target_of(-16), turn_of(1.1)))
+    levelled = finished(given, rate, how[0], None)[0, 0]
+    np.testing.assert_allclose(levelled, level(samples, rate, -16), 1e-4)
+    found = finished(given, rate, *how)[0, 0].numpy()
     assert found.dtype == np.float32
     assert np.linalg.norm(found - wanted) < 2e-3 * np.linalg.norm(wanted)
 
@@ -43,11 +46,12 @@ def test_an_excerpt_is_finished_as_descripts_transforms_finish_it(rate, seconds,
 @given(st.integers(0, 2**70), st.lists(st.integers(0, 10**10), min_size=1, max_size=4))
 def test_an_excerpt_depends_on_seed_and_position_alone(store, seed, positions):
     first, second, other = (Excerpts([Store(store)], Sampling(), s) for s in (seed, seed, seed + 1))
-    wanted = {position: first[position] for position in positions}
+    wanted = dict(zip(positions, zip(*first.batch(positions), strict=True), strict=True))
     for position in reversed(positions):
-        assert wanted[position].shape == (6080,)
-        np.testing.assert_array_equal(second[position], wanted[position])
-        assert not np.array_equal(other[position], wanted[position])
+        [draw], [audio] = second.batch([position])
+        assert audio.shape == (1, 6080) and draw[1:] == wanted[position][0][1:]
+        np.testing.assert_array_equal(audio, wanted[position][1])
+        assert other.draw(position)[1:] != draw[1:]
 
 
 @given(st.integers(0, 99), st.integers(1, 5), st.integers(1, 5), st.sampled_from([1, 0.1, 1 / 3]))
@@ -84,7 +88,9 @@ def test_silence_is_avoided_without_reading_samples(monkeypatch):
 
 def test_a_short_recording_is_padded_and_levelled():
     write("in/a.wav", voice(0.2))
-    excerpt = Excerpts([Store(make_store("store", "in"))], Sampling(shift_phase=False), 0)[0]
+    excerpt = finished_excerpts(Store(make_store("store", "in")), Sampling(shift_phase=False), [0])[
+        0, 0
+    ]
     assert excerpt[:3200].any() and not excerpt[3200:].any()
     assert loudness(excerpt, 16000) == pytest.approx(-16, abs=0.01)
 

@@ -110,7 +110,7 @@ def test_a_store_that_is_replaced_under_its_reader_is_an_error(monkeypatch):
 
 def test_an_excerpt_costs_few_reads(store, monkeypatch):
     excerpts, reads, pread = Excerpts([Store(store)], Sampling(), 0), [], os.pread
-    excerpts[0]
+    excerpts.batch([0])
     monkeypatch.setattr(os, "pread", lambda *arguments: reads.append(1) or pread(*arguments))
     excerpts.batch(range(100))
     assert 200 <= len(reads) < 330
@@ -121,12 +121,13 @@ def test_a_batch_equals_its_excerpts(store, positions, by):
     excerpts = Excerpts([Store(store)], Sampling(seconds=0.1, by=by), 3)
     draws, audio = excerpts.batch(positions)
     assert draws == [excerpts.draw(position) for position in positions]
-    np.testing.assert_array_equal(audio, np.reshape([excerpts[at] for at in positions], (-1, 1600)))
+    alone = [excerpts.batch([at])[1] for at in positions]
+    np.testing.assert_array_equal(audio, np.reshape(alone, (-1, 1, 1600)))
 
 
 def test_slow_reads_are_made_side_by_side(store, monkeypatch):
     excerpts, readers, pread = Excerpts([Store(store)], Sampling(), 0), set(), os.pread
-    wanted = [excerpts[position] for position in range(30)]
+    wanted = [excerpts.batch([position])[1][0] for position in range(30)]
 
     def slowly(*arguments):
         if threading.current_thread() is threading.main_thread():
@@ -182,7 +183,7 @@ def test_the_rule_for_a_mono_model(stereo, rule, used):
     sampling = Sampling(mono=rule, shift_phase=False)
     draws, audio = Excerpts([store], sampling, 0).batch(range(24))
     assert {draw.channel for draw in draws if draw.recording == 1} == used
-    for draw, found in zip(draws, audio, strict=True):
+    for draw, [found] in zip(draws, audio, strict=True):
         if draw.recording == 1:
             whole = channels.mean(0) if draw.channel is None else channels[draw.channel]
             assert np.corrcoef(found, whole[draw.start :][: len(found)])[0, 1] > 0.9999

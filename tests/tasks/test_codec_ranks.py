@@ -34,7 +34,7 @@ from pathlib import Path
 from hvdac.engine.checkpoints import Checkpoints
 from hvdac.torchkit import optimizer
 
-optimizer._BUCKET = 500  # so that several buckets are in flight at once
+optimizer.BUCKET = 500  # so that several buckets are in flight at once
 
 def train(out, **settings):
     stores = dict.fromkeys(["train", "valid"], {str(store)!r})

@@ -43,7 +43,7 @@ def test_a_step_equals_the_stock_step(store, strides, monkeypatch):
         "data.seconds=0.16",  # whole frames: the stock stride-5 model returns too few samples
     )
     batch, kept = task.batch(0), torch.tensor([1, 3, 2])
-    audio = batch["audio"]
+    audio = task.finished_audio(batch)
     stock = StockStep(task.config, torch.device("cpu"))
     pairs = {"generator": stock.generator, "discriminator": stock.gan.discriminator}
     for name, model in pairs.items():

@@ -218,3 +218,12 @@ def test_a_node_with_no_network_is_told_how_to_get_the_teacher(tmp_path):
     said = run(*HVDAC, *command, env=offline, status=2)
     assert "teacher openai/whisper-tiny cannot be loaded" in said and "`hf download`" in said
     assert not Path("run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_step_levels_and_shifts_only_what_no_track_depends_on(invariant):
+    store = speech_store()
+    hvdac.add_track(store, "own", lambda n: np.zeros(store.lengths[n]), hop=1, invariant=invariant)
+    batch = first_batch(make_task("store", "data.tracks=[own]"))[1]
+    stored = store.audio(int(batch.recordings[0]), int(batch.starts[0]))[:1000]
+    assert np.array_equal(batch.audio[0, 0, :1000], stored) != invariant

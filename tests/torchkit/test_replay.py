@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from published import small_teacher
 from support import LIGHT, MICRO, ROOT, cli, final_digest, losses, make_task, mpirun, run, sets
 
 import hvdac
@@ -12,7 +14,7 @@ from hvdac.cluster.protocol import OneProcess
 from hvdac.engine.checkpoints import digest
 from hvdac.engine.metrics import gather
 from hvdac.tasks.codec.step import AdversarialStep
-from hvdac.torchkit import optimizer, replay
+from hvdac.torchkit import allreduce, optimizer, replay
 from hvdac.torchkit.allreduce import Allreduces
 
 pytestmark = pytest.mark.slow
@@ -118,6 +120,7 @@ def test_three_ranks_replay_with_allreduces_between_their_graphs(store):
     Path("both.py").write_text(f"""
 import shutil, hvdac
 from hvdac.cluster.protocol import on_rank_zero
+from hvdac.torchkit import allreduce
 
 def train(out, **settings):
     hvdac.train({str(MICRO)!r}, train={str(store)!r}, out=out, overrides={changes}, **settings)
@@ -125,30 +128,34 @@ def train(out, **settings):
 with hvdac.joined() as cluster:
     train("eager", steps=1)
     on_rank_zero(cluster, lambda: shutil.copytree("eager", "replayed"))
+    on_rank_zero(cluster, lambda: shutil.copytree("eager", "overlapped"))
     train("eager")
+    allreduce._WORTH_OVERLAPPING = 100
     train("replayed", fast_step=True)
+    allreduce._WORTH_OVERLAPPING = -100
+    train("overlapped", fast_step=True)
 """)
-    assert run(*mpirun(3), "python", "both.py").count("Finished at step 4") == 2
-    assert losses("replayed") == losses("eager")
-    assert final_digest("replayed") == final_digest("eager")
+    assert run(*mpirun(3), "python", "both.py").count("Finished at step 4") == 3
+    for name in ("replayed", "overlapped"):
+        assert losses(name) == losses("eager") and final_digest(name) == final_digest("eager")
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_step_waits_twice_and_is_cut_at_buckets_only_across_nodes(
-    store, nodes, fused, monkeypatch
+def test_a_step_waits_twice_and_is_cut_at_buckets_only_if_it_overlaps(
+    store, overlaps, fused, monkeypatch
 ):
     """This looks only at the order of one rank's calls. The test above has real ranks."""
     from hvdac.config.loading import load_config
     from hvdac.torchkit import weights
     from hvdac.torchkit.counting import WorkCounter
-    from hvdac.workflows import count
+    from hvdac.workflows.benchmarking import count
 
-    monkeypatch.setattr(optimizer, "_BUCKET", 2000)
+    monkeypatch.setattr(optimizer, "BUCKET", 2000)
     monkeypatch.setattr(weights, "_GROUP", 2000)
-    monkeypatch.setattr(count.OneOfTwoNodes, "local_size", 2 // nodes)
     task = count.task_on_meta(load_config(MICRO, LIGHT), hvdac.Store(store))
     task.use_fused_kernels(fused)
+    task.allreduces.overlaps = overlaps
     with WorkCounter():
         task.train_batch(0, task.batch(0))
     [eager] = task.runner.prepared.values()
@@ -156,7 +163,27 @@ def test_a_step_waits_twice_and_is_cut_at_buckets_only_across_nodes(
     names = [getattr(action, "func", action).__name__ for action in actions]
     assert names.count("_wait") == 2 and names.count("_start") > 5
     graphs = names.count("<lambda>")
-    assert graphs == 3 if nodes == 1 else graphs > 6
+    assert graphs > 6 if overlaps else graphs == 3
+
+
+@pytest.mark.parametrize(("bandwidth", "overlaps"), [(2e11, False), (1.5e10, True)])
+def test_the_allreduce_overlaps_by_its_bandwidth_and_not_its_latency(
+    bandwidth, overlaps, monkeypatch
+):
+    clock = [0.0]
+
+    class Link(OneProcess):
+        size = 2
+
+        def allreduce(self, name, array):
+            array *= 2
+            clock[0] += 0.005 + array.nbytes / bandwidth
+            return lambda: None
+
+    monkeypatch.setattr(allreduce, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    allreduces = allreduce.Allreduces(Link(), torch.device("cpu"))
+    allreduces.choose_overlap()
+    assert allreduces.overlaps == overlaps
 
 
 def test_all_ranks_give_up_the_fast_step_if_one_does(store):
@@ -191,6 +218,19 @@ def test_the_counts_of_a_gpus_step(capsys):
     for key in ("launches", "bytes"):
         assert fast[key] < 0.8 * plain[key] and plain[key] < stock[key]
     assert fast["flop"] == plain["flop"] < stock["flop"] < 1.3 * plain["flop"]
+
+
+def test_steps_from_codes_and_with_teachers_are_counted(capsys, store):
+    def flop(*flags):
+        command = "benchmark", MICRO, "--count", "--json", "--baseline=none", "--batch-size=2"
+        found = cli(capsys, *command, "--set=phases.reconstruction=null", *flags).out
+        return json.loads(found)["steps"]["fast"]["flop"]
+
+    small_teacher("whisper", 30)
+    hvdac.train(MICRO, train=store, out="run", steps=1, phases={"reconstruction": None})
+    teacher = "--set=loss.teacher={weight: 1, model: whisper, track: teacher}"
+    from_codes = flop("--init=run", "--set=from_codes.track=auto")
+    assert 0 < from_codes < flop() < flop(teacher, "--set=loss.distillation=1")
 
 
 def test_the_counter_on_work_that_can_be_counted_by_hand():

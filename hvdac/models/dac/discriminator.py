@@ -3,6 +3,7 @@
 Their parameters have the names and shapes of the `dac` package's `Discriminator`.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,14 +63,21 @@ class PeriodDiscriminator(nn.Module):
         self.conv_post = NormedConv(nn.Conv2d(1024, 1, (3, 1), padding=(1, 0)))
 
     def forward(self, audio: Tensor) -> tuple[Tensor, list[Tensor]]:
-        padded = F.pad(audio, (0, self.period - audio.shape[2] % self.period), "reflect")
+        folded = audio.index_select(2, _by_offset(audio.shape[2], self.period, audio.device))
         # No layer mixes the offsets, so each is an example: [batch * period, 1, samples, 1].
-        x = padded.unflatten(2, (-1, self.period)).mT.flatten(0, 2)[:, None, :, None]
+        x = folded.unflatten(2, (self.period, -1)).flatten(0, 2)[:, None, :, None]
         features = []
         for layer in self.convs:
             x = layer(x)
             features.append(x)
         return self.conv_post(x).reshape(len(audio), -1), features
+
+
+@functools.cache
+def _by_offset(length: int, period: int, device: torch.device) -> Tensor:
+    """Returns the places of each offset's samples in turn, reflected past the audio's end."""
+    places = torch.arange(length + period - length % period, device=device).view(-1, period).T
+    return places.minimum(2 * (length - 1) - places).flatten()
 
 
 class BandDiscriminator(nn.Module):

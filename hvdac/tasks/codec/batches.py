@@ -14,11 +14,13 @@ from hvdac.sampling.sampler import Draw, Excerpts
 from hvdac.sampling.tracks import frames_in
 from hvdac.store.store import open_track
 from hvdac.tasks.codec.config import CodecConfig
+from hvdac.tasks.codec.finishing import finished, target_of, turn_of
 from hvdac.tasks.context import Context
 from hvdac.torchkit.device import pinned
 from hvdac.util.errors import UserError
 
 # A batch by flat names: the fields of `Batch`, and "draws/NAME", "tracks/NAME" and "window/NAME".
+# Until it is finished, it also has "targets" and "turns".
 Tensors = dict[str, Tensor]
 
 _CONTEXT_SECONDS = 0.5  # for a decoder that may see any distance
@@ -36,6 +38,7 @@ class Batches:
         sampling = config.sampling()
         self._codec, self._context, self._tracks = codec, context, sampling.tracks
         self._dropout = config.quantizer_dropout if codec.scalable else 0
+        self._shifts_phase = sampling.shift_phase
         self.micro_batch = context.compute.micro_batch
         self._codes = config.from_codes.track
         margins = {self._codes: _margins(codec, config.from_codes.context)} if self._codes else {}
@@ -55,14 +58,24 @@ class Batches:
         places, audio = self.excerpts.batch(positions)
         examples = list(map(self._example, positions, places))
         stacked = {name: np.stack([one[name] for one in examples]) for name in examples[0]}
-        stacked["audio"] = audio.reshape(len(audio), self._codec.audio_channels, -1)
-        if self._upsampling > 1 and not self._codes:
+        stacked["audio"] = audio
+        if self._upsampling > 1 and not self._codes:  # soxr needs the finished audio, on the host
+            done = self.finish({name: torch.from_numpy(x) for name, x in stacked.items()})
+            stacked = {name: tensor.numpy() for name, tensor in done.items()}
             stacked["downsampled"] = np.stack([*map(self._downsampled, stacked["audio"])])
         return {name: pinned(array, device) for name, array in stacked.items()}
 
+    def finish(self, tensors: Tensors) -> Tensors:
+        """Returns a batch with its excerpts levelled and phase-shifted, if they are not yet."""
+        rest = {name: x for name, x in tensors.items() if name not in ("targets", "turns")}
+        if "targets" in tensors:
+            how = self._codec.output_rate, tensors["targets"], tensors.get("turns")
+            rest["audio"] = finished(tensors["audio"], *how)
+        return rest
+
     def split(self, tensors: Tensors) -> list[Batch]:
-        """Returns the micro-batches, as views."""
-        examples = len(tensors["audio"])
+        """Returns the finished micro-batches."""
+        tensors, examples = self.finish(tensors), len(tensors["audio"])
         size, batches = self.micro_batch or examples, []
         for start in range(0, examples, size):
             own: dict[str, Tensors] = {"": {}, "draws": {}, "tracks": _Tracks(), "window": {}}
@@ -92,6 +105,9 @@ class Batches:
             "starts": np.array(place.start),
             "draws/codebooks": np.array(self.codebooks_kept(position)),
         }
+        if not self.excerpts.are_exact:
+            example["targets"] = target_of(place.loudness)
+            example |= {"turns": turn_of(place.angle)} if self._shifts_phase else {}
         random = rng_for(self._context.seed, "codec", position)
         for name, values in self._codec.draw(random, self.frames + self._margin_frames).items():
             array = np.asarray(values)

@@ -5,6 +5,7 @@ gradients of ranks and of micro-batches add up to the gradient of the whole batc
 """
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -123,7 +124,7 @@ class AdversarialStep:
         self.codebooks.start_allreduce(may_revive=phase.generator)
         self.buffers.start_allreduce()
         if phase.discriminator:
-            all_finite = log["gradient_norm/discriminator"][0].isfinite()
+            all_finite = log["gradient_norm/discriminator"][0] < math.inf
         else:
             all_finite = torch.ones((), dtype=torch.bool, device=loss.device)
         if not phase.generator:
@@ -131,7 +132,7 @@ class AdversarialStep:
             return all_finite
         norm = optimizer.step(allowed=all_finite)
         log["gradient_norm/generator"].append(norm)
-        return all_finite & norm.isfinite()
+        return all_finite & (norm < math.inf)
 
     def _reconstruct(self, batch: Batch) -> CodecOutput:
         """Runs the codec on whole frames, and returns fp32 audio of the batch's own length."""
@@ -146,7 +147,7 @@ class AdversarialStep:
             return dataclasses.replace(output, audio=output.audio[:, :, :length].float() * within)
         given = batch.audio if batch.downsampled is None else batch.downsampled
         missing = self.codec.padded_length(given.shape[2]) - given.shape[2]
-        padded = nn.functional.pad(given, (0, missing))
+        padded = nn.functional.pad(given, (0, missing)) if missing else given
         with precision, shared_weights(self.codec), buffers:
             output = self.codec(padded, batch.draws)
         checks.check_output(self.codec, padded, output)
@@ -213,7 +214,9 @@ class AdversarialStep:
 def _least_squares(errors: Tensor, share: float, weight: float = 1) -> tuple[Tensor, Tensor]:
     """Returns `share` of the mean squared error, and `weight` times its gradient."""
     errors, scale = errors.detach(), share / errors.numel()
-    return scale * torch.dot(errors.flatten(), errors.flatten()), (2 * scale * weight) * errors
+    flat = errors.flatten()
+    loss = torch.addmv(flat[:1], flat[None], flat, beta=0, alpha=scale)[0]  # in one launch
+    return loss, (2 * scale * weight) * errors
 
 
 def _sum(scalars: Sequence[Tensor]) -> Tensor:

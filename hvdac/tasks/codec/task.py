@@ -120,6 +120,10 @@ class CodecTask:
     def batch(self, step: int) -> Tensors:
         return self._batches.read(step, self.device)
 
+    def finished_audio(self, batch: Tensors) -> Tensor:
+        """Returns the batch's excerpts as the step trains on them."""
+        return self._batches.finish(batch)["audio"]
+
     def describe(self, step: int) -> list[str]:
         size = self.context.batch_size
         first = self.context.first_position + step * size

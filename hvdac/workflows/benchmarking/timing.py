@@ -15,21 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from hvdac.cluster.protocol import on_rank_zero
 from hvdac.config.loading import Config, load_config
-from hvdac.corpus.recipe import Group, Recipe
 from hvdac.engine.metrics import peak_gib
 from hvdac.engine.run import METRICS
 from hvdac.engine.schedule import Schedule
 from hvdac.engine.trainer import Trainer
-from hvdac.extraction.extract import extract_here
 from hvdac.runs.plan import check_batch, make_context
-from hvdac.sampling.sampler import Excerpts
-from hvdac.store.store import Store
+from hvdac.tasks.codec.batches import Batches
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
 from hvdac.tasks.codec.reference import owner_of
 from hvdac.tasks.codec.stock import StockStep
@@ -39,6 +35,7 @@ from hvdac.torchkit.compute import explaining_out_of_memory
 from hvdac.torchkit.device import choose_device, choose_threads, processor
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, is_out_of_memory
+from hvdac.workflows.benchmarking.inputs import with_inputs
 from hvdac.workflows.common import workflow
 
 GPU_BATCH = 9  # examples for each rank: the paper's batch of 72 on 8 GPUs
@@ -51,6 +48,7 @@ def benchmark(
     overrides: Sequence[str],
     settings: Mapping[str, Any],
     store: Path | None,
+    init: str | None,
     timed: int,
     baselines: Sequence[str],
 ) -> dict[str, Any]:
@@ -63,14 +61,14 @@ def benchmark(
         batch_size = (GPU_BATCH if device.type == "cuda" else _CPU_BATCH) * cluster.size
         config = load_config(name, [f"batch_size={batch_size}", *overrides], **settings)
         folder = Path(scratch)
-        rate, stereo = config.settings.data_rate(), config.settings.is_stereo()
-        with Store(store or noise_store(folder, rate, stereo)) as opened:
+        with with_inputs(config, store, init, folder, cluster) as (config, start, opened):
             check_batch(config, cluster.size)
-            config.planner.check_stores(config.settings, [opened], [])
             context = make_context(cluster, config, [opened], None)
             stock = {kind: time_stock(config, context, device, timed, kind) for kind in baselines}
             with explaining_out_of_memory(config.compute.micro_batch or len(context.positions(0))):
-                ours = _time_hvdac(config, context, device, timed, folder / "run")
+                own = timed_settings(config.settings, bool(baselines))
+                task = config.planner.build(config.task_class, own, context, start)
+                ours = _time_hvdac(task, device, timed, folder / "run")
         threads = torch.get_num_threads()
     for figures in stock.values():
         if figures["fits"]:
@@ -91,16 +89,12 @@ def check_comparable(config: Config, with_stock: bool) -> None:
     if not issubclass(config.task_class, CodecTask):
         raise UserError(f"The task {config.task} trains no codec. Give a codec's config.")
     settings, paper = config.settings, CodecConfig()
-    if settings.from_codes.track or settings.data.tracks:
-        raise UserError(
-            "The benchmark reads no tracks. To time this config, train it for some steps, and see "
-            "time/step in its metrics."
-        )
     has_owner = settings.model["type"] == "dac" or owner_of(settings.codec_part().config)
     has_other_parts = (
         not has_owner
         or settings.discriminator.keys() != paper.discriminator.keys()
         or settings.loss_parts() != paper.loss_parts()
+        or settings.from_codes.track
     )
     if with_stock and has_other_parts:
         raise UserError(
@@ -109,18 +103,17 @@ def check_comparable(config: Config, with_stock: bool) -> None:
         )
 
 
-def adversarial_settings(settings: CodecConfig) -> CodecConfig:
-    """Returns the step that the stock classes take: adversarial, and with none of our options."""
+def timed_settings(settings: CodecConfig, with_stock: bool) -> CodecConfig:
+    """Returns the config's last phase, without the options that the stock classes lack."""
+    phases = Phases(0 if with_stock or settings.is_adversarial() else None, discriminator=0)
     try:
-        return replace(settings, phases=Phases(), codebooks=Codebooks(), average=None, freeze=())
+        return replace(settings, phases=phases, codebooks=Codebooks(), average=None, freeze=())
     except ValueError as error:
-        raise UserError("The benchmark times an adversarial step. Give a discriminator.") from error
+        raise UserError("The baseline takes an adversarial step. Give a discriminator.") from error
 
 
-def _time_hvdac(
-    config: Config, context: Context, device: torch.device, timed: int, run: Path
-) -> dict[str, Any]:
-    task = config.task_class(adversarial_settings(config.settings), context)
+def _time_hvdac(task: CodecTask, device: torch.device, timed: int, run: Path) -> dict[str, Any]:
+    context = task.context
     schedule = Schedule(steps=_WARM_UP + timed, log_every=1, keep=1, save_minutes=1e6)
     Trainer(task, run, schedule, cluster=context.cluster).run()
     text = on_rank_zero(context.cluster, lambda: (run / METRICS).read_text())
@@ -144,11 +137,10 @@ def time_stock(
     cluster = context.cluster
     if cluster.rank == 0:
         say(f"Timing the baseline: {kind}...")
-    settings = config.settings
-    excerpts = Excerpts(context.train, settings.data, context.seed, settings.is_stereo())
-    steps = range(_WARM_UP + timed)
-    batches = [excerpts.batch(context.positions(step))[1] for step in steps]
-    batches = [batch.reshape(len(batch), -1, excerpts.length) for batch in batches]
+    with torch.device("meta"):
+        source = Batches(config.settings, config.settings.codec_part().build(), context)
+    host_batches = (source.read(step, torch.device("cpu")) for step in range(_WARM_UP + timed))
+    batches = [source.finish(batch)["audio"].numpy() for batch in host_batches]
     hosts = cluster.allgather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
     rendezvous = None
@@ -214,11 +206,3 @@ def _run_stock(
 def _peak(device: torch.device) -> float:
     """Returns the peak in GiB. A GPU's is of reserved memory, which counts the graphs' pool."""
     return torch.cuda.max_memory_reserved() / 2**30 if device.type == "cuda" else peak_gib()
-
-
-def noise_store(folder: Path, rate: int, stereo: bool = False) -> Path:
-    """Makes a store of 30 seconds of noise within `folder`."""
-    noise = np.random.default_rng(0).normal(0, 0.1, (30 * rate, 2 if stereo else 1))
-    soundfile.write(folder / "noise.wav", noise, rate)
-    recipe = Recipe(rate, {"noise": Group(["noise.wav"])}, channels="keep" if stereo else "mix")
-    return extract_here(folder / "store", recipe, folder)

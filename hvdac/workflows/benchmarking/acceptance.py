@@ -34,7 +34,8 @@ from hvdac.torchkit.device import processor, set_up_device
 from hvdac.torchkit.runner import StepRunner
 from hvdac.torchkit.settings import default_settings
 from hvdac.util.errors import UserError, summary
-from hvdac.workflows.benchmark import GPU_BATCH, noise_store
+from hvdac.workflows.benchmarking.inputs import noise_store
+from hvdac.workflows.benchmarking.timing import GPU_BATCH
 from hvdac.workflows.common import workflow
 
 # `tiny` with both kinds of discriminator from its first step, on short excerpts of whole frames.
@@ -153,7 +154,7 @@ class _Trial:
             theirs.load_state_dict(ours.state_dict())
         with default_settings(tf32=False):
             found = gather(alone, task.train_batch(0, batch))[0]
-            wanted = stock(batch["audio"].to(self.device))
+            wanted = stock(task.finished_audio(batch).to(self.device))
         losses = max(abs(found[k] / float(v) - 1) for k, v in wanted.items())
         # The package's last pass adds to the discriminator's gradients, so moments are compared.
         state, errors = task.tensors(), []

@@ -17,22 +17,20 @@ from hvdac.store.store import Store
 from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
+from hvdac.tasks.planner import Start
 from hvdac.torchkit.counting import WorkCounter
 from hvdac.torchkit.kernels.compiled import Kernel
 from hvdac.torchkit.replay import Replay
-from hvdac.workflows.benchmark import (
-    GPU_BATCH,
-    adversarial_settings,
-    check_comparable,
-    noise_store,
-)
+from hvdac.util.errors import UserError
+from hvdac.workflows.benchmarking.inputs import with_inputs
+from hvdac.workflows.benchmarking.timing import GPU_BATCH, check_comparable, timed_settings
 from hvdac.workflows.common import workflow
 
 _META = torch.device("meta")
 
 
 class OneOfTwoNodes(OneProcess):
-    """The rank with the most work for its host: each of its buckets cuts a graph."""
+    """A rank on a slow link, whose host has the most work: each of its buckets cuts a graph."""
 
     size = 2
 
@@ -51,15 +49,28 @@ class Uncaptured:
 
 
 def count(
-    name: str, overrides: Sequence[str], settings: Mapping[str, Any], with_stock: bool
+    name: str,
+    overrides: Sequence[str],
+    settings: Mapping[str, Any],
+    store: Path | None,
+    init: str | None,
+    with_stock: bool,
 ) -> dict[str, Any]:
     """Returns the counts of one rank's step: stock in fp32, and hvdac's plain and fast steps."""
     with workflow(), tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         config = load_config(name, [f"batch_size={GPU_BATCH}", *overrides], **settings)
         check_comparable(config, with_stock)
-        rate, stereo = config.settings.data_rate(), config.settings.is_stereo()
-        with Store(noise_store(Path(scratch), rate, stereo)) as store:
-            task = task_on_meta(config, store)
+        with with_inputs(config, store, init, Path(scratch), OneProcess()) as (
+            config,
+            start,
+            opened,
+        ):
+            if config.settings.from_codes.track and ":" in config.settings.model["type"]:
+                raise UserError(
+                    "The step of this decoder reads from the device, so it is neither replayed nor "
+                    "counted. Leave --count out, to time it."
+                )
+            task = task_on_meta(config, opened, start, with_stock)
             batch = task.batch(0)
         steps = {"stock": _count_stock(config, batch["audio"])} if with_stock else {}
         steps |= _count_hvdac(task, batch)
@@ -67,7 +78,9 @@ def count(
     return {"batch_size": config.stream.batch_size, "precision": precision, "steps": steps}
 
 
-def task_on_meta(config: Config, store: Store) -> CodecTask:
+def task_on_meta(
+    config: Config, store: Store, start: Start | None = None, with_stock: bool = True
+) -> CodecTask:
     """Builds the config's task on the meta device, where it takes the paths of a GPU."""
     context = Context(
         cluster=OneOfTwoNodes(),
@@ -75,7 +88,7 @@ def task_on_meta(config: Config, store: Store) -> CodecTask:
         batch_size=2 * config.stream.batch_size,
         compute=dataclasses.replace(config.compute, fast_step=False),
     )
-    return CodecTask(adversarial_settings(config.settings), context, device=_META)
+    return CodecTask(timed_settings(config.settings, with_stock), context, start, _META)
 
 
 def _count_hvdac(task: CodecTask, batch: dict[str, Tensor]) -> dict[str, dict[str, int]]:
