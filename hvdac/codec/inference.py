@@ -25,12 +25,12 @@ _CHUNK_SECONDS = 4
 
 
 @contextmanager
-def evaluating(codec: Codec, dtype: torch.dtype = torch.float32) -> Iterator[None]:
-    """Puts the codec in eval mode within the block, with no gradients."""
+def evaluating(codec: Codec) -> Iterator[None]:
+    """Puts the codec in eval mode within the block, with no gradients or autocast."""
     modes = [(module, module.training) for module in codec.modules()]
     codec.eval()
     try:
-        with torch.no_grad(), constant_weights(codec), autocast(device_of(codec), dtype):
+        with torch.no_grad(), constant_weights(codec), autocast(device_of(codec), torch.float32):
             yield
     finally:
         for module, training in modes:

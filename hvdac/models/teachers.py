@@ -1,7 +1,7 @@
 """Pretrained speech models whose hidden states a codec can learn from."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,8 @@ from hvdac.models.interfaces import is_replayable
 from hvdac.util import imports
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.hub import import_transformers
+
+Layers = Sequence[int] | Literal["early", "last"]
 
 DEFAULT_TEACHER = "openai/whisper-tiny"
 _WHISPERS_RANGE = 8  # of its log10 mel powers, below the loudest
@@ -29,8 +31,8 @@ class Teacher(nn.Module):
     replayable: bool
 
 
-def load_teacher(name: str, layers: Sequence[int] = ()) -> Teacher:
-    """Loads a hub name, a folder or `module:Class`. By default it gives the last layer's states."""
+def load_teacher(name: str, layers: Layers = "last") -> Teacher:
+    """Loads a hub name, a folder or `module:Class`."""
     kind = OwnTeacher if imports.CLASS_NAME.fullmatch(name) else HubTeacher
     return kind(name, layers)
 
@@ -45,7 +47,7 @@ class HubTeacher(Teacher):
     window: Tensor
     mel_filters: Tensor  # [bins, bands]
 
-    def __init__(self, name: str, layers: Sequence[int] = ()) -> None:
+    def __init__(self, name: str, layers: Layers = "last") -> None:
         super().__init__()
         self.model, self._extractor = _load(name)
         config = self.model.config
@@ -96,7 +98,7 @@ class HubTeacher(Teacher):
 class OwnTeacher(Teacher):
     """A user's module, which has a `sample_rate` and returns one tensor or a list of layers."""
 
-    def __init__(self, name: str, layers: Sequence[int] = ()) -> None:
+    def __init__(self, name: str, layers: Layers = "last") -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):  # so that any random weights are the same each time
             torch.default_generator.manual_seed(0)
@@ -124,11 +126,14 @@ class OwnTeacher(Teacher):
         return list(states) if isinstance(states, list | tuple) else [states]
 
 
-def _chosen(name: str, layers: Sequence[int], last: int) -> Sequence[int]:
+def _chosen(name: str, layers: Layers, last: int) -> Sequence[int]:
+    """Returns the layers' numbers. The "early" ones are the first half."""
+    if isinstance(layers, str):
+        return range(1, last // 2 + 1) if layers == "early" and last > 1 else [last]
     for layer in layers:
         if not 0 <= layer <= last:
             raise UserError(f"{name} has the layers 0 to {last}, not {layer}. Choose one of those.")
-    return layers or [last]
+    return layers
 
 
 def _freeze(teacher: Teacher) -> None:

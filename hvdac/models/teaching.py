@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hvdac.models.interfaces import Batch, Codec, CodecOutput, Loss
 from hvdac.models.resampler import Resampler
-from hvdac.models.teachers import DEFAULT_TEACHER, HubTeacher, load_teacher
+from hvdac.models.teachers import DEFAULT_TEACHER, HubTeacher, Layers, load_teacher
 from hvdac.store.store import Store
 from hvdac.util import imports
 from hvdac.util.errors import UserError
@@ -30,7 +30,7 @@ class TeacherLoss(Loss):
     @dataclass(frozen=True)
     class Config:
         model: str = DEFAULT_TEACHER  # a hub name, a folder or `module:Class`
-        layers: tuple[Whole, ...] = ()  # by default the last
+        layers: tuple[Whole, ...] = ()  # by default the first half, or with a track the last
         track: str | None = None  # which holds the original's side
 
         def __post_init__(self) -> None:
@@ -43,7 +43,8 @@ class TeacherLoss(Loss):
 
     def __init__(self, config: Config, sample_rate: int) -> None:
         super().__init__(config, sample_rate)
-        self.teacher = load_teacher(config.model, config.layers)
+        usual: Layers = "last" if config.track else "early"  # `embed` stores the last by default
+        self.teacher = load_teacher(config.model, config.layers or usual)
         self.replayable = self.teacher.replayable
         self.resample = Resampler(sample_rate, self.teacher.sample_rate)
 
@@ -53,7 +54,7 @@ class TeacherLoss(Loss):
 
     @classmethod
     def fetch_pretrained(cls, config: Config) -> str:
-        return load_teacher(config.model, config.layers).digest
+        return load_teacher(config.model, config.layers or "last").digest
 
     def build_for(self, codec: Codec, stores: Sequence[Store]) -> None:
         if name := self.config.track:

@@ -11,7 +11,7 @@ import torch
 from hvdac.cluster.protocol import Cluster
 from hvdac.codec.levels import StoredInput
 from hvdac.extraction.tracks import Computed, track_folder
-from hvdac.models.teachers import HubTeacher
+from hvdac.models.teachers import HubTeacher, Layers
 from hvdac.sampling.sampler import Sampling
 from hvdac.store.store import Store
 from hvdac.torchkit.settings import default_settings
@@ -69,7 +69,7 @@ def embed(
 
 def _load_in_turns(cluster: Cluster, name: str, layer: int | None) -> HubTeacher:
     """Has one rank on each node fetch the teacher first, and checks that all have the same."""
-    layers = [] if layer is None else [layer]
+    layers: Layers = "last" if layer is None else [layer]
     teacher = HubTeacher(name, layers) if cluster.local_rank == 0 else None
     cluster.allgather(None)
     teacher = teacher or HubTeacher(name, layers)

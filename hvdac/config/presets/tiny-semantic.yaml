@@ -1,5 +1,11 @@
+# `tiny-spectral` with a first codebook that is distilled from the track `teacher`: 16 kHz at 2.4
+# kbit/s. It has more codebooks, since that one then does little for the sound.
 base: tiny-spectral
+steps: 2000
 model:
+  encoder_blocks: 3
+  n_codebooks: 12
   split_quantizer: true
+quantizer_dropout: 0.25
 loss:
-  distillation: 5
+  distillation: 20

@@ -1,4 +1,4 @@
 # `tiny-fast`, with Whisper listening to its output. It needs the extra `transformers`.
 base: tiny-fast
 loss:
-  teacher: 20
+  teacher: 60

@@ -164,8 +164,8 @@ class CodecTask:
     def evaluate(self) -> Metrics:
         if self._validation is None:
             return {}
-        with self._optimizers["generator"].ema_weights():
-            return self._validation(self.options.dtype)
+        with self._optimizers["generator"].ema_weights(), self._using(Options()):
+            return self._validation()
 
     def state(self) -> State:
         used = slice(self._batches.codebooks)
@@ -207,16 +207,24 @@ class CodecTask:
 
     @contextmanager
     def in_fp32(self) -> Iterator[None]:
-        options, micro_batch = self.options, self._batches.micro_batch
+        micro_batch = self._batches.micro_batch
         # The plain step in fp32 takes about three times the fast step's memory for an example.
         held = min(micro_batch or math.inf, len(self.context.positions(0)))
         self._batches.micro_batch = 2 if held >= 6 else 1
-        self._use(Options(recompute=options.recompute))
+        try:
+            with self._using(Options(recompute=self.options.recompute)):
+                yield
+        finally:
+            self._batches.micro_batch = micro_batch
+
+    @contextmanager
+    def _using(self, options: Options) -> Iterator[None]:
+        before = self.options
+        self._use(options)
         try:
             yield
         finally:
-            self._batches.micro_batch = micro_batch
-            self._use(options)
+            self._use(before)
 
     def _use(self, options: Options) -> None:
         self.options = self._step.options = options

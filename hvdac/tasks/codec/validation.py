@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hvdac.cluster.protocol import Cluster
-from hvdac.codec.inference import at_bitrates, device_of, evaluating, usual_codebooks
+from hvdac.codec.inference import at_bitrates, device_of, usual_codebooks
+from hvdac.codec.trained import full_precision
 from hvdac.codec.usage import count_codes, strides_of, usage_metrics
 from hvdac.engine.task import Audio, Mean, Metrics
 from hvdac.models.interfaces import Codec
@@ -30,7 +31,10 @@ _AT_ALL_BITRATES = 8  # clips; each lower bitrate costs one more pass of the dec
 
 
 class Validation:
-    """Scores this rank's share of a store's clips, with the codec's first so many `codebooks`."""
+    """Scores this rank's share of a store's clips, with the codec's first so many `codebooks`.
+
+    It computes in fp32, as an export does, whatever the training's precision.
+    """
 
     def __init__(
         self, config: CodecConfig, codec: Codec, codebooks: int, store: Store, cluster: Cluster
@@ -52,7 +56,7 @@ class Validation:
             metrics = choose_metrics(metrics)[0]
             self._scorer = Scorer(metrics, recogniser or DEFAULT_RECOGNISER, device)
 
-    def __call__(self, dtype: torch.dtype) -> Metrics:
+    def __call__(self) -> Metrics:
         codec, clips, cluster, sizes = self._codec, self.clips, self._cluster, self._sizes
         rate, settings = codec.output_rate, usual_codebooks(codec, len(sizes))
         counts = torch.zeros(len(sizes), max(sizes, default=0))
@@ -61,7 +65,7 @@ class Validation:
         for number in range(cluster.rank, len(clips), cluster.size):
             clip, is_compared = clips[number], number < _AT_ALL_BITRATES and bool(sizes)
             wanted = settings if is_compared else settings[-1:]
-            fakes, codes = self._reconstructed(number, clip, wanted, dtype)
+            fakes, codes = self._reconstructed(number, clip, wanted)
             if sizes:
                 counts += count_codes(codes.cpu(), counts.shape[1])
             gain, best = np.float32(clips.scoring_gain(clip)), fakes[settings[-1]]
@@ -96,12 +100,11 @@ class Validation:
         return {**means, **{name: Mean(value) for name, value in usage.items()}, **sounds}
 
     def _reconstructed(
-        self, number: int, clip: np.ndarray, settings: Sequence[int | None], dtype: torch.dtype
+        self, number: int, clip: np.ndarray, settings: Sequence[int | None]
     ) -> tuple[dict[int | None, np.ndarray], Tensor]:
         codec, known = self._codec, self._codes.get(number)
-        dtype = torch.float32 if self._from_codes else dtype  # in which the track was made
         # Clips differ in length, and benchmarking cuDNN for each would cost more than it saves.
-        with evaluating(codec, dtype), cudnn_flag("benchmark", False):
+        with full_precision(codec), cudnn_flag("benchmark", False):
             fakes, codes = at_bitrates(codec, clip, codec.output_rate, settings, known)
         codes = codes[:, : len(self._sizes) or None]
         if self._from_codes:
