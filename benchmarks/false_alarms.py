@@ -1,9 +1,11 @@
 """How often does the check of the fast step reject a right step? It is asked at each of some steps.
 
-The model trains between the checks, so each meets other weights and batches. It needs a GPU.
+The model trains between the checks, so each meets other weights and batches. On a CPU, each
+kernel's formula stands in for it, and a recording for the graphs.
 """
 
 import argparse
+import functools
 import json
 import time
 from contextlib import ExitStack
@@ -13,7 +15,20 @@ from hvdac.config.loading import load_config
 from hvdac.runs.plan import plan_run
 from hvdac.runs.request import Request
 from hvdac.runs.training import build_task
+from hvdac.torchkit.kernels import formulas, fused
+from hvdac.torchkit.runner import StepRunner
 from hvdac.workflows.common import workflow
+
+
+def use_formulas() -> None:
+    def kernel(name: str, *arguments: object) -> None:
+        summed = arguments[6:8] if name == "activate_backward" else ()  # a bias's and an alpha's
+        for output, values, _ in getattr(formulas, name)(*arguments):
+            adds = name == "weight_norm_backward" or any(output is one for one in summed)
+            output.add_(values) if adds else output.copy_(values)
+
+    for name in "activate activate_backward weight_norm weight_norm_backward l1_distances".split():
+        getattr(fused, f"_{name}")._backend_fns[None] = functools.partial(kernel, name)
 
 
 def main() -> None:
@@ -30,6 +45,10 @@ def main() -> None:
     with workflow() as cluster, ExitStack() as stores:
         config = load_config(args.config, args.overrides)
         task = build_task(plan_run(config, request, cluster, 1, stores))
+        if task.device.type == "cpu":
+            use_formulas()
+            own = task, task.allreduces, task.device, "auto"
+            task.runner = StepRunner(*own, graphs=True, fused=True)
         for step in range(args.checks):
             task.runner.prepared.clear()
             task.runner.is_fast, task.runner.problem, began = True, None, time.perf_counter()

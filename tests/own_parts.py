@@ -133,3 +133,8 @@ class Listener(nn.Module):
     def forward(self, audio):
         states = self.layers(audio[:, None]).mT
         return [states, states.square()]
+
+
+class Deaf(Listener):
+    def forward(self, audio):
+        return super().forward(audio.detach())

@@ -42,7 +42,8 @@ def tokenize(**arguments: Any) -> None:
 @click.argument("store", type=PATH)
 @click.option("--track", required=True, metavar="NAME", help="The name of the track to add.")
 @click.option("--layer", type=int, help="0 is the first layer's input.  [default: the last]")
-@click.option("--keep-level", is_flag=True, help="Do not set recordings to -16 LUFS first.")
+@click.option("--loudness", default=-16.0, show_default=True, help="The LUFS to set recordings to.")
+@click.option("--keep-level", is_flag=True, help="Leave each recording at its own level instead.")
 @click.option("--overwrite", is_flag=True, help="Replace a track that was made in another way.")
 @device
 def embed(**arguments: Any) -> None:

@@ -10,6 +10,7 @@ from hvdac.audio.ffmpeg import Undecodable
 from hvdac.corpus.columns import Ambiguous, Columns
 from hvdac.corpus.entries import Entry
 from hvdac.corpus.sources.files import Unreadable
+from hvdac.util.errors import UserError
 
 _NAMED = {"a": "0", "b": "1", "l": "0", "r": "1", "left": "0", "right": "1"}
 
@@ -27,8 +28,14 @@ def channel_reader(
         return lambda entry: entry
 
     def number_of(entry: Entry) -> int | None:
-        cell = str(json.loads(entry.metadata).get(name)).lower()
-        return int(cell) if re.fullmatch(r"\d{1,3}", cell := _NAMED.get(cell, cell)) else None
+        cell = str(json.loads(entry.metadata).get(name, "")).lower()
+        if found := re.fullmatch(r"(\d{1,3})(\.0*)?", _NAMED.get(cell, cell)):
+            return int(found[1])
+        if cell and "channel" in columns.chosen:
+            raise UserError(
+                f"{where}: the {name} of {entry.id} is {cell!r}. Write a number from 0."
+            )
+        return None
 
     first = 0
     if "channel" not in columns.chosen:

@@ -5,9 +5,8 @@ Nobody named them, and any may be some other table, so a fault in one is a note 
 
 import itertools
 import json
-import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +21,8 @@ from hvdac.corpus.reading import Reader
 from hvdac.corpus.sources.files import File, Unreadable
 from hvdac.corpus.unused import NO_LABELS, looks_like_labels
 from hvdac.util.errors import TransientError, UserError
+
+_WHOLE_FILE = 1e9  # seconds, for a row with no duration
 
 
 class _Found(NamedTuple):
@@ -52,10 +53,12 @@ def listed_in(files: Iterable[File], reader: Reader) -> dict[str, list[Entry]]:
     }
     segments: defaultdict[str, dict[object, Entry]] = defaultdict(dict)
     for layout, file, entries, _ in found:
-        earlier = {path: list(segments[path].values()) for path in {x.path for x in entries}}
+        new = defaultdict(list)
+        for entry in (one for one in entries if _key(one) not in segments[one.path]):
+            new[entry.path].append(entry)
+        recut = {path for path, own in new.items() if _cut_alike(own, [*segments[path].values()])}
         for entry in entries:
-            own = segments[entry.path]
-            key = entry.offset, entry.offset is not None and entry.duration, entry.channel
+            own, key = segments[entry.path], _key(entry)
             if entry.size < 0:
                 problem = entry.problem or "there is no such file"
                 own[key, problem] = entry._replace(problem=problem)
@@ -63,7 +66,7 @@ def listed_in(files: Iterable[File], reader: Reader) -> dict[str, list[Entry]]:
                 reader.account.counts["repeated"] += 1
                 if key in own:
                     own[key] = reader.merged(own[key], entry.text, json.loads(entry.metadata), file)
-            elif any(_are_one_stretch(entry, other) for other in earlier[entry.path]):
+            elif entry.path in recut:
                 reason = "it cuts audio that another manifest has cut; to use it, give it alone"
                 reader.account.note(file.path, reason, "unused labels")
                 reader.account.counts["repeated"] += 1
@@ -72,15 +75,30 @@ def listed_in(files: Iterable[File], reader: Reader) -> dict[str, list[Entry]]:
     return {path: list(own.values()) for path, own in segments.items()}
 
 
-def _are_one_stretch(one: Entry, other: Entry) -> bool:
-    """Tells whether most of the shorter of two parts of a file lies within the longer."""
-    if one.is_clip or other.is_clip or len({one.channel, other.channel} - {None}) > 1:
+def _key(entry: Entry) -> object:
+    return entry.offset, entry.offset is not None and entry.duration, entry.channel
+
+
+def _cut_alike(ours: Sequence[Entry], theirs: Sequence[Entry]) -> bool:
+    """Tells whether two manifests' parts of a file are mostly the same audio."""
+    if not theirs or ours[0].is_clip:
         return False
-    if one.offset is None or other.offset is None:
-        return True
-    lengths = one.duration or math.inf, other.duration or math.inf
-    end = min(one.offset + lengths[0], other.offset + lengths[1])
-    return end - max(one.offset, other.offset) >= min(lengths) / 2
+    channels = [
+        {(x.channel, str(json.loads(x.metadata).get("channel"))) for x in own}
+        for own in (ours, theirs)
+    ]
+    if channels[0].isdisjoint(channels[1]) and (None, "None") not in channels[0] | channels[1]:
+        return False
+    own, other, both = map(_seconds_covered, (ours, theirs, [*ours, *theirs]))
+    return own + other - both >= min(own, other) / 2
+
+
+def _seconds_covered(entries: Sequence[Entry]) -> float:
+    total = reached = 0.0
+    for start, seconds in sorted((x.offset or 0, x.duration or _WHOLE_FILE) for x in entries):
+        total += max(start + seconds - max(start, reached), 0)
+        reached = max(reached, start + seconds)
+    return total
 
 
 def has_rows(file: File, reader: Reader) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hvdac.models.interfaces import is_replayable
 from hvdac.util import imports
 from hvdac.util.errors import UserError, first_line
-from hvdac.util.hub import import_transformers
+from hvdac.util.hub import import_transformers, load_pretrained
 
 Layers = Sequence[int] | Literal["early", "last"]
 
@@ -81,6 +81,8 @@ class HubTeacher(Teacher):
     def _whispers_states(self, audio: Tensor) -> list[Tensor]:
         """Runs the encoder on only so many frames. Its own `forward` insists on 30 seconds."""
         encoder, size, hop = self.model, self._extractor.n_fft, self._extractor.hop_length
+        if audio.shape[1] > self.longest_seconds * self.sample_rate:
+            raise UserError(f"Whisper hears at most {self.longest_seconds} s. Lower data.seconds.")
         spectrum = torch.stft(audio, size, hop, window=self.window, return_complex=True)[..., :-1]
         power = spectrum.real.square() + spectrum.imag.square()
         mel = (self.mel_filters.T @ power).clamp(min=1e-10).log10()
@@ -108,14 +110,19 @@ class OwnTeacher(Teacher):
         self.sample_rate, self.replayable = self.model.sample_rate, is_replayable(self.model)
         self.digest = _digest(self.model)
         _freeze(self)
-        with torch.no_grad():
-            states = self._states(torch.zeros(2, self.sample_rate))
+        with torch.enable_grad():
+            states = self._states(torch.zeros(2, self.sample_rate, requires_grad=True))
         if not (states and all(isinstance(x, Tensor) and x.ndim == 3 for x in states)):
             raise UserError(
                 f"The teacher {name} must turn audio [batch, samples] into a tensor [batch, "
                 "frames, width], or into a list of one for each layer."
             )
         self.layers = _chosen(name, layers, len(states) - 1)
+        if not all(states[layer].requires_grad for layer in self.layers):
+            raise UserError(
+                f"The teacher {name} passes no gradient to its input, so it would teach nothing. "
+                "Remove its torch.no_grad or detach: hvdac freezes its weights."
+            )
 
     def forward(self, audio: Tensor) -> list[Tensor]:
         states = self._states(audio)
@@ -146,19 +153,11 @@ def _freeze(teacher: Teacher) -> None:
 def _load(name: str) -> tuple[Any, Any]:
     """Returns the model, which for Whisper is its encoder, and its feature extractor."""
     transformers = import_transformers()
-    logging, auto = transformers.utils.logging, transformers.AutoModel
-    verbosity = logging.get_verbosity()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type != "whisper" and not hasattr(config, "conv_stride"):
             raise ValueError(f"it is a {config.model_type}")
-        logging.set_verbosity_error()  # or it lists the weights of a head that is not needed
-        with torch.random.fork_rng(devices=[]):
-            model, loading = auto.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True
-            )
-        if missing := [key for key in loading["missing_keys"] if key != "masked_spec_embed"]:
-            raise ValueError(f"{min(missing)} is missing")
+        model = load_pretrained(transformers.AutoModel, name)
         extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     except Exception as error:  # transformers, the hub and safetensors share no type of error
         raise UserError(
@@ -166,8 +165,6 @@ def _load(name: str) -> tuple[Any, Any]:
             "of the wav2vec2 family, by its hub name or its folder. For a node with no network, "
             "download it elsewhere with `hf download`, into a cache or a folder that the node sees."
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
     return model.encoder if config.model_type == "whisper" else model, extractor
 
 

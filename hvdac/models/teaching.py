@@ -1,5 +1,6 @@
 """Two losses by which a codec learns from a speech model: on its output, and into its tokens."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -38,6 +39,10 @@ class TeacherLoss(Loss):
                 found = imports.find_class(self.model)
                 if not (isinstance(found, type) and issubclass(found, nn.Module)):
                     raise ValueError(f"{self.model} is no subclass of torch.nn.Module. Name one")
+                try:
+                    inspect.signature(found).bind()
+                except TypeError as error:
+                    raise ValueError(f"{self.model} needs arguments. Give them defaults") from error
             if self.track and len(self.layers) > 1:
                 raise ValueError("a track holds one layer. Give one, or set track to null")
 
@@ -70,6 +75,14 @@ class TeacherLoss(Loss):
                     f"it again with `hvdac features embed`, --layer {layer} and --overwrite."
                 )
             self._track_hop = float(Fraction(*made["hop"]))
+            _, frames, width = self._hear(torch.zeros(1, 1, self.sample_rate))[0].shape
+            stored = self.sample_rate / self._track_hop  # in a second
+            if made["shape"] != [width] or abs(frames - stored) > max(1.5, stored / 20):
+                raise UserError(
+                    f"The track {name} of {stores[0].path} has {stored:g} frames a second of "
+                    f"{made['shape']}, where {self.config.model} gives {frames} of [{width}]. Make "
+                    "the track with that teacher."
+                )
 
     def forward(self, output: CodecOutput, batch: Batch) -> Tensor:
         heard = self._hear(output.audio)

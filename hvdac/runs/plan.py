@@ -180,7 +180,7 @@ def _read_past(config: Config, request: Request) -> _Past:
     return _Past(begun, branch, start, None if settings is config.settings else settings, steps)
 
 
-def _fetch_pretrained(config: Config, cluster: Cluster) -> dict[str, str]:
+def _fetch_pretrained(config: Config, cluster: Cluster) -> dict[str, Any]:
     first, *others = on_each_node(cluster, lambda: config.planner.fetch_pretrained(config.settings))
     for key in (key for own in others for key in first if own[key] != first[key]):
         raise UserError(f"The nodes have different weights as {key}. Give all of them one folder.")

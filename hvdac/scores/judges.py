@@ -18,7 +18,7 @@ from hvdac.scores.words import is_latin, plain_text
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.files import cache_folder, fingerprint, write_json
-from hvdac.util.hub import import_transformers
+from hvdac.util.hub import import_transformers, load_pretrained
 
 T = TypeVar("T")
 
@@ -67,8 +67,8 @@ class Transcriber:
     def __init__(self, name: str, device: torch.device) -> None:
         self._is_whisper = is_whisper(name)
         kind = "WhisperForConditionalGeneration" if self._is_whisper else "AutoModelForCTC"
-        with _loading(name) as transformers, torch.random.fork_rng(devices=[]):
-            model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+        with _loading(name) as transformers:
+            model = load_pretrained(getattr(transformers, kind), name)
             self._processor = transformers.AutoProcessor.from_pretrained(name)
         self._unknown: set[str] = set()  # the languages that have been warned of
         self._name, self._model = name, model.eval().to(device)

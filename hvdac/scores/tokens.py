@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SHIFTS = 16  # of the tokens against the labels, which show what chance alone gives
+_PRIOR_WEIGHTS = [1e-6, *2.0 ** np.arange(-4, 12), 1e12]  # in frames
 _EM_STEPS = 100
 
 
@@ -22,9 +22,9 @@ class TokenPiece(NamedTuple):
 def pnmi(pieces: Sequence[TokenPiece], codebook: int, size: int, stride: int) -> np.ndarray:
     """Returns [pieces, 2]: a codebook's information about the labels, and the labels' entropy.
 
-    In a small sample even random tokens seem to inform. So the information that is left when the
-    tokens are shifted far out of line is taken off both, as in adjusted mutual information (Vinh
-    et al., 2010). A shift, unlike a shuffle, keeps the runs of equal tokens that add to the bias.
+    Counted on the very frames that are scored, even random tokens would seem to inform. So each
+    piece's labels are predicted from the tokens by the counts of the other pieces. These are
+    smoothed towards the labels' frequencies, as much as predicts best. The result is a lower bound.
     """
     tokens, labels = [], []
     for piece in pieces:
@@ -34,9 +34,12 @@ def pnmi(pieces: Sequence[TokenPiece], codebook: int, size: int, stride: int) ->
         labels.append(piece.labels)
     owners = np.repeat(np.arange(len(pieces)), [*map(len, labels)])
     token, label = np.concatenate(tokens).astype(int), _numbered(np.concatenate(labels))
-    shifts = np.linspace(0.1, 0.9, _SHIFTS) * len(token)
-    by_chance = sum(_surprise(label, np.roll(token, int(shift))) for shift in shifts) / _SHIFTS
-    sums = (by_chance - _surprise(label, token), by_chance)
+    if len(pieces) < 2 or not len(label):
+        return np.zeros((len(pieces), 2))
+    prior = _counts(label) / len(label)
+    together, alone = _elsewhere(token * len(label) + label, owners), _elsewhere(token, owners)
+    gains = (np.log((together / prior + weight) / (alone + weight)) for weight in _PRIOR_WEIGHTS)
+    sums = max(gains, key=np.sum), -np.log(prior)
     return np.stack([np.bincount(owners, one, len(pieces)) for one in sums], 1)
 
 
@@ -52,17 +55,14 @@ def token_bits(pieces: Sequence[TokenPiece], codebook: int, size: int, stride: i
     owners, token = np.repeat(np.arange(len(pieces)), lengths), np.concatenate(tokens)
     before = np.concatenate([[size, *own[:-1]] for own in tokens])  # `size` is a piece's start
 
-    def elsewhere(keys: np.ndarray) -> np.ndarray:
-        """Returns how often each frame's key occurs in the other pieces."""
-        keys = _numbered(keys)
-        return np.asarray(_counts(keys) - _counts(keys * len(pieces) + owners))
-
     def share(count: np.ndarray, total: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
         return np.where(total > 0, count / total.clip(1), otherwise)
 
     uniform = np.full(len(token), 1 / size)
-    frequency = share(elsewhere(token), len(token) - lengths[owners], uniform)
-    following = share(elsewhere(before * size + token), elsewhere(before), frequency)
+    frequency = share(_elsewhere(token, owners), len(token) - lengths[owners], uniform)
+    following = share(
+        _elsewhere(before * size + token, owners), _elsewhere(before, owners), frequency
+    )
     repeat = np.where(before < size, token == before, frequency)
     guesses, weights = np.stack([uniform, frequency, following, repeat]), np.full(4, 0.25)
     for _ in range(_EM_STEPS):
@@ -72,11 +72,10 @@ def token_bits(pieces: Sequence[TokenPiece], codebook: int, size: int, stride: i
     return np.stack([bits * rates * seconds, seconds], 1)
 
 
-def _surprise(labels: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """Returns each frame's -log p(label | token), by the frequencies in these very frames."""
-    return np.asarray(
-        np.log(_counts(tokens) / _counts(tokens * (labels.max(initial=0) + 1) + labels))
-    )
+def _elsewhere(keys: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Returns how often each frame's key occurs in other pieces than its owner."""
+    keys = _numbered(keys)
+    return np.asarray(_counts(keys) - _counts(keys * (owners.max() + 1) + owners))
 
 
 def _numbered(values: np.ndarray) -> np.ndarray:

@@ -60,8 +60,8 @@ class Planner:
         """
         return settings, {}
 
-    def fetch_pretrained(self, settings: Any) -> dict[str, str]:
-        """Downloads the models that the task learns from, and returns their digests by a key."""
+    def fetch_pretrained(self, settings: Any) -> dict[str, Any]:
+        """Downloads the models that the task learns from, and returns what identifies them."""
         return {}
 
     def find_start(

@@ -63,3 +63,23 @@ def import_transformers() -> Any:
         logging.disable_progress_bar()
         host.undo_later(logging.enable_progress_bar)
     return transformers
+
+
+def load_pretrained(model_class: Any, name: str) -> Any:
+    """Loads a speech model of transformers in fp32. Raises `ValueError` if it lacks a weight."""
+    import torch
+
+    logging = import_transformers().utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it lists the weights of a head that is not needed
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model, loading = model_class.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True
+            )
+    finally:
+        logging.set_verbosity(verbosity)
+    # Only training uses that one.
+    if missing := [key for key in loading["missing_keys"] if not key.endswith("masked_spec_embed")]:
+        raise ValueError(f"{min(missing)} is missing")
+    return model

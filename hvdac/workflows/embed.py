@@ -30,6 +30,7 @@ def embed(
     *,
     track: str,
     layer: int | None = None,
+    loudness: float = Sampling.loudness,
     keep_level: bool = False,
     overwrite: bool = False,
     device: Device = "auto",
@@ -43,26 +44,32 @@ def embed(
         store: A store of audio. It is resampled if its rate is not the teacher's.
         track: The track's name.
         layer: As transformers numbers its `hidden_states`. By default it is the last.
-        keep_level: Leaves each recording's level alone, instead of setting it to -16 LUFS.
+        loudness: The LUFS to which each recording is set, which a run's `data.loudness` must be.
+        keep_level: Leaves each recording's level alone instead.
         overwrite: Replaces a track that was made in another way.
         device: As for `tokenize`.
     """
+    if not -70 < loudness <= 0:
+        raise UserError(f"The loudness is {loudness}. Give it in LUFS, between -70 and 0.")
     with workflow() as cluster, Store(store) as source, default_settings(tf32=False):
         source.require_audio()
         track_folder(source, track)
         teacher = _load_in_turns(cluster, model_name(model), layer).to(rank_device(cluster, device))
-        loudness, rate = None if keep_level else Sampling.loudness, teacher.sample_rate
+        level, rate = None if keep_level else float(loudness), teacher.sample_rate
 
         @contextmanager
         def compute(number: int, scratch: Path) -> Iterator[Computed]:
-            with StoredInput(source, number, 1).prepared(rate, loudness, scratch) as audio:
+            with StoredInput(source, number, 1).prepared(rate, level, scratch) as audio:
                 yield audio._replace(chunks=_states(teacher, audio.chunks))
 
         hop = Fraction(teacher.hop_length * source.sample_rate, rate).as_integer_ratio()
         made = {"kind": "teacher", "model": teacher.digest, "layer": teacher.layers[0]}
-        made |= {"sample_rate": rate, "loudness": loudness, "invariant": False}
+        made |= {"sample_rate": rate, "loudness": level, "invariant": False}
         made |= {"hop": [*hop], "group": 1, "dtype": "float16", "shape": [teacher.width]}
-        flags = [f"--layer={teacher.layers[0]}", *["--keep-level"] * keep_level]
+        flags = [
+            f"--layer={teacher.layers[0]}",
+            "--keep-level" if keep_level else f"--loudness={level:g}",
+        ]
         about = {"source": model_name(model), "flags": flags}
         return write_track(cluster, source, track, made, about, compute, overwrite)
 

@@ -173,7 +173,7 @@ def call(rows, channels=2):
     return sides
 
 
-@pytest.mark.parametrize("names", ["01", "12", "AB"])
+@pytest.mark.parametrize("names", ["01", "12", "AB", ("0.0", "1.0")])
 def test_a_channel_column_chooses_each_rows_side_of_a_call(names):
     sides = call([f"call.wav,1,3,{name},side {n}" for n, name in enumerate(names)])
     store = strictly("d")
@@ -195,8 +195,10 @@ def test_a_channel_column_that_could_mean_two_things_is_refused_or_only_kept():
 def test_times_beside_embedded_audio_cut_it_unless_it_is_the_clip(scale, seconds):
     data = write("a.wav", TALK[: 16000 * seconds]).read_bytes()
     rows = [{"audio": data, "start": 3 * n * scale, "end": (3 * n + 2) * scale} for n in range(3)]
+    rows.append({"audio": data, "start": 0, "end": seconds * scale})  # all of it
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "t.parquet")
-    store = strictly("t.parquet")
+    unit = {"time_unit": "milliseconds"} if scale > 1 else {}
+    store = Store(make_store("s", "t.parquet", **unit))
     for n in range(3):
         start = 48000 * n * (seconds == 9)
         np.testing.assert_allclose(store.audio(n), TALK[start : start + 32000], atol=1e-4)
@@ -210,6 +212,14 @@ def test_of_two_manifests_that_cut_the_same_audio_the_finer_is_used():
     assert Store(make_store("s", "d")).column("offset").tolist() == [0.5, 3, 6]
     with pytest.raises(UserError, match=r"a\.jsonl: it cuts audio that another"):
         strictly("d")
+
+
+def test_a_manifest_for_each_speaker_keeps_what_both_say_at_once():
+    write("d/talk.wav", TALK)
+    for name, times in {"a": [(0, 3), (6, 1), (8, 1)], "b": [(1, 0.5), (3, 3)]}.items():
+        rows = [{"audio_filepath": "talk.wav", "offset": x, "duration": y} for x, y in times]
+        Path(f"d/{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert strictly("d").column("offset").tolist() == [0, 1, 3, 6, 8]
 
 
 def test_a_manifest_with_the_right_paths_beats_one_that_fits_by_name():

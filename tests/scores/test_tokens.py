@@ -48,15 +48,25 @@ def test_pnmi_is_the_share_of_the_labels_entropy_that_the_tokens_tell():
     assert low < 1 - entropy(17 / 32, *[1 / 32] * 15) / 4 < high < low + 0.02
 
 
-def test_random_tokens_have_no_pnmi_even_in_a_small_sample():
+@pytest.mark.parametrize("run", [4, 5], ids=["changing with the labels", "out of step"])
+def test_random_tokens_have_no_pnmi_even_in_a_small_sample(run):
     """Uncorrected, these two minutes of a codebook of 1,024 would score about 0.8."""
-    found = []
-    for seed in range(20):
+    for seed in range(10):
         random = np.random.default_rng(seed)
-        tokens, labels = in_runs(random, 1024, (14, 400)), in_runs(random, 30, (14, 400), 5)
-        found.append(scored(pnmi, pieces(tokens, labels), 1024))
-    assert abs(np.mean([one.mean for one in found])) < 0.01
-    assert sum(one.interval[0] < 0 < one.interval[1] for one in found) >= 17
+        tokens, labels = in_runs(random, 1024, (14, 400)), in_runs(random, 30, (14, 400), run)
+        assert abs(scored(pnmi, pieces(tokens, labels), 1024).mean) < 0.002
+
+
+def test_a_larger_codebook_that_says_no_more_is_not_flattered():
+    random = np.random.default_rng(0)
+    labels = in_runs(random, 16, (14, 400))
+    found = [
+        scored(
+            pnmi, pieces(labels // 4 + 4 * in_runs(random, size // 4, labels.shape), labels), size
+        )
+        for size in (4, 64, 1024)
+    ]
+    assert 0.5 > found[0].mean > found[1].mean > found[2].mean > found[2].interval[0] > 0
 
 
 def test_token_bits_are_the_entropy_rate_of_a_markov_chain():

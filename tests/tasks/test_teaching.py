@@ -150,7 +150,7 @@ def test_a_decoder_is_taught_from_stored_codes():
     train("run", OWN, "loss.mel=0", "from_codes.track=auto", init="first", steps=2)
     assert logged("run")[-1]["loss/teacher"] > 0 < logged("run")[-1]["gradient_norm/generator"]
     for change in ("loss.distillation=1", "score=pnmi"):
-        with pytest.raises(UserError, match="which a run from stored codes keeps"):
+        with pytest.raises(UserError, match="which this run keeps"):
             train("other", change, "from_codes.track=auto", init="first")
 
 
@@ -161,10 +161,15 @@ def test_what_cannot_teach_is_refused_before_the_first_step():
         "loss.distillation={weight: 1, track: labels}": "holds no vectors of floats",
         "loss.teacher={weight: 1, model: 'own_parts:Listener', layers: [2]}": "layers 0 to 1",
         "loss.teacher={weight: 1, model: 'torch.nn:Identity'}": "has no sample_rate",
+        "loss.teacher={weight: 1, model: 'torch.nn:Linear'}": "needs arguments",
+        "loss.teacher={weight: 1, model: 'own_parts:Deaf'}": "passes no gradient",
+        "loss.teacher={weight: 1, model: 'own_parts:Listener', track: teacher}": "gives 200 of",
         "loss.teacher={weight: 1, model: 'os:system'}": "no subclass of torch.nn.Module",
     }.items():
         with pytest.raises(UserError, match=message):
             train("run", change)
+    with pytest.raises(UserError, match="which this run keeps"):
+        train("run", "loss.distillation=1", "freeze=[encoder, quantizer]")
     assert not Path("run/metrics.jsonl").exists()
 
 
@@ -173,6 +178,7 @@ def test_what_cannot_teach_is_refused_before_the_first_step():
 def test_a_hub_teacher_hears_the_original_or_reads_its_track(kind, capsys):
     small_teacher(kind, 30), speech_store(seconds=[0.2, 0.2])
     taught = f"loss.teacher={{weight: 1, model: {kind}, layers: [1]}}", "data.seconds=0.2"
+    taught = *taught, "data.loudness=-23"
     with pytest.raises(UserError, match="Make one with: hvdac") as refusal:
         train("run", *taught, "loss.teacher.track=heard")
     cli(capsys, *shlex.split(str(refusal.value).partition("with: hvdac")[2]))
@@ -185,6 +191,9 @@ def test_a_hub_teacher_hears_the_original_or_reads_its_track(kind, capsys):
     )
     with pytest.raises(UserError, match="does not hold layer 2"):
         train("run", *taught, "loss.teacher={track: heard, layers: [2]}")
+    train("run", *taught, steps=1)
+    Path(kind).rename("moved")
+    assert train("run", *taught, "loss.teacher.model=moved", steps=2).step == 2
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,35 +87,42 @@ def read(manifest: Manifest) -> Iterator[Row]:
     """Yields the rows, without their audio.
 
     Beside embedded audio, a start and an end mostly refer to the recording that the clip was cut
-    from. They cut only if, in each of the first rows, they mark a mere part of the row's audio.
+    from. They cut if the user has named them, or if they lie within each of the first rows' audio,
+    and are a mere part of some.
     """
     rows = _rows(manifest)
     head = list(itertools.islice(rows, _PROBED))
-    for per_second in (1, 1000):
-        if head and all(_is_part(row, manifest, per_second) for row in head):
-            yield from (_cut(row, manifest, per_second) for row in itertools.chain(head, rows))
-            return
-    yield from itertools.chain(head, rows)
+    cuts = manifest.columns.chosen.get("start") or any(
+        _are_parts(head, manifest, n) for n in (1, 1000)
+    )
+    for row in itertools.chain(head, rows):
+        yield _cut(row, manifest.columns, str(manifest)) if cuts and row.part else row
 
 
-def _cut(row: Row, manifest: Manifest, per_second: int) -> Row:
-    """Returns a row with the times in its cells, or as it is if it lacks them."""
-    cells, where = dict(row.cells), str(manifest)
-    start, end = (seconds(manifest.columns.take(cells, x), where) for x in ("start", "end"))
+def _cut(row: Row, columns: Columns, where: str) -> Row:
+    """Returns a row with the times in its cells, if it has them, in their own unit."""
+    cells = dict(row.cells)
+    start, end = (seconds(columns.take(cells, role), where) for role in ("start", "end"))
     if start is None or end is None or end <= start:
         return row
-    return row._replace(cells=cells, offset=start / per_second, duration=(end - start) / per_second)
+    return row._replace(cells=cells, offset=start, duration=end - start)
 
 
-def _is_part(row: Row, manifest: Manifest, per_second: int) -> bool:
-    try:
-        cut = _cut(row, replace(manifest, columns=Columns(manifest.columns.chosen)), per_second)
-    except UserError:  # they are no times
-        return False
-    if not row.part or cut.offset is None or (cut.duration or 0) < SHORTEST:
-        return False
-    length, duration = (measured(row.part(manifest.file)) or (0, 0))[0], cut.duration or 0
-    return cut.offset + duration <= length + SLACK and duration < length - SLACK
+def _are_parts(rows: list[Row], manifest: Manifest, per_second: int) -> bool:
+    spare = []  # the seconds of each row's audio that are outside its times
+    for row in rows:
+        try:
+            cut = _cut(row, Columns(manifest.columns.chosen), "")
+        except UserError:  # they are no times
+            return False
+        duration = (cut.duration or 0) / per_second
+        if not row.part or cut.offset is None or duration < SHORTEST:
+            return False
+        length = (measured(row.part(manifest.file)) or (0, 0))[0]
+        if cut.offset / per_second + duration > length + SLACK:
+            return False
+        spare.append(length - duration)
+    return max(spare, default=0) > SLACK
 
 
 def _rows(manifest: Manifest) -> Iterator[Row]:

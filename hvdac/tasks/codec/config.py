@@ -133,7 +133,10 @@ class CodecConfig:
                 "discriminator: give at least one period, FFT size or named section, or to train "
                 "with none set phases.reconstruction to null"
             )
-        if self.from_codes.track:
+        coding = (
+            {"encoder"} if self.model.get("type") in ("fsq", "vae") else {"encoder", "quantizer"}
+        )
+        if self.from_codes.track or coding <= set(self.freeze):
             self._check_tokens_may_stay(losses)
         weights = self.loss_weights()
         sections = {
@@ -239,16 +242,15 @@ class CodecConfig:
         return {"generator": still_alone, "discriminator": 0}
 
     def _check_tokens_may_stay(self, losses: Mapping[str, Part]) -> None:
-        """Refuses what is of use only if the tokens change, in a run from stored codes."""
+        """Refuses what is of use only if the tokens change, in a run that keeps them."""
         for name in (name for name, part in losses.items() if part.name == "distillation"):
             raise ValueError(
-                f"loss.{name} shapes the tokens, which a run from stored codes keeps. Set it to "
-                "null; loss.teacher teaches a decoder"
+                f"loss.{name} shapes the tokens, which this run keeps. Set it to null;"
+                " loss.teacher teaches a decoder"
             )
         if SCORES[self.score].kind == "tokens":
             raise ValueError(
-                f"{self.score} scores the tokens, which a run from stored codes keeps. Choose "
-                "another score"
+                f"{self.score} scores the tokens, which this run keeps. Choose another score"
             )
 
     def _check_lengths(self) -> None:

@@ -62,10 +62,15 @@ class CodecPlanner(Planner):
     ) -> tuple[CodecConfig, dict[str, Any]]:
         return with_tracks(settings, start.origin, train, saved)
 
-    def fetch_pretrained(self, settings: CodecConfig) -> dict[str, str]:
-        losses = settings.loss_parts().items()
-        digests = {name: part.module_class.fetch_pretrained(part.config) for name, part in losses}
-        return {f"teachers.{name}": digest for name, digest in digests.items() if digest}
+    def fetch_pretrained(self, settings: CodecConfig) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, part in settings.loss_parts().items():
+            if digest := part.module_class.fetch_pretrained(part.config):
+                found[f"teachers.{name}"] = digest
+            if part.name == "teacher":  # which goes by its digest alone, so that it may move
+                section = {key: value for key, value in part.section().items() if key != "model"}
+                found[f"loss.{name}"] = {"weight": settings.loss_weights()[name]} | section
+        return found
 
     def find_start(
         self, settings: CodecConfig, init: Init, earlier: Checkpoint | None

@@ -54,13 +54,19 @@ def with_tracks(
 
 def _check_embedded(config: CodecConfig, store: Store) -> None:
     """Gives the command that makes a teacher's track, if a built-in loss would miss it."""
-    for loss, part in config.loss_parts().items():
+    losses = config.loss_parts()
+    teachers = (part.config.model for part in losses.values() if part.name == "teacher")
+    usual = next((one for one in teachers if ":" not in one), DEFAULT_TEACHER)
+    for loss, part in losses.items():
         name = getattr(part.config, "track", None) if ":" not in part.name else None
-        model = getattr(part.config, "model", DEFAULT_TEACHER)
+        model = getattr(part.config, "model", usual)
         if name and ":" not in model and name not in {*store.tracks(), *track_folders(store.path)}:
             words = ["hvdac", "features", "embed", model, str(store.path), "--track", name]
             words += [f"--layer={layer}" for layer in getattr(part.config, "layers", ())]
-            words += ["--keep-level"] if config.data.loudness_range else []
+            if config.data.loudness_range:
+                words.append("--keep-level")
+            elif config.data.loudness != Sampling.loudness:
+                words.append(f"--loudness={config.data.loudness:g}")
             raise UserError(
                 f"{store.path} has no track {name}, which loss.{loss} needs. Make one with: "
                 f"{shlex.join(words)}"

@@ -63,5 +63,5 @@ def _add_tracks(store: Path, settings: CodecConfig, init: str | None, cluster: C
             getattr(loss, "model", DEFAULT_TEACHER),
             getattr(loss, "layers", ()) or [None],
         )
-        keep_level = bool(settings.data.loudness_range)
-        embed(model, store, track=name, layer=layer, keep_level=keep_level).close()
+        level, keep = settings.data.loudness, bool(settings.data.loudness_range)
+        embed(model, store, track=name, layer=layer, loudness=level, keep_level=keep).close()
