@@ -1,7 +1,7 @@
 from .cluster.launcher import joined as joined
 from .cluster.protocol import Cluster as Cluster
+from .codec.bitstream import Tokens as Tokens
 from .codec.stream import CodecStream as CodecStream
-from .codec.trained import Tokens as Tokens
 from .codec.trained import TrainedCodec as TrainedCodec
 from .engine.schedule import Schedule as Schedule
 from .engine.task import Audio as Audio

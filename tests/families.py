@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from support import make_store, voice, write
+from support import MICRO, make_store, voice, write
 
-from hvdac.formats import voxcpm
+from hvdac.config.loading import load_config
+from hvdac.formats import own, voxcpm
+from hvdac.formats.weights import Weights
 
 # Changes to tests/micro.yaml. Between them, they have every option of the convolutional codec.
 OPTIONS = {
@@ -28,6 +30,12 @@ OPTIONS = {
     ],
     "channelwise": ["model={type: rvq, audio_channels: 2, channelwise: true, noise: true}"],
 }
+
+CAUSAL_SPECTRAL = [
+    "model={type: causal-spectral, stft_hop: 80, stride: 2, mel_bands: 16, width: 8, hop_width: 8,"
+    " encoder_blocks: 1, decoder_blocks: 1, hop_blocks: 1, codebook_size: 16}",
+    "data.loudness_range=[-30, -12]",
+]
 
 SNAC_SPEECH = {
     "sampling_rate": 24000,
@@ -94,6 +102,16 @@ def saved_by_owner(name, arguments, folder="theirs"):
         torch.save({"state_dict": model.state_dict()}, folder / "audiovae.pth")
         (folder / "config.json").write_text(json.dumps({"audio_vae_config": config.model_dump()}))
     return model.eval(), folder
+
+
+def saved_model(changes, path="model.safetensors", seed=0):
+    """Writes micro.yaml's codec with some changes, and random weights that all matter."""
+    settings = load_config(MICRO, changes).settings
+    torch.manual_seed(seed)
+    module = enlivened(settings.codec_part().build())
+    tensors = {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+    own.write(Weights(settings.model, tensors, settings.data.level_rule()), Path(path))
+    return path
 
 
 def enlivened(model):

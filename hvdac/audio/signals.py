@@ -47,6 +47,11 @@ def as_mono(audio: np.ndarray) -> np.ndarray:
     return audio if audio.ndim == 1 else np.asarray(audio.mean(0))
 
 
+def mean_of(rows: np.ndarray) -> np.ndarray:
+    """Returns the mean of float32 [channels, samples], rounded as extraction rounds it."""
+    return np.ascontiguousarray(rows.T) @ np.full(len(rows), 1 / len(rows), np.float32)
+
+
 def channel_energies(samples: np.ndarray) -> np.ndarray:
     """Returns the energy of the mean of samples [channels, samples], and then of each channel."""
     rows = np.vstack([samples.mean(0), samples])

@@ -8,6 +8,7 @@ import click
 from hvdac.cli.options import COUNT, PATH, as_json, model_options, overwrite
 from hvdac.cluster.launcher import joined
 from hvdac.report import tables
+from hvdac.report.facts import cost_rows
 from hvdac.scores.table import DEFAULT_RECOGNISER, SCORES
 from hvdac.util.console import table
 
@@ -80,7 +81,8 @@ def _describe(result: dict[str, Any], models: tuple[str, ...]) -> str:
         if "codebooks" not in result:
             return _describe_recogniser(result)
         result = {"models": {models[0]: result}, "differences": {}}
-    found = tables.score_rows(result, by_group=len(models) == 1), tables.difference_rows(result)
+    scores = tables.score_rows(result, by_group=len(models) == 1)
+    found = scores, tables.difference_rows(result), cost_rows(result["models"])
     return "\n\n".join([*(table(rows) for rows in found if rows), "\n".join(tables.notes(result))])
 
 

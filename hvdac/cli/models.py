@@ -1,12 +1,23 @@
 """The commands that use a trained codec."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hvdac.cli.options import COUNT, PATH, checkpoint, device, model_options, overwrite, trust
+from hvdac.cli.options import (
+    COUNT,
+    PATH,
+    as_json,
+    checkpoint,
+    device,
+    model_options,
+    overwrite,
+    trust,
+)
 from hvdac.formats.table import WRITTEN
+from hvdac.report.facts import fact_rows
 
 _codebooks = click.option(
     "--codebooks", type=COUNT, help="Decode from only the first so many codebooks.  [default: all]"
@@ -58,6 +69,23 @@ def embed(**arguments: Any) -> None:
 
 
 @click.command()
+@click.argument("model")
+@checkpoint
+@trust
+@as_json
+def info(as_json: bool, **arguments: Any) -> None:
+    """Show MODEL's rates, codebooks, bitrate, latency, parameters and arithmetic.
+
+    MODEL is a run, or anything else that `train --init` takes.
+    """
+    from hvdac.workflows.info import info as facts_of
+
+    facts = facts_of(**arguments)
+    lines = (f"{label:<19}{value}" for label, value in fact_rows(facts))
+    click.echo(json.dumps(facts) if as_json else "\n".join(lines))
+
+
+@click.command()
 @click.argument("model", metavar="RUN")
 @click.option("--out", required=True, type=PATH, help="The file or folder to write.")
 @click.option(
@@ -69,6 +97,7 @@ def embed(**arguments: Any) -> None:
 @click.option(
     "--sample-rate", type=COUNT, help="The rate of weights whose file states none, in Hz."
 )
+@click.option("--original", metavar="MODEL", help="Where a new decoder's original codec is now.")
 @overwrite
 @checkpoint
 @trust
@@ -96,24 +125,47 @@ def reconstruct(audio: tuple[Path, ...], **arguments: Any) -> None:
     MODEL is a run, or anything else that `train --init` takes. Each file comes out as
     OUT/NAME.wav, with its own sample rate, channels, length and loudness.
     """
-    from hvdac.workflows.decode import reconstruct as reconstruct_files
+    from hvdac.workflows.files import RECONSTRUCT, convert_files
 
-    reconstruct_files(sources=audio, **arguments)
+    convert_files(RECONSTRUCT, sources=audio, **arguments)
 
 
 @click.command()
 @click.argument("model")
-@click.argument("codes", type=PATH)
+@click.argument("audio", nargs=-1, required=True, type=PATH)
+@click.option("--out", required=True, type=PATH, help="The folder for the .hvc files.")
+@click.option("--codebooks", type=COUNT, help="Keep only the first so many.  [default: all]")
+@overwrite
+@model_options
+def encode(audio: tuple[Path, ...], **arguments: Any) -> None:
+    """Compress AUDIO files or folders with MODEL.
+
+    MODEL is a run, or anything else that `train --init` takes. Each file comes out as
+    OUT/NAME.hvc, which `hvdac decode` reads.
+    """
+    from hvdac.workflows.files import ENCODE, convert_files
+
+    convert_files(ENCODE, sources=audio, **arguments)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("codes", nargs=-1, required=True, type=PATH)
 @click.option("--out", required=True, type=PATH, help="The folder for the WAV files.")
 @_codebooks
 @overwrite
 @model_options
-def decode(**arguments: Any) -> None:
-    """Turn the token store CODES back into audio with MODEL.
+def decode(codes: tuple[Path, ...], **arguments: Any) -> None:
+    """Turn CODES back into audio with MODEL: .hvc files, folders of them, or one token store.
 
-    MODEL is the codec that made the store, or one that differs from it only in the decoder. Each
-    recording comes out as OUT/ID.wav, at its original length and level.
+    MODEL is the codec that made the codes, or another decoder of its tokens. Each recording comes
+    out as OUT/NAME.wav or OUT/ID.wav, at its original length and level.
     """
     from hvdac.workflows.decode import decode as decode_store
+    from hvdac.workflows.decode import is_store
+    from hvdac.workflows.files import DECODE, convert_files
 
-    decode_store(**arguments)
+    if len(codes) == 1 and is_store(codes[0]):
+        decode_store(codes=codes[0], **arguments)
+    else:
+        convert_files(DECODE, sources=codes, **arguments)

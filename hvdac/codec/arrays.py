@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
-from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel
+from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel, mean_of
 from hvdac.codec.inference import check_codebooks
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
@@ -91,9 +91,7 @@ def as_audio(
         "for a batch, give list(audio).",
         stacklevel=4,
     )
-    if channel is not None:
-        return np.asarray(rows[channel])
-    return np.ascontiguousarray(rows.T) @ np.full(len(rows), 1 / len(rows), np.float32)
+    return mean_of(rows) if channel is None else np.asarray(rows[channel])
 
 
 def code_dtype(codec: Codec) -> type:

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from hvdac.audio.signals import resample, with_length
+from hvdac.codec.original import encoder_of
 from hvdac.models import checks
 from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
+from hvdac.models.spectral.source_filter import SourceFilterCodec
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.weights import constant_weights
 from hvdac.util.errors import UserError
@@ -77,7 +79,9 @@ def at_bitrates(
     """
     given = resample(samples, rate, codec.sample_rate)
     if codes is None:
-        codes = _encode(codec, given, codec.padded_length(given.shape[-1]))
+        encoder = encoder_of(codec)
+        codes = _encode(encoder, given, encoder.padded_length(given.shape[-1]))
+        codes = codes[:, : codec.code_width()]
     length, fakes = given.shape[-1] * codec.output_rate // codec.sample_rate, {}
     for kept in codebooks:
         decoded = _decode(codec, codes[:, :kept], 0)[..., :length]
@@ -87,12 +91,13 @@ def at_bitrates(
 
 def codes_in_chunks(codec: Codec, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Yields the codes [frames, codebooks] of audio that comes in blocks of any sizes."""
+    width, codec = codec.code_width(), encoder_of(codec)
     for window in _windows(codec, blocks, codec.hop_length):
         length = window.values.shape[-1]
         if not isinstance(codec, HubCodec):  # which pads the last frame in its own way
             length = _frames_for(codec, length) * codec.hop_length
         with window.context:
-            codes = _encode(codec, window.values, length)[0, :, window.kept].T
+            codes = _encode(codec, window.values, length)[0, :width, window.kept].T
         yield (codes.long() if codec.codebook_sizes else codes.float()).cpu().numpy()
 
 
@@ -124,7 +129,7 @@ def _windows(codec: Codec, blocks: Iterable[np.ndarray], hop: int) -> Iterator[_
         return
     margin = _frames_for(codec, reach)
     size = _frames_for(codec, int(_CHUNK_SECONDS * codec.sample_rate))
-    memory = codec.new_memory() if isinstance(codec, HubCodec) else None
+    memory = codec.new_memory() if isinstance(codec, HubCodec | SourceFilterCodec) else None
     held, first, start = None, 0, 0  # `held` begins at the frame `first`, and its chunk at `start`
 
     def window(values: np.ndarray, stop: int | None) -> _Window:

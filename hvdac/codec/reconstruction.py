@@ -14,7 +14,7 @@ from hvdac.audio.wav import write_wav
 from hvdac.codec import inference
 from hvdac.codec.arrays import check_scale
 from hvdac.codec.levels import gain_to
-from hvdac.codec.trained import TrainedCodec, decoded_rate, full_precision
+from hvdac.codec.trained import TrainedCodec, decoded_size, full_precision
 from hvdac.util.files import writing
 
 
@@ -38,8 +38,7 @@ def reconstruct_file(
                 for original, part in zip(originals, np.split(whole, count, 1), strict=True):
                     original.append(part)
 
-        rate = decoded_rate(codec, audio.rate)
-        length = max(round(originals[0].length * rate / audio.rate), 1)
+        rate, length = decoded_size(codec, audio.rate, originals[0].length)
         parts = []
         for original in originals:
             padded = original.blocks(original.length + audio.rate // 100)  # for the resampler

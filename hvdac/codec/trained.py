@@ -2,10 +2,10 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeAlias, overload
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -13,29 +13,17 @@ import torch
 from hvdac.audio.loudness import LevelRule
 from hvdac.audio.signals import MonoRule, resample, with_length
 from hvdac.codec import arrays, inference
+from hvdac.codec.bitstream import MAGIC, Tokens, Vocabulary, from_bytes
 from hvdac.codec.levels import gain_to
 from hvdac.codec.stream import CodecStream
 from hvdac.codec.usage import bits_per_frame, strides_of
 from hvdac.extraction.extract import AsStored
+from hvdac.formats.weights import Weights
 from hvdac.models.interfaces import Codec
 from hvdac.torchkit.settings import default_settings
-from hvdac.util.errors import explaining_memory
+from hvdac.util.errors import UserError, explaining_memory
 
 Array: TypeAlias = np.ndarray | torch.Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    """The codes of one recording, with what `decode` needs to restore its length and level."""
-
-    codes: np.ndarray
-    """int64 [frames, codebooks], or a VAE's latents as float32 [frames, dimensions]."""
-    sample_rate: int
-    """The recording's own sample rate."""
-    shape: tuple[int, ...]
-    """The shape of the audio that was coded: [samples], or [channels, samples]."""
-    gain: float
-    """The factor by which the audio was multiplied before it was encoded."""
 
 
 class TrainedCodec:
@@ -60,7 +48,9 @@ class TrainedCodec:
     bitrate: float | None
     """Bits in a second, with all codebooks. It is None for a VAE."""
 
-    def __init__(self, module: Codec, loudness: LevelRule, mono: MonoRule = "mix") -> None:
+    def __init__(
+        self, module: Codec, loudness: LevelRule, mono: MonoRule = "mix", encoder: str = ""
+    ) -> None:
         self.module, self.loudness = module, None if isinstance(loudness, tuple) else loudness
         self.sample_rate, self.output_rate = module.sample_rate, module.output_rate
         self.channels, self.mono = module.audio_channels, mono
@@ -69,6 +59,16 @@ class TrainedCodec:
         self.codebook_strides = tuple(strides_of(module))
         bits = bits_per_frame(self.codebook_sizes, self.codebook_strides)
         self.bitrate = bits * self.frame_rate if self.codebook_sizes else None
+        frames = module.hop_length, module.frame_multiple, module.code_width()
+        own = Vocabulary(
+            encoder,
+            self.sample_rate,
+            self.channels,
+            *frames,
+            self.codebook_sizes,
+            self.codebook_strides,
+        )
+        self._vocabulary = own
 
     def __repr__(self) -> str:
         frame = f"{self.module.code_width()} dimensions"
@@ -121,6 +121,15 @@ class TrainedCodec:
         with full_precision(self.module), explaining_memory("these codes"):
             return self._decode_any(tokens, codebooks, layout)
 
+    def from_bytes(self, data: bytes) -> Tokens:
+        """Reads what `Tokens.to_bytes` gave, or a .hvc file's contents, for `decode`.
+
+        It refuses data that is damaged, or that another encoder made.
+        """
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise UserError(f"The data is a {type(data).__name__}. Give bytes, such as a file's.")
+        return from_bytes(bytes(data), self._vocabulary)
+
     def stream(self) -> CodecStream:
         """Returns a new stream of a causal codec, which codes one recording as it arrives."""
         with default_settings(tf32=False):
@@ -138,14 +147,7 @@ class TrainedCodec:
         target = None if keep_level else self.loudness
         arrays.check_scale(given, "The audio", is_levelled=target is not None)
         shape = given.shape if arrays.dimensions_of(audio) == 1 else np.atleast_2d(given).shape
-        if self.loudness is None and rate == self.sample_rate:  # as its own library is given it
-            codes = [*inference.codes_in_chunks(self.module, [given])]
-            return Tokens(np.concatenate(codes), rate, shape, 1.0)
-        with closing(AsStored([given], rate, self.sample_rate, self.channels, io.BytesIO())) as new:
-            gain = gain_to(target, new.loudness, new.peak)
-            levelled = (block * np.float32(gain) for block in new.blocks())
-            codes = [*inference.codes_in_chunks(self.module, levelled)]
-        return Tokens(np.concatenate(codes), rate, shape, gain)
+        return encode_blocks(self, [given], rate, shape, target, io.BytesIO())
 
     def _decode_any(self, given: Any, codebooks: int | None, layout: arrays.Layout | None) -> Any:
         if (stacked := arrays.from_levels(given, self.module)) is not None:
@@ -163,15 +165,48 @@ class TrainedCodec:
         audio = np.concatenate([*inference.audio_in_chunks(self.module, [codes])], -1)
         if is_bare:
             return audio
-        rate = decoded_rate(self, tokens.sample_rate)
-        length = max(round(tokens.shape[-1] * rate / tokens.sample_rate), 1)
+        rate, length = decoded_size(self, tokens.sample_rate, tokens.shape[-1])
         audio = with_length(resample(audio, self.output_rate, rate), length)
         return (audio / np.float32(tokens.gain)).reshape(*tokens.shape[:-1], length)
 
 
-def decoded_rate(codec: TrainedCodec, original_rate: int) -> int:
-    """Returns the rate at which a recording comes back: its own, unless the decoder upsamples."""
-    return original_rate if codec.output_rate == codec.sample_rate else codec.output_rate
+def codec_of(weights: Weights, device: str | torch.device) -> TrainedCodec:
+    """Builds the weights' codec on a device."""
+    module = weights.build().to(device)
+    return TrainedCodec(module, weights.loudness, weights.mono, weights.encoder_digest())
+
+
+def encode_blocks(
+    codec: TrainedCodec,
+    blocks: Iterable[np.ndarray],
+    rate: int,
+    shape: tuple[int, ...],
+    loudness: float | None,
+    scratch: IO[bytes],
+) -> Tokens:
+    """Encodes one recording that comes in blocks, which it may keep in the empty file `scratch`."""
+    gain = 1.0
+    with ExitStack() as held:
+        # Otherwise the codec takes the audio as its own library would be given it.
+        if codec.loudness is not None or rate != codec.sample_rate:
+            new = AsStored(blocks, rate, codec.sample_rate, codec.channels, scratch)
+            gain = gain_to(loudness, held.enter_context(closing(new)).loudness, new.peak)
+            blocks = (block * np.float32(gain) for block in new.blocks())
+        codes = np.concatenate([*inference.codes_in_chunks(codec.module, blocks)])
+    return Tokens(codes, rate, shape, gain, codec._vocabulary)
+
+
+def read_tokens(codec: TrainedCodec, path: Path) -> Tokens:
+    """Reads a .hvc file. One of another kind is refused by its first bytes."""
+    with path.open("rb") as file:
+        start = file.read(len(MAGIC))
+        return from_bytes(start + file.read() if start == MAGIC else start, codec._vocabulary, path)
+
+
+def decoded_size(codec: TrainedCodec, rate: int, samples: int) -> tuple[int, int]:
+    """Returns a recording's rate and length once decoded: its own, unless the decoder upsamples."""
+    new_rate = rate if codec.output_rate == codec.sample_rate else codec.output_rate
+    return new_rate, max(round(samples * new_rate / rate), 1)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from hvdac.audio.signals import MonoRule
 from hvdac.formats.files import digest_of
 from hvdac.models import checks, hub_codec, parts
 from hvdac.models.interfaces import Codec
+from hvdac.models.spectral import new_decoder
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
@@ -83,6 +84,8 @@ class Weights(NamedTuple):
 
     def encoder_digest(self) -> str:
         """Identifies the weights that decide the codes, which are all but the decoder's."""
+        if self.model["type"] == new_decoder.TYPE:
+            return str(self.model["original"]["encoder"])
         decoder = self.decoder_prefixes()
         tensors = {k: v for k, v in self.generator.items() if not k.startswith(decoder)}
         keys = () if ":" in self.model["type"] else _NOT_IN_TENSORS

@@ -162,6 +162,10 @@ class HubCodec(Codec):
         is_causal = getattr(self.model.config, "use_causal_conv", False)
         return None, 0 if is_causal and self._type != "wavtokenizer" else None
 
+    def latency(self) -> int | None:
+        is_causal = self._type in _WITH_MEMORY and self.decoder_reach()[1] == 0
+        return self.hop_length if is_causal else None
+
     def padded_length(self, samples: int) -> int:
         return samples  # `encode` pads as the model's own library does
 

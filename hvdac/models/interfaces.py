@@ -178,6 +178,13 @@ class Codec(nn.Module):
         """
         return None
 
+    def latency(self) -> int | None:
+        """Returns the most samples that must arrive, from any one on, before that one is decoded.
+
+        With None, it is unknown, or the whole recording may be needed.
+        """
+        return None
+
     def padded_length(self, samples: int) -> int:
         """Returns the length to which audio is padded with zeros before it is reconstructed."""
         return samples + -samples % (self.hop_length * self.frame_multiple)

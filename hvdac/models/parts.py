@@ -13,14 +13,24 @@ from hvdac.models.dac.model import DAC
 from hvdac.models.interfaces import Codec, Discriminator, Loss
 from hvdac.models.losses import MelLoss, StftLoss, WaveformLoss
 from hvdac.models.perceptual import IntelligibilityLoss, PerceptualLoss
-from hvdac.models.spectral import SpectralCodec
+from hvdac.models.spectral.causal import CausalSpectralCodec
+from hvdac.models.spectral.codec import SpectralCodec
+from hvdac.models.spectral.new_decoder import NewDecoder
 from hvdac.models.stft_discriminator import MultiScaleStftDiscriminator
 from hvdac.models.teaching import DistillationLoss, TeacherLoss
 from hvdac.util import imports
 from hvdac.util.settings import plain, validate
 
 BUILT_IN: dict[type, dict[str, type]] = {
-    Codec: {"dac": DAC, "rvq": RvqCodec, "fsq": FsqCodec, "vae": Vae, "spectral": SpectralCodec},
+    Codec: {
+        "dac": DAC,
+        "rvq": RvqCodec,
+        "fsq": FsqCodec,
+        "vae": Vae,
+        "spectral": SpectralCodec,
+        "causal-spectral": CausalSpectralCodec,
+        "new-decoder": NewDecoder,
+    },
     Discriminator: {"stft": MultiScaleStftDiscriminator},
     Loss: {
         "mel": MelLoss,

@@ -1,12 +1,13 @@
 """The quantizers: DAC's residual vector quantizer, and finite scalar quantization."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hvdac.models.interfaces import CodecOutput
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.layers import NormedConv
 
@@ -20,6 +21,11 @@ class Quantized(NamedTuple):
     queries: Tensor  # [batch, frames, codebooks, codebook_dim]: what each code stands for
     commitment_loss: Tensor  # [batch]
     codebook_loss: Tensor  # [batch]
+
+    def output(self, audio: Tensor, losses: Mapping[str, Tensor]) -> CodecOutput:
+        """Returns what a codec's `forward` does, given its audio and its other losses."""
+        own = {"commitment": self.commitment_loss, "codebook": self.codebook_loss, **losses}
+        return CodecOutput(audio, self.codes, own, self.latents, self.queries, self.first_latents)
 
 
 class Stage(nn.Module):
@@ -110,6 +116,18 @@ class ResidualQuantizer(nn.Module):
                 commitment_loss=loss(queries, entries),
                 codebook_loss=loss(entries, queries),
             )
+
+    def encode(self, latents: Tensor) -> Tensor:
+        """Returns the codes [batch, codebooks, frames] of `forward`, and computes nothing else."""
+        with autocast(latents.device, torch.float32):
+            residual, codes = latents.float().mT, []
+            for number, stage in enumerate(self.stages()):
+                directions = F.normalize(stage.codebook.weight.detach(), dim=1)
+                part, own, _ = stage(residual, directions)
+                codes.append(own)
+                if number >= self.split:
+                    residual = residual - part
+            return torch.stack(codes, 1)
 
     def decode(self, codes: Tensor, kept: Tensor | None = None) -> Tensor:
         """Turns codes [batch, codebooks, frames] into latents, with `kept` [batch] for each."""

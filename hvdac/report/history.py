@@ -15,6 +15,7 @@ from hvdac.engine.run import EVALUATION, METRICS, read_status
 from hvdac.engine.tensorboard import EVENTS, read_sounds
 from hvdac.engine.upgrade import holds_codec
 from hvdac.report import tables
+from hvdac.report.facts import cost_rows
 from hvdac.util.errors import UserError
 
 _LINES = 20_000  # of a long log, about so many are read, besides its validations
@@ -140,6 +141,7 @@ def _read_evaluation(run: Path) -> dict[str, Any] | None:
     try:
         result = dict(json.loads(path.read_bytes()))
         tables.score_rows(result, by_group=False)
+        cost_rows(result["models"])
         return result | {"own": result["models"][result["run"]]}
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged. Remove it, or run `hvdac evaluate --save`.") from error

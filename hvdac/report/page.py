@@ -14,6 +14,7 @@ from hvdac import __version__
 from hvdac.engine.definition import LINEAGE, describe_ancestor
 from hvdac.report import plots, tables
 from hvdac.report.evaluation import plot_scores
+from hvdac.report.facts import cost_rows
 from hvdac.report.history import CodecFacts, History, Run, read_run, verdict
 
 _SHOWN_ELSEWHERE = (
@@ -136,6 +137,7 @@ def _evaluation(result: dict[str, Any]) -> dict[str, Any]:
         "notes": [opening, *tables.notes(result)],
         "scores": tables.score_rows(result, by_group=False),
         "differences": tables.difference_rows(result),
+        "costs": cost_rows(result["models"]),
         "charts": [Chart(m, plots.data_uri("image/svg+xml", svg)) for m, svg in pictures.items()],
     }
 

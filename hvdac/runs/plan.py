@@ -170,7 +170,9 @@ def _read_past(config: Config, request: Request) -> _Past:
     branch = find_branch(request, begun, config.task)
     if earlier := begun or branch.parent:
         settings = with_earlier_rules(config, earlier.definition)
-    init = Init(request.init, request.partial_init, config.overridden, bool(branch.lineage))
+    init = Init(
+        request.init, request.partial_init, config.overridden, bool(branch.lineage), request.train
+    )
     settings, start = planner.find_start(settings, init, earlier)
     if request.test:
         is_own = begins_with(rb'\{\n "step": ')

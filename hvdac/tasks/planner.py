@@ -24,6 +24,7 @@ class Init(NamedTuple):
     partial: bool  # whether to keep the config's architecture, and load only what fits it
     overridden: Mapping[str, Any]  # the settings that the user gave on the command line
     is_branch: bool
+    train: Sequence[Path | str] = ()  # the training stores
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ They take and return tensors of the usual shapes, [batch, channels, ...]. What t
 channels innermost in memory, so that a chain of them transposes nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,7 @@ from hvdac.torchkit.device import autocast
 from hvdac.torchkit.kernels import depthwise, pointwise
 from hvdac.torchkit.kernels.convolution import convolve
 from hvdac.torchkit.kernels.products import Geometry
+from hvdac.torchkit.past import with_past
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Options:
     compiled: bool = False  # whether Snake and the L1 distance use their torch.compile kernels
     recompute: bool = False  # whether residual blocks use activation checkpointing
     fused: bool = False  # whether to use the GPU's Triton kernels instead
+    portable: bool = False  # whether to use only torch's usual operations, in fp32
 
 
 class FastLayer(nn.Module):
@@ -40,6 +43,18 @@ def set_options(model: nn.Module, options: Options) -> None:
             layer.options = options
 
 
+@contextmanager
+def portable(model: nn.Module) -> Iterator[None]:
+    """Within the block, the model's fast layers can be exported, and their arithmetic counted."""
+    before = {layer: layer.options for layer in model.modules() if isinstance(layer, FastLayer)}
+    set_options(model, Options(portable=True))
+    try:
+        yield
+    finally:
+        for layer, options in before.items():
+            layer.options = options
+
+
 def uses_fast_layers(model: nn.Module) -> bool:
     return any(isinstance(layer, FastLayer) for layer in model.modules())
 
@@ -52,6 +67,8 @@ class Snake(FastLayer):
         self.alpha = nn.Parameter(torch.ones(1, channels, 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.options.portable:
+            return _snake_formula(x, *self.coefficients())
         x = x.to(self.options.dtype).movedim(1, -1)
         return pointwise.snake(x, self.alpha.view(-1), self.options.compiled).movedim(-1, 1)
 
@@ -69,12 +86,19 @@ class SnakeBeta(FastLayer):
         self.beta = nn.Parameter(torch.zeros(1, channels, 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.options.portable:
+            return _snake_formula(x, *self.coefficients())
         x = x.to(self.options.dtype).movedim(1, -1)
         return pointwise.snake_beta(x, *self.coefficients(), self.options.compiled).movedim(-1, 1)
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """Returns the factors inside the sine and outside it, each [channels]."""
         return self.alpha.view(-1).exp(), pointwise.inverse_of(self.beta.view(-1).exp())
+
+
+def _snake_formula(x: Tensor, alpha: Tensor, inverse: Tensor) -> Tensor:
+    shape = -1, *[1] * (x.ndim - 2)
+    return x + inverse.view(shape) * (alpha.view(shape) * x).sin().square()
 
 
 class NormedConv(FastLayer):
@@ -126,6 +150,9 @@ class NormedConv(FastLayer):
         return self.shared_weight() if self.shared_weight else self.normalised()
 
     def forward(self, x: Tensor, activation: nn.LeakyReLU | None = None) -> Tensor:
+        if self.options.portable:
+            y = self._convolve_portably(x)
+            return activation(y) if activation else y
         if self.bias is None:  # the CPU's quickest paths all add one
             return self.convolve(x, x.new_zeros(self.out_channels, dtype=self.dtype), activation)
         return self.convolve(x, self.bias.to(self.dtype), activation)
@@ -149,6 +176,24 @@ class NormedConv(FastLayer):
         if is_one_line:
             y = y.view(len(y), -1, *x.shape[3:], y.shape[-1])
         return y.movedim(-1, 1)
+
+    def _convolve_portably(self, x: Tensor) -> Tensor:
+        weight, (stride, *_), (padding, *_) = (
+            self.weight().movedim(-1, 1),
+            self.stride,
+            self.padding,
+        )
+        if self.causal and self.transposed:  # each input also writes to the outputs of later ones
+            steps = -(-(self.kernel_size[0] - 1) * self.dilation[0] // stride)
+            y = F.conv_transpose1d(
+                with_past(x, steps, 2), weight, self.bias, stride, dilation=self.dilation
+            )
+            return y.narrow(2, steps * stride, x.shape[2] * stride)
+        if self.causal and padding:
+            x = with_past(x, 2 * padding, 2)
+        sizes = self.stride, (0,) if self.causal else self.padding, self.dilation
+        extra = [self.output_padding] * len(self.stride)
+        return torch.convolution(x, weight, self.bias, *sizes, self.transposed, extra, self.groups)
 
     def _convolve_rows(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry

@@ -13,6 +13,7 @@ import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
 from hvdac.codec.evaluation import differences, evaluate_system
+from hvdac.codec.facts import facts_of
 from hvdac.codec.inference import check_codebooks, usual_codebooks
 from hvdac.codec.systems import Decoded, Neural, Opus, System
 from hvdac.codec.trained import TrainedCodec
@@ -179,8 +180,12 @@ def _neural(
         check_stereo(store)
     if module.sample_rate != store.sample_rate and cluster.rank == 0:
         say(f"{name} takes {module.sample_rate} Hz, so the audio is resampled for it.")
-    rules = weights.loudness, weights.mono
-    return lambda: (Neural(TrainedCodec(module.to(device), *rules), kept), facts)
+
+    def make() -> tuple[System, dict[str, Any]]:
+        codec = TrainedCodec(module.to(device), weights.loudness, weights.mono)
+        return Neural(codec, kept), facts | {"info": facts_of(codec)}
+
+    return make
 
 
 def _evenly_spread(available: int, limit: int | None) -> list[int]:

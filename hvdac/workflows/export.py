@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hvdac.codec.original import with_original
 from hvdac.formats.export import export as export_weights
 from hvdac.formats.load import load_weights
 from hvdac.formats.table import FORMATS, WRITTEN
@@ -19,6 +20,7 @@ def export(
     checkpoint: str | int = "latest",
     format: str | None = None,
     sample_rate: int | None = None,
+    original: PathLike | None = None,
     overwrite: bool = False,
     trust: PathLike | None = None,
 ) -> Path:
@@ -32,6 +34,7 @@ def export(
         format: A choice of `hvdac export --format`. By default, it is hvdac for a .safetensors
             file, and otherwise the library of the model's family.
         sample_rate: The rate of weights whose file does not state one.
+        original: For a new decoder, where the codec that it encodes through is now.
         overwrite: Replaces `out` even if hvdac did not write it, or if it is the model itself or
             the weights that the run started from.
     """
@@ -43,6 +46,8 @@ def export(
             weights = load_weights(model_name(model), str(checkpoint), sample_rate)
             if sample_rate not in (None, stated := weights.model["sample_rate"]):
                 raise UserError(f"{model} is a model for {stated} Hz. Leave --sample-rate out.")
+            if original is not None:
+                weights = with_original(weights, model_name(original))
             is_run = weights.step is not None  # whose own files `check_apart` guards
             inputs = [] if is_run else [Path(model), *Path(model).glob("*")]
             chosen, found = export_weights(weights, Path(out), format, Outputs(inputs, overwrite))

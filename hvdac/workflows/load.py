@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
-from hvdac.codec.trained import TrainedCodec
+from hvdac.codec.trained import TrainedCodec, codec_of
 from hvdac.config.loading import load_config, presets
 from hvdac.formats.load import load_weights
 from hvdac.formats.weights import Weights
@@ -44,7 +44,7 @@ def load(
         except (RuntimeError, AssertionError) as error:
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise UserError(f"The device {device} cannot be used ({cause}). Try cpu.") from error
-        return TrainedCodec(weights.build().to(device), weights.loudness, weights.mono)
+        return codec_of(weights, device)
 
 
 def import_trusted(trust: PathLike | None) -> None:
@@ -84,5 +84,4 @@ def rank_device(cluster: Cluster, device: Device) -> torch.device:
 
 def on_device(weights: Weights, cluster: Cluster, device: Device) -> TrainedCodec:
     """Builds the codec on this rank's device."""
-    chosen = rank_device(cluster, device)
-    return TrainedCodec(weights.build().to(chosen), weights.loudness, weights.mono)
+    return codec_of(weights, rank_device(cluster, device))

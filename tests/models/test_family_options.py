@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from families import OPTIONS, duet, enlivened
+from families import CAUSAL_SPECTRAL, OPTIONS, duet, enlivened
 from support import (
     LIGHT,
     MICRO,
@@ -42,13 +42,16 @@ CAUSAL = {
     "stereo-vae": [*OPTIONS["stereo-vae"], "model.causal=true"],
     "fsq": OPTIONS["causal-fsq"],
     "channelwise": [*OPTIONS["channelwise"], "model.causal=true"],
+    "spectral": CAUSAL_SPECTRAL,
 }
 
 
 def random_codec(changes):
     torch.manual_seed(0)
     module = enlivened(load_config(MICRO, changes).settings.codec_part().build())
-    if module.config.encoder_head == "voxcpm":  # so that FSQ's levels are all reached
+    if (
+        getattr(module.config, "encoder_head", None) == "voxcpm"
+    ):  # so that FSQ's levels are all reached
         module.encoder.block[-1].weight_g.data *= 100
     return TrainedCodec(module.eval(), (-36.0, -10.0))
 
@@ -182,13 +185,15 @@ def test_a_stream_in_chunks_of_any_sizes_gives_one_pass(name, seed):
     assert found.dtype == codes.dtype and len(np.unique(codes)) > 5 and not len(stream.flush())
     np.testing.assert_allclose(found, codes, atol=1e-5)
     played = np.concatenate([*map(stream.decode, chunks(codes, 0))], -1)
-    np.testing.assert_allclose(played, decoded, atol=1e-5)
+    # Rounding in a pitch moves the pulses, and those of random weights are as steep as can be.
+    np.testing.assert_allclose(played, decoded, atol=1e-4 if name == "spectral" else 1e-5)
 
 
 @pytest.mark.parametrize("name", CAUSAL)
 def test_no_output_depends_on_input_beyond_the_latency(name):
     codec = random_codec(CAUSAL[name])
     audio, latency = sound_for(codec, 0.2), codec.stream().latency
+    assert codec.module.latency() == latency
     decoded = in_one_pass(codec, audio)[1]
     for start in (800, 800 + latency // 2, 800 + latency - 1):
         other = audio.copy()
@@ -198,14 +203,15 @@ def test_no_output_depends_on_input_beyond_the_latency(name):
         assert changed.argmax() * codec.sample_rate / codec.output_rate > start - latency
 
 
-def test_a_streams_memory_does_not_grow():
+@pytest.mark.parametrize("name", ["snac", "spectral"])
+def test_a_streams_memory_does_not_grow(name):
     import gc
 
     def held():
         tensors = (one for one in gc.get_objects() if type(one) is torch.Tensor)
         return sum(one.untyped_storage().nbytes() for one in tensors)
 
-    stream, sizes = random_codec(CAUSAL["snac"]).stream(), []
+    stream, sizes = random_codec(CAUSAL[name]).stream(), []
     for repeats in (2, 30):
         for _ in range(repeats):
             stream.decode(stream.encode(voice(0.02)))

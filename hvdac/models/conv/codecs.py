@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hvdac.models.conv.attention import WindowedAttention
 from hvdac.models.conv.config import ConvConfig, FsqConfig, RvqConfig, VaeConfig
-from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection, reach_of
+from hvdac.models.conv.networks import Decoder, Encoder, NoiseInjection, last_inputs, reach_of
 from hvdac.models.interfaces import Batch, Codec, CodecOutput, CodeWindow
 from hvdac.models.quantizer import ResidualQuantizer, ScalarQuantizer, Stage
 from hvdac.sampling.mix import rng_for
@@ -119,6 +119,14 @@ class ConvCodec(Codec):
         pooling = (self.frame_multiple - 1) * self.hop_length  # by attention or a codebook's stride
         return max(reach_of(self.encoder, 1), math.ceil(decoding)) + pooling
 
+    def latency(self) -> int | None:
+        if not self.is_unmodified():
+            return None
+        upsampling, pooled = self.architecture.upsampling(), max(self.codebook_strides, default=1)
+        outputs = np.arange(self.frame_multiple * self.hop_length * upsampling)
+        frames = last_inputs(self.decoder, outputs) // pooled * pooled + pooled - 1
+        return int((last_inputs(self.encoder, frames) - outputs // upsampling).max()) + 1
+
     def synthesise(self, latents: Tensor, draws: Mapping[str, Tensor]) -> Tensor:
         """Runs the decoder. Any last few samples that an odd stride loses are zeros."""
         frames = latents.shape[2]
@@ -162,17 +170,12 @@ class RvqCodec(ConvCodec):
 
     def forward(self, audio: Tensor, draws: Mapping[str, Tensor]) -> CodecOutput:
         quantized = self.quantizer(self.encoder(audio), draws.get("codebooks"))
-        return CodecOutput(
-            audio=self.synthesise(quantized.latents, draws),
-            codes=quantized.codes,
-            losses={"commitment": quantized.commitment_loss, "codebook": quantized.codebook_loss},
-            latents=quantized.latents,
-            queries=quantized.queries,
-            first_latents=quantized.first_latents,
-        )
+        return quantized.output(self.synthesise(quantized.latents, draws), {})
 
     def to_codes(self, encoded: Tensor) -> Tensor:
-        codes: Tensor = self.quantizer(encoded).codes
+        if type(self.quantizer) is ResidualQuantizer:
+            return self.quantizer.encode(encoded)
+        codes: Tensor = self.quantizer(encoded).codes  # a subclass has replaced it
         return codes
 
     def to_latents(self, codes: Tensor) -> Tensor:

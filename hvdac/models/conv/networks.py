@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -146,6 +147,22 @@ def reach_of(network: nn.Module, step: int) -> int:
             reach += step * (span if layer.stride[0] > 1 or layer.causal else span // 2)
             step *= layer.stride[0]
     return reach
+
+
+def last_inputs(network: nn.Module, outputs: np.ndarray) -> np.ndarray:
+    """Returns the last step of the network's input that each of these output steps depends on."""
+    steps = outputs
+    for layer in reversed([*network.modules()]):
+        if isinstance(layer, WindowedAttention):
+            steps = steps // layer.window * layer.window + layer.window - 1
+        elif isinstance(layer, NormedConv):
+            stride, padding = layer.stride[0], layer.padding[0]
+            span = (layer.kernel_size[0] - 1) * layer.dilation[0]
+            if layer.transposed:
+                steps = (steps + (0 if layer.causal else padding)) // stride
+            else:  # a causal layer's frame is complete only with its whole stride
+                steps = steps * stride + (stride - 1 if layer.causal else span - padding)
+    return steps
 
 
 def residual_unit(config: ConvConfig, width: int, dilation: int) -> Residual:

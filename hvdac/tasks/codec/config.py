@@ -34,6 +34,7 @@ from hvdac.util.settings import validate as validate_section
 
 DAC_DISCRIMINATOR = "dac"
 CONVOLUTIONAL = "dac", "rvq", "fsq", "vae"
+SPECTRAL = "spectral", "causal-spectral", "new-decoder"
 _LOSS_WEIGHTS = {"mel": 15.0, "features": 2.0, "adversarial": 1.0}
 _FROM_DISCRIMINATORS = "features", "adversarial"
 _DAC_DISCRIMINATOR_KEYS = "periods", "fft_sizes"
@@ -270,7 +271,7 @@ def data_rate(model: Mapping[str, Any]) -> int:
 
 def can_upsample(model: Mapping[str, Any], rate: int) -> bool:
     """Tells whether a model's decoder can be changed to write a higher rate."""
-    is_ours = model["type"] in (*CONVOLUTIONAL, "spectral")
+    is_ours = model["type"] in (*CONVOLUTIONAL, *SPECTRAL)
     return is_ours and rate > data_rate(model) and not rate % data_rate(model)
 
 

@@ -12,15 +12,19 @@ from hvdac.formats.load import load_weights
 from hvdac.formats.weights import Origin, Weights, build_codec, misfits
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
+from hvdac.models.spectral import new_decoder
 from hvdac.sampling.sampler import Sampling
+from hvdac.tasks.codec.bandwidth import note_missing_band
 from hvdac.tasks.codec.config import (
     CONVOLUTIONAL,
     DAC_DISCRIMINATOR,
+    SPECTRAL,
     CodecConfig,
     can_upsample,
     data_rate,
     state_name,
 )
+from hvdac.tasks.codec.original import for_codes_of
 from hvdac.tasks.planner import Init
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
@@ -75,7 +79,9 @@ def find_start(
 
 def _check_nothing_stays_random(config: CodecConfig) -> None:
     if config.from_codes.track:
-        raise UserError("This config tunes the decoder of a trained codec. Name that with --init.")
+        raise UserError("This config trains a decoder for a trained codec. Name that with --init.")
+    if config.model["type"] == new_decoder.TYPE:
+        raise UserError(new_decoder.ONLY_FROM_CODES)
     if config.freeze:
         raise UserError("A frozen part would keep its random weights. Give --init too.")
     if config.phases.adversarial_freeze and config.phases.reconstruction == 0:
@@ -99,6 +105,9 @@ def _fine_tuned(
     """Fits the config and the weights to each other, for a new run."""
     if weights.model["type"] == hub_codec.TYPE and not config.from_codes.track:
         raise UserError(f"{source}: {hub_codec.ONLY_DECODER}")
+    is_new_decoder = new_decoder.TYPE in (weights.model["type"], config.model["type"])
+    if is_new_decoder and not config.from_codes.track:
+        raise UserError(new_decoder.ONLY_FROM_CODES)
     if weights.loudness != config.data.level_rule():
         trained = f"{source} was trained at {describe_rule(weights.loudness)}"
         if _takes_loudness(config, init):
@@ -113,8 +122,17 @@ def _fine_tuned(
         _check_same_input(config.data, weights, source)
     digest = weights.digest()
     encoder = weights.encoder_digest() if config.from_codes.track else None
+    if config.model["type"] == new_decoder.TYPE != weights.model["type"]:
+        old_rate, weights = (
+            data_rate(weights.model),
+            for_codes_of(weights, source, config, init.train),
+        )
+        config = _with_model(config, weights.model, source)
+        note_missing_band(init.train, old_rate, config.data_rate())
+        return config, Origin(source, digest, 0, encoder), weights
     if rate := config.from_codes.output_rate:
         config = _with_model(config, _upsampled(weights.model, rate, source), source)
+        note_missing_band(init.train, data_rate(weights.model), rate)
     if init.partial or (rate and rate != data_rate(weights.model)):
         weights = _what_fits(weights, config, source)
     else:
@@ -163,7 +181,7 @@ def _upsampled(model: dict[str, Any], rate: int, source: str) -> dict[str, Any]:
             f"hvdac's own families, and a multiple of its {data_rate(model)} Hz. Leave "
             "from_codes.output_rate out."
         )
-    if model["type"] == "spectral":
+    if model["type"] in SPECTRAL:
         return model | {"output_rate": rate}
     if model["type"] == "dac":
         model = {"type": "rvq"} | plain(parts.codec_part(model).config.as_rvq())

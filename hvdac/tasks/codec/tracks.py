@@ -8,6 +8,7 @@ from typing import Any
 from hvdac.audio.loudness import UNLEVELLED, describe_rule
 from hvdac.formats.weights import Origin
 from hvdac.models import hub_codec
+from hvdac.models.spectral import new_decoder
 from hvdac.models.teachers import DEFAULT_TEACHER
 from hvdac.sampling.sampler import Sampling
 from hvdac.store.store import Store, check_complete, open_track
@@ -127,6 +128,10 @@ def _misfit(config: CodecConfig, origin: Origin, made: Mapping[str, Any]) -> str
     if made["loudness"] != (None if config.data.loudness_range else config.data.loudness):
         rule = describe_rule(config.data.level_rule())
         return f"is of audio at {_level(made['loudness'])}, where the run's is at {rule}"
+    if config.model["type"] == new_decoder.TYPE:
+        most = len(config.model["original"]["codebook_sizes"])
+        if made["codebooks"] > most:
+            return f"has {made['codebooks']} codebooks, and the decoder takes {most}"
     return None
 
 

@@ -29,7 +29,7 @@ def with_inputs(
     planner, settings, start = config.planner, config.settings, Start()
     if init or settings.from_codes.track:
         settings, start = planner.find_start(
-            settings, Init(init, False, config.overridden, False), None
+            settings, Init(init, False, config.overridden, False, [store] if store else []), None
         )
     if store is None:
         store = noise_store(scratch, settings.data_rate(), settings.is_stereo())
