@@ -11,6 +11,7 @@ extras = {
     "dnsmos": ["speechmos", "onnxruntime>=1.20,<1.27"],
     "jax": ["jax"],  # for examples/
     "mlflow": ["mlflow-skinny>=3", "databricks-sdk<0.68", "opentelemetry-proto<1.28"],
+    "onnx": ["torch>=2.9", "onnxruntime>=1.20,<1.27"],
     "parquet": ["pyarrow>=17"],
     "pesq": ["pesq"],
     "s3": ["s3fs"],  # which brings fsspec

@@ -138,3 +138,13 @@ class Listener(nn.Module):
 class Deaf(Listener):
     def forward(self, audio):
         return super().forward(audio.detach())
+
+
+class FixedLength(hvdac.DAC):
+    def decode(self, codes):
+        return super().decode(codes) / int(codes.shape[2])  # which a tracer takes for a constant
+
+
+class Sorted(hvdac.DAC):
+    def decode(self, codes):
+        return super().decode(codes).cummax(2).values  # which ONNX lacks

@@ -1,7 +1,6 @@
 """`Tokens`, and their bytes, which are what a .hvc file holds. docs/formats.md has the layout."""
 
 import io
-import math
 import struct
 import zlib
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvdac.util.errors import UserError
+from hvdac.util.varint import read_varint, varint
 
 MAGIC = b"HVC"
 _VERSION = 1
@@ -62,7 +62,7 @@ class Tokens:
         if problem := _misfit(own, self.sample_rate, channels, samples, frames, width, self.gain):
             raise UserError(f"These Tokens have {problem}. Keep their fields as `encode` set them.")
         numbers = rate, channels, samples, frames, width
-        data = MAGIC + bytes([_VERSION]) + own.identity() + b"".join(map(_varint, numbers))
+        data = MAGIC + bytes([_VERSION]) + own.identity() + b"".join(map(varint, numbers))
         data += _GAIN.pack(self.gain) + _packed(codes, own)
         return data + _checksum(data)
 
@@ -83,7 +83,7 @@ def from_bytes(data: bytes, own: Vocabulary, name: object = "The data") -> Token
             "checkpoint that encoded it, or another decoder of that model's tokens."
         )
     try:
-        rate, channels, samples, frames, width = (_read_varint(file) for _ in range(5))
+        rate, channels, samples, frames, width = (read_varint(file) for _ in range(5))
         (gain,), rate = _GAIN.unpack(file.read(_GAIN.size)), rate or own.sample_rate
         if problem := _misfit(own, rate, channels, samples, frames, width, gain):
             raise ValueError(problem)
@@ -176,22 +176,6 @@ def _runs(count: int, size: int) -> Iterator[tuple[int, int, int]]:
 
 def _place_values(size: int, length: int) -> np.ndarray:
     return np.array([size**place for place in reversed(range(length))], np.int64)
-
-
-def _varint(number: int) -> bytes:
-    """Returns LEB128: 7 bits to a byte, the lowest first, with the top bit if more follow."""
-    count = max(math.ceil(int(number).bit_length() / 7), 1)
-    return bytes(number >> 7 * i & 0x7F | 0x80 * (i < count - 1) for i in range(count))
-
-
-def _read_varint(file: io.BytesIO) -> int:
-    number = 0
-    for shift in range(0, _WORD_BITS, 7):
-        (byte,) = struct.unpack("B", file.read(1))
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return number
-    raise ValueError("a number of more than 63 bits")
 
 
 def _checksum(data: bytes) -> bytes:

@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from hvdac.codec.inference import device_of
-from hvdac.codec.original import encoder_of
 from hvdac.codec.trained import TrainedCodec, full_precision
+from hvdac.formats.original import encoder_of
 from hvdac.models.interfaces import Codec
 from hvdac.torchkit.layers import portable
 from hvdac.util.errors import UserError

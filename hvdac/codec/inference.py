@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hvdac.audio.signals import resample, with_length
-from hvdac.codec.original import encoder_of
+from hvdac.formats.original import encoder_of
 from hvdac.models import checks
 from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdac.audio.signals import MonoRule
 from hvdac.codec import arrays, inference
-from hvdac.codec.original import encoder_of
+from hvdac.formats.original import encoder_of
 from hvdac.models.conv.codecs import ConvCodec
 from hvdac.models.conv.streaming import streamed
 from hvdac.models.interfaces import Codec

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hvdac.formats.files import NOTES, read_json
 from hvdac.formats.load import load_weights
+from hvdac.formats.original import encoder_of
 from hvdac.formats.table import FORMATS, WRITTEN
 from hvdac.formats.weights import Format, Origin, Reloaded, Weights
 from hvdac.models.conv.codecs import ConvCodec
@@ -45,14 +46,14 @@ def export(weights: Weights, out: Path, name: str | None, outputs: Outputs) -> t
         raise UserError(f"The model does not fit {kind.owner}: {problem}. {cure}.")
     tensors = {key: tensor.contiguous().clone() for key, tensor in weights.generator.items()}
     weights = Weights(weights.model, tensors).with_notes(weights.notes())
-    new = _new_folder(out) if kind.files else _new_file(out)
+    new = _new_folder(out, kind.files) if kind.files else _new_file(out)
     with new as temporary, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch
         assert kind.write
         kind.write(weights, temporary)
         if kind.reload:
-            assert isinstance(codec, ConvCodec)
             return name, _compare(codec, kind.reload(temporary, weights))
+        assert kind.read
         if kind.read(temporary, None).digest() != weights.digest():
             raise UserError("Nothing was exported: read again, the weights were others.")
     return name, "the same settings and weights"
@@ -131,7 +132,7 @@ def _new_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
+def _new_folder(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """Yields a temporary folder, whose files are then noted as hvdac's and moved into `folder`."""
     place = folder.resolve()
     if place.exists() and (place.is_mount() or not os.access(place.parent, os.W_OK)):
@@ -144,11 +145,17 @@ def _new_folder(folder: Path) -> Iterator[Path]:
         checksums = sorted(set(map(checksum, (*new, *old))))
         notes = read_json(temporary / NOTES) | {"checksums": checksums}
         (temporary / NOTES).write_text(json.dumps(notes))
+        earlier = (
+            read_json(folder / NOTES).get("checksums", []) if (folder / NOTES).exists() else []
+        )
+        for stale in (folder / name for name in names if not (temporary / name).exists()):
+            if stale.is_file() and checksum(stale) in earlier:  # it is another model's
+                stale.unlink()
         move_files(temporary, folder, first=NOTES)
 
 
 @torch.no_grad()
-def _compare(codec: ConvCodec, library: Reloaded) -> str:
+def _compare(codec: Codec, library: Reloaded) -> str:
     """Compares the library's codes and audio with hvdac's, on a chirp with noise."""
     frames = math.ceil(_FRAMES / codec.frame_multiple) * codec.frame_multiple
     length = frames * codec.hop_length
@@ -156,21 +163,19 @@ def _compare(codec: ConvCodec, library: Reloaded) -> str:
     random = torch.Generator().manual_seed(0)
     noise = torch.randn(1, codec.audio_channels, len(time), generator=random)
     audio = 0.2 * torch.sin(0.1 * length * time**2) + 0.05 * time * noise
-    ours, theirs = codec.encode(torch.nn.functional.pad(audio, (0, 1))), library.encode(audio)
-    if codec.codebook_sizes:
-        agreeing = int((theirs == ours).all(1).sum()) if theirs.shape == ours.shape else 0
-        found = f"the same codes in {agreeing} of {frames} frames"
-        codes_agree = agreeing >= _AGREEING * frames
+    if library.encode:
+        ours = encoder_of(codec).encode(torch.nn.functional.pad(audio, (0, 1)))
+        ours = ours[:, : codec.code_width()]
+        found, codes_agree = _compare_codes(library.encode(audio), ours)
     else:
-        error = _error(theirs, ours) if theirs.shape == ours.shape else 1
-        found, codes_agree = f"latents within {error:.0e}", error < _TOLERANCE
+        ours, found, codes_agree = _random_codes(codec, frames, random), "", True
 
     torch.default_generator.manual_seed(0)
     decoded = library.decode(ours).reshape(codec.audio_channels, -1)
-    wanted = _decoded_with_torchs_noise(codec, ours)[0]
+    wanted = (_with_torchs_noise(codec, ours) if library.draws_noise else codec.decode(ours))[0]
     missing = wanted.shape[1] - decoded.shape[1]  # an odd stride may lose a few samples
     error = _error(decoded, wanted[:, : decoded.shape[1]]) if 0 <= missing < codec.hop_length else 1
-    found += f", and audio within {error:.0e}"
+    found += f"audio within {error:.0e}"
     if not (codes_agree and error < _TOLERANCE):
         raise UserError(
             f"Nothing was exported: loaded again, the model gave {found}. If its class is your "
@@ -179,9 +184,29 @@ def _compare(codec: ConvCodec, library: Reloaded) -> str:
     return found
 
 
-def _decoded_with_torchs_noise(codec: ConvCodec, codes: Tensor) -> Tensor:
+def _compare_codes(theirs: Tensor, ours: Tensor) -> tuple[str, bool]:
+    """Returns the start of a sentence on how well they agree, and whether that is well enough."""
+    if ours.is_floating_point():
+        error = _error(theirs, ours) if theirs.shape == ours.shape else 1
+        return f"latents within {error:.0e}, and ", error < _TOLERANCE
+    same, frames = (
+        int((theirs == ours).all(1).sum()) if theirs.shape == ours.shape else 0,
+        ours.shape[2],
+    )
+    return f"the same codes in {same} of {frames} frames, and ", same >= _AGREEING * frames
+
+
+def _random_codes(codec: Codec, frames: int, random: torch.Generator) -> Tensor:
+    if not codec.codebook_sizes:
+        return torch.randn(1, codec.latent_dim, frames, generator=random)
+    return torch.randint(
+        min(codec.codebook_sizes), (1, codec.code_width(), frames), generator=random
+    )
+
+
+def _with_torchs_noise(codec: Codec, codes: Tensor) -> Tensor:
     """Decodes with the noise that the owners' layers draw, one after another, from the seed 0."""
-    if not codec.architecture.noise:
+    if not (isinstance(codec, ConvCodec) and codec.architecture.noise):
         return codec.decode(codes)
     torch.default_generator.manual_seed(0)
     draws = [torch.randn(1, codes.shape[2], size) for size in codec.decoder.noise_per_frame]

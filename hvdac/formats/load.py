@@ -21,6 +21,7 @@ def load_weights(
         file = kind.choose(file, checkpoint)
     elif checkpoint != "latest":
         raise UserError(f"{path} is not a run's folder. Leave --checkpoint out.")
+    assert kind.read
     weights = kind.read(file, sample_rate)
     if weights.step is not None and file != path:
         start = " It is the model that the run started from." if weights.step == 0 else ""

@@ -11,7 +11,7 @@ class Row(NamedTuple):
     """A module of this folder, which defines a `FORMAT`."""
 
     module: str
-    holds: str  # for help texts and messages
+    holds: str  # for help texts and messages, if hvdac reads it
     is_written: bool = False  # whether `export --format` takes it
     shares: str = ""  # the `--format` under which it is written, for the codecs that fit it
 
@@ -32,6 +32,7 @@ FORMATS = {
     "descript": Row("dac_trainer", "a folder of Descript's trainer"),
     "dac": Row("dac_file", "a DAC's weights", is_written=True),
     "transformers": Row("dac_transformers", "transformers' DAC", is_written=True),
+    "onnx": Row("onnx_graphs", "", is_written=True),
 }
 WRITTEN = [name for name, row in FORMATS.items() if row.is_written]
 # Descript's models, with the arguments of `dac.utils.download`.
@@ -41,7 +42,8 @@ RELEASED = {
     "dac-24khz": ("24khz", "8kbps"),
     "dac-16khz": ("16khz", "8kbps"),
 }
+_READ = [row.holds for row in FORMATS.values() if row.holds]
 CHOICES = (
-    f"Give one of these, as a path or a hub name: {'; '.join(x.holds for x in FORMATS.values())}. "
+    f"Give one of these, as a path or a hub name: {'; '.join(_READ)}. "
     f"Or name a released model: {', '.join(RELEASED)}."
 )

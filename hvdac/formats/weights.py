@@ -101,17 +101,18 @@ class Weights(NamedTuple):
 class Reloaded(NamedTuple):
     """An export, as its owner's code runs it. The shapes are those of `Codec`."""
 
-    encode: Callable[[Tensor], Tensor]  # takes audio of any length
+    encode: Callable[[Tensor], Tensor] | None  # takes audio of any length
     decode: Callable[[Tensor], Tensor]
+    draws_noise: bool = True  # from torch's random numbers, if the decoder adds any
 
 
 @dataclass(frozen=True)
 class Format:
-    """How one kind of file or folder is read, and perhaps written."""
+    """How one kind of file or folder is read, or written, or both."""
 
-    locate: Callable[[Path], Path | None]
+    locate: Callable[[Path], Path | None] = lambda path: None
     """Returns the model's file or folder, if the path is, holds or is a part of one."""
-    read: Callable[[Path, int | None], Weights]
+    read: Callable[[Path, int | None], Weights] | None = None
     """Takes what was located, and a sample rate for a file that states none."""
     choose: Callable[[Path, str], Path] | None = None
     """For a run's folder: returns the checkpoint of a name, such as "latest"."""

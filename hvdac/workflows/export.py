@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from hvdac.codec.original import with_original
 from hvdac.formats.export import export as export_weights
 from hvdac.formats.load import load_weights
+from hvdac.formats.original import with_original
 from hvdac.formats.table import FORMATS, WRITTEN
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
@@ -52,7 +52,9 @@ def export(
             inputs = [] if is_run else [Path(model), *Path(model).glob("*")]
             chosen, found = export_weights(weights, Path(out), format, Outputs(inputs, overwrite))
             say(f"Wrote {out}. Loaded again with {chosen}, it gives {found}.")
-            if FORMATS[chosen].load().reload and not isinstance(weights.loudness, tuple):
+            if chosen == "onnx" and not (Path(out) / "encoder.onnx").exists():
+                say("There is only decoder.onnx, since the original's encoder cannot be exported.")
+            elif FORMATS[chosen].load().reload and not isinstance(weights.loudness, tuple):
                 say(
                     f"Its own `encode` does not set the level: bring audio to {weights.loudness:g} "
                     "LUFS first, or use hvdac.load, to get the codes of a token store."

@@ -20,6 +20,7 @@ from hvdac.formats.weights import Weights, build_codec
 from hvdac.util.outputs import Outputs
 
 pytestmark = pytest.mark.slow
+READ = [name for name, row in FORMATS.items() if row.holds]
 # Changes to tests/micro.yaml.
 MODELS = (
     "{}",
@@ -73,7 +74,7 @@ READ_ONLY = {  # each writes a model to "out"
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", READ)
 def test_a_model_is_found_by_its_own_row_codes_audio_and_is_refused_if_cut_short(name, store):
     exported(name) if name in WRITTEN else READ_ONLY[name](store)
     out = Path("out")
@@ -92,7 +93,7 @@ def test_a_model_is_found_by_its_own_row_codes_audio_and_is_refused_if_cut_short
         load_weights(out)
 
 
-@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize("name", [name for name in WRITTEN if name in READ])
 def test_an_export_comes_back_as_the_same_codec_and_replaces_only_its_like(name):
     weights, out = exported(name)
     found, audio = load_weights(out), torch.rand(1, 1, 800) - 0.5

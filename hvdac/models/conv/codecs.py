@@ -1,5 +1,6 @@
 """The convolutional codec, with a class for each bottleneck: residual VQ, FSQ and a VAE."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -17,14 +18,23 @@ from hvdac.models.quantizer import ResidualQuantizer, ScalarQuantizer, Stage
 from hvdac.sampling.mix import rng_for
 from hvdac.torchkit.blocks import Block, Residual, Sequential
 from hvdac.torchkit.layers import NormedConv, Snake, SnakeBeta
+from hvdac.torchkit.past import recall, remember
 
 _LOG_VARIANCES = -30, 20  # the range in which their exponentials are safe
 _LEAST_DEVIATION = 1e-4  # added to a softplus
+_NOISE_FRAMES = 1024  # after which a decoder's noise repeats, so that an ONNX graph can hold it
 _KNOWN_LAYERS = {
     *(Encoder, Decoder, Block, Sequential, Residual, NormedConv, Snake, SnakeBeta, nn.Tanh),
     *(NoiseInjection, WindowedAttention, nn.LayerNorm, nn.Linear),
     *(ResidualQuantizer, nn.ModuleList, Stage, nn.Embedding, ScalarQuantizer),
 }
+
+
+@functools.cache
+def _noise_table(size: int) -> Tensor:
+    rows = [rng_for(0, "noise", n).standard_normal(size, np.float32) for n in range(_NOISE_FRAMES)]
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.stack(rows))
 
 
 class ConvCodec(Codec):
@@ -82,11 +92,14 @@ class ConvCodec(Codec):
         frames = math.ceil(reach_of(self.decoder, hop) / hop)
         return frames, 0 if self.architecture.causal else frames
 
-    def decoding_noise(self, first_frame: int, frames: int) -> Tensor:
-        """Returns [1, frames, values], keyed by the frame, so chunks decode as one pass does."""
-        size, numbers = sum(self.decoder.noise_per_frame), range(first_frame, first_frame + frames)
-        rows = [rng_for(0, "noise", number).standard_normal(size, np.float32) for number in numbers]
-        return torch.from_numpy(np.stack(rows))[None]
+    def decoding_noise(self, first_frame: int | Tensor, frames: int) -> Tensor:
+        """Returns [batch, frames, values], keyed by the frame, so chunks decode as one pass does.
+
+        `first_frame` is a number for all examples, or [batch, 1].
+        """
+        table = _noise_table(sum(self.decoder.noise_per_frame))
+        numbers = torch.as_tensor(first_frame).long().cpu() + torch.arange(frames)[None]
+        return F.embedding(numbers % _NOISE_FRAMES, table)
 
     def draw(self, random: np.random.Generator, frames: int) -> Mapping[str, np.ndarray]:
         if not self.architecture.noise:
@@ -131,7 +144,10 @@ class ConvCodec(Codec):
         """Runs the decoder. Any last few samples that an odd stride loses are zeros."""
         frames = latents.shape[2]
         if self.architecture.noise:
-            noise = draws["noise"] if "noise" in draws else self.decoding_noise(0, frames)
+            if (noise := draws.get("noise")) is None:
+                first = recall(latents, 1)
+                remember((first + frames) % _NOISE_FRAMES)
+                noise = self.decoding_noise(first, frames)
             self.decoder.set_noise(noise.to(latents.device))
         audio = self.decoder(latents)
         missing = frames * self.hop_length * self.architecture.upsampling() - audio.shape[2]

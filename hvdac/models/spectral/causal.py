@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hvdac.models.interfaces import CodecOutput
@@ -77,18 +76,14 @@ class CausalSpectralCodec(SourceFilterCodec):
         size = len(long_window)
         windows = with_past(audio[:, 0], size - hop).unfold(1, size, hop)
         with autocast(audio.device, torch.float32):
-            long = _magnitudes(F.pad(windows * long_window, (0, pitch.fft_size(size) - size)))
-            short = _magnitudes(windows[:, :, -len(short_window) :] * short_window)
+            long = torch.fft.rfft(windows * long_window, pitch.fft_size(size)).abs()
+            short = torch.fft.rfft(windows[:, :, -len(short_window) :] * short_window).abs()
             probabilities, voiced = pitch.estimate_pitch(long, rate)
             mels = (
                 mel_features(long, rate, self.config.mel_bands),
                 mel_features(short, rate, _SHORT_BANDS),
             )
             return torch.cat([*mels, 4 * voiced - 2, voiced * (probabilities @ pitch_code)], 2)
-
-
-def _magnitudes(windows: Tensor) -> Tensor:
-    return torch.view_as_real(torch.fft.rfft(windows)).square().sum(-1).sqrt()
 
 
 @functools.cache

@@ -57,7 +57,7 @@ class SpectralEncoder(nn.Module):
 
 def log_mel(magnitude: Tensor, rate: int, bands: int) -> Tensor:
     """Turns magnitudes [batch, frames, bins] into [batch, frames, bands]."""
-    filters = mel_filters(rate, 2 * (magnitude.shape[2] - 1), bands, magnitude.device)
+    filters = mel_filters(rate, 2 * (int(magnitude.shape[2]) - 1), bands, magnitude.device)
     with autocast(magnitude.device, torch.float32):
         return (magnitude @ filters).clamp(_FLOOR).log()
 

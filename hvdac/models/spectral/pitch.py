@@ -29,7 +29,7 @@ def estimate_pitch(magnitude: Tensor, rate: int) -> tuple[Tensor, Tensor]:
     Returns each candidate's probability [batch, frames, pitches], and how surely each frame is
     voiced, from 0 to 1, as [batch, frames, 1].
     """
-    templates, density = _templates(rate, 2 * (magnitude.shape[2] - 1), magnitude.device)
+    templates, density = _templates(rate, 2 * (int(magnitude.shape[2]) - 1), magnitude.device)
     low = magnitude[:, :, : len(templates)]
     correlations = low.sqrt() @ templates / (low @ density + 1e-6).sqrt()
     probabilities = (_SHARPNESS * correlations).softmax(2)

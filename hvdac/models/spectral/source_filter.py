@@ -109,13 +109,13 @@ class SourceFilterDecoder(nn.Module):
         """Filters the pulses and the noise by their bands' log gains, and adds up the tails."""
         (pulses, noise), size = sources, _FILTER_HOPS * self.hop
         both = torch.stack([pulses[:, :, None].expand_as(noise), noise], 3)
-        source = torch.view_as_real(torch.fft.rfft(F.pad(both, (0, size - self.hop))))
-        real, imaginary = source.unbind(-1)  # each [batch, hops, channels, sources, bins]
+        source = torch.fft.rfft(both, size)
+        real, imaginary = source.real, source.imag  # [batch, hops, channels, sources, bins]
         shaped = log_gains.unflatten(2, (self.channels, 2, -1)) @ self.filter_shapes
         log_gain, phase = shaped.chunk(2, -1)
         cos, sin = (gain := log_gain.exp()) * phase.cos(), gain * phase.sin()
         parts = (real * cos - imaginary * sin).sum(3), (real * sin + imaginary * cos).sum(3)
-        pieces = torch.fft.irfft(torch.view_as_complex(torch.stack(parts, -1)), size)
+        pieces = torch.fft.irfft(torch.complex(*parts), size)
         total = F.pad(
             recall(pieces, self.channels, size - self.hop), (0, pieces.shape[1] * self.hop)
         )

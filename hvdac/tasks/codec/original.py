@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdac.codec.inference import evaluating
-from hvdac.codec.original import lasting_name
+from hvdac.formats.original import lasting_name
 from hvdac.formats.weights import Weights, completed
 from hvdac.models.interfaces import Codec
 from hvdac.models.spectral.new_decoder import Original

@@ -1,0 +1,89 @@
+"""Rewrites the operations that torch's ONNX tracer lacks: FFTs, complex numbers and a few views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+@dataclass
+class _Complex:
+    """A complex tensor as two real ones, with the operations that the spectral codecs use."""
+
+    real: Tensor
+    imag: Tensor
+
+    def abs(self) -> Tensor:
+        return (self.real.square() + self.imag.square()).sqrt()
+
+    def sgn(self) -> "_Complex":
+        return self.__rmul__(1 / self.abs().clamp(1e-18))
+
+    def lerp(self, end: "_Complex", weight: float) -> "_Complex":
+        return _Complex(self.real.lerp(end.real, weight), self.imag.lerp(end.imag, weight))
+
+    def __rmul__(self, factor: Tensor) -> "_Complex":
+        return _Complex(factor * self.real, factor * self.imag)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.real.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.real.device
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """Lets torch's functions take this class, so that `Traceable` gets to see their calls."""
+        return NotImplemented
+
+
+def _rfft(x: Tensor, n: int | None = None) -> _Complex:
+    """A product with a matrix, since onnxruntime's DFT is slow but for powers of two."""
+    length = int(x.shape[-1])
+    basis = np.fft.rfft(np.eye(length), n or length)
+    return _Complex(*(x @ torch.tensor(part).float() for part in (basis.real, basis.imag)))
+
+
+def _irfft(x: _Complex, n: int) -> Tensor:
+    units = np.eye(n // 2 + 1)
+    cosines, sines = (torch.tensor(np.fft.irfft(one, n)).float() for one in (units, 1j * units))
+    return x.real @ cosines + x.imag @ sines
+
+
+def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    starts = torch.arange(0, x.shape[axis] - size + 1, step)
+    index: Any = *[slice(None)] * (axis % x.ndim), starts[:, None] + torch.arange(size)
+    return x[index].movedim(axis % x.ndim + 1, -1)
+
+
+def _unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    """After the tracer's own, the other axes keep the sizes that they had in the example."""
+    return x.reshape(*x.shape[: axis % x.ndim], *sizes, *x.shape[axis % x.ndim + 1 :])
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.fft.rfft: _rfft,
+    torch.fft.irfft: _irfft,
+    torch.complex: _Complex,
+    Tensor.unfold: _unfold,
+    Tensor.unflatten: _unflatten,
+    Tensor.mT.__get__: lambda x: x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2),  # type: ignore[attr-defined]
+    Tensor.T.__get__: lambda x: x.permute(*reversed(range(x.ndim))),  # type: ignore[attr-defined]
+}
+
+
+class Traceable(TorchFunctionMode):
+    """Within the block, those operations are computed by ones that ONNX has."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.mul and isinstance(args[1], _Complex):
+            return args[1].__rmul__(args[0])
+        return _REWRITES.get(function, function)(*args, **kwargs or {})

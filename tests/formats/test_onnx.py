@@ -1,0 +1,95 @@
+"""ONNX graphs of every family, run by a program that has only onnxruntime and NumPy."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from families import CAUSAL_SPECTRAL, OPTIONS, saved_model
+from support import ROOT, cli, make_store, run, speech, write
+
+import hvdac
+from hvdac.formats.original import encoder_of
+
+SPECTRAL = (
+    "model={type: spectral, stft_hop: 64, mel_bands: 16, width: 8, encoder_blocks: 1,"
+    " decoder_blocks: 1, codebook_size: 16}"
+)
+CAUSAL = {
+    "causal-spectral": CAUSAL_SPECTRAL,
+    "causal-fsq": OPTIONS["causal-fsq"],
+    "causal-snac": [
+        "model={type: rvq, causal: true, depthwise: true, noise: true, codebook_strides: [4, 2, 1]}"
+    ],
+    "causal-channelwise": [*OPTIONS["channelwise"], "model.causal=true"],
+}
+MODELS = CAUSAL | {name: OPTIONS[name] for name in ("snac", "stereo-vae")}
+MODELS |= {"dac": [], "spectral": [SPECTRAL], "griffin-lim": [SPECTRAL, "model.griffin_lim=2"]}
+MODELS |= {"example": ["model={type: 'fsq_codec:FsqCodec', width: 4}"]}
+pytestmark = pytest.mark.slow
+
+
+def new_decoder():
+    write("in/a.wav", speech(0.5))
+    hvdac.tokenize("causal-snac.st", make_store("store", "in"), track="codes").close()
+    sizes = "model={width: 8, hop_width: 8, mel_bands: 16}", "data.seconds=0.2", "batch_size=1"
+    hvdac.train(
+        "decoder-new",
+        init="causal-snac.st",
+        train="store",
+        out="new.st",
+        steps=1,
+        overrides=sizes,
+        compile=False,
+    )
+
+
+@torch.no_grad()
+def test_every_family_gives_one_pass_at_any_batch_and_length_and_in_ragged_chunks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    wanted = {}
+    for name in (*MODELS, "new"):
+        saved_model(MODELS[name], f"{name}.st") if name in MODELS else new_decoder()
+        hvdac.export(f"{name}.st", name, format="onnx")
+        codec = hvdac.load(f"{name}.st")
+        audio = np.stack([[speech(0.231, n + c) for c in range(codec.channels)] for n in range(3)])
+        module = encoder_of(codec.module)
+        missing = -audio.shape[2] % (module.hop_length * module.frame_multiple)
+        codes = module.encode(torch.nn.functional.pad(torch.tensor(audio), (0, missing))).mT.numpy()
+        np.save(f"{name}/audio", audio), np.save(f"{name}/codes", codes)
+        wanted[name] = codes, np.stack([*map(np.atleast_2d, codec.decode(codes))])
+        inputs = onnxruntime.InferenceSession(f"{name}/decoder.onnx").get_inputs()
+        assert (len(inputs) > 1) == (name in (*CAUSAL, "new")) and inputs[0].name == "codes"
+    run(sys.executable, ROOT / "tests/formats/stream_onnx.py", *wanted)
+    for name, (codes, audio) in wanted.items():
+        np.testing.assert_allclose(np.load(f"{name}/found-audio.npy"), audio, 0, 1e-4, err_msg=name)
+        found = np.load(f"{name}/found-codes.npy")
+        assert (found.dtype, found.shape) == (codes.dtype, codes.shape), name
+        np.testing.assert_allclose(found, codes, 0, 1e-4, err_msg=name)
+
+    Path("causal-snac.st").unlink()
+    hvdac.export("new.st", "dac", format="onnx")
+    assert [path.name for path in Path("dac").glob("*.onnx")] == ["decoder.onnx"]
+
+
+def test_the_metadata_has_the_level_and_the_rates_and_only_an_export_is_replaced(weights, capsys):
+    for _ in range(2):
+        said = cli(capsys, "export", weights, "--format=onnx", "--out=graphs").err
+    assert "bring audio to -16 LUFS" in said
+    found = onnxruntime.InferenceSession("graphs/encoder.onnx").get_modelmeta().custom_metadata_map
+    assert [json.loads(found[key]) for key in ("loudness", "sample_rate")] == [-16, 16000]
+    Path("graphs/decoder.onnx").write_text("mine")
+    assert (
+        "left as it is"
+        in cli(capsys, "export", weights, "--format=onnx", "--out=graphs", status=2).err
+    )
+
+
+@pytest.mark.parametrize("name", ["FixedLength", "Sorted"])
+def test_a_graph_that_computes_something_else_is_not_kept(name):
+    with pytest.raises(hvdac.UserError, match="Nothing was exported"):
+        hvdac.export(saved_model([f"model.type=own_parts:{name}"]), "graphs", format="onnx")
+    assert not Path("graphs").exists()
