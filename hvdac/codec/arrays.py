@@ -89,7 +89,7 @@ def as_audio(
     warnings.warn(
         f"The audio's {len(rows)} channels {taken}, as in a store. To code each row by itself, as "
         "for a batch, give list(audio).",
-        stacklevel=4,
+        stacklevel=6,
     )
     return mean_of(rows) if channel is None else np.asarray(rows[channel])
 

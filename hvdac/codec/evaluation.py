@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from hvdac.audio.loudness import loudness
 from hvdac.audio.signals import as_mono
 from hvdac.cluster.protocol import Cluster
 from hvdac.codec.arrays import check_scale
+from hvdac.codec.batching import SHORT_SECONDS, pools
 from hvdac.codec.levels import StoredInput, gain_to
 from hvdac.codec.systems import Coded, Decoded, Piece, System
 from hvdac.codec.usage import bits_per_frame, count_codes, entropy
@@ -55,8 +56,8 @@ def evaluate_system(
             tokens.append((piece.recording, found))
 
     with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
-        for done, number in enumerate(own, 1):
-            rows += _score_recording(system, store, number, scorer, as_the_paper, keep_codes)
+        for done, (recording, coded) in enumerate(_coded(system, store, own, as_the_paper), 1):
+            rows += _score_recording(system, store, recording, coded, scorer, keep_codes)
             bar.update(done)
     rows = sorted(itertools.chain(*cluster.allgather(rows)), key=lambda row: row["recording"])
     counts = np.sum(cluster.allgather(counts), axis=0)
@@ -118,36 +119,69 @@ def _add_token_scores(
     }
 
 
+class _Recording:
+    """One recording's spans, and its audio as a system takes it."""
+
+    def __init__(self, system: System, store: Store, number: int, as_the_paper: bool) -> None:
+        self.number, self.known, self.as_the_paper = number, store.recording(number), as_the_paper
+        self._channels, self._store = system.channels, store
+        whole = pieces(0, self.known.length, store.sample_rate)
+        self.spans = [_papers_excerpt(store, number)] if as_the_paper else whole
+        self.inputs = {count: StoredInput(store, number, count, system.mono) for count in (1, 2)}
+        self.gain = self.gain_for(system.channels, system.loudness)
+
+    def gain_for(self, channels: int, target: float | None) -> float:
+        if not self.as_the_paper:
+            return self.inputs[channels].gain(target)
+        samples = self.inputs[channels].audio(*self.spans[0])
+        return gain_to(
+            target, loudness(samples, self._store.sample_rate), float(np.abs(samples).max())
+        )
+
+    def piece(self, start: int, stop: int) -> Piece:
+        samples = self.inputs[self._channels].audio(start, stop) * self.gain
+        name = f"{self.known.id} in {self._store.path}"
+        return Piece(check_scale(samples, name), self.gain, self.number, start)
+
+
+def _coded(
+    system: System, store: Store, numbers: Sequence[int], as_the_paper: bool
+) -> Iterator[tuple[_Recording, Iterable[tuple[Piece, Coded]]]]:
+    """Yields each recording with its pieces and their results. Short ones are coded together."""
+    rate, seconds = store.sample_rate, store.lengths / store.sample_rate
+    for pool in pools(numbers, seconds.__getitem__):
+        recordings = [_Recording(system, store, number, as_the_paper) for number in pool]
+        short = {x: x.piece(*x.spans[0]) for x in recordings if seconds[x.number] <= SHORT_SECONDS}
+        results = dict(zip(short, system.code_clips([*short.values()], rate), strict=True))
+        for one in recordings:
+            if one in short:
+                yield one, [(short[one], results[one])]
+            else:
+                yield (
+                    one,
+                    ((x, system.code(x, rate)) for x in itertools.starmap(one.piece, one.spans)),
+                )
+
+
 def _score_recording(
     system: System,
     store: Store,
-    number: int,
+    recording: _Recording,
+    results: Iterable[tuple[Piece, Coded]],
     scorer: Scorer,
-    as_the_paper: bool,
     keep_codes: Callable[[Piece, Coded, np.ndarray], None],
 ) -> Iterator[Row]:
     """Also gives `keep_codes` each piece, its result, and its original at the scores' level."""
-    known, rate = store.recording(number), store.sample_rate
-    spans = [_papers_excerpt(store, number)] if as_the_paper else pieces(0, known.length, rate)
-
-    inputs = {count: StoredInput(store, number, count, system.mono) for count in (1, 2)}
-
-    def gain_for(channels: int, target: float | None) -> float:
-        if not as_the_paper:
-            return inputs[channels].gain(target)
-        samples = inputs[channels].audio(*spans[0])
-        return gain_to(target, loudness(samples, rate), float(np.abs(samples).max()))
-
+    number, known, rate = recording.number, recording.known, store.sample_rate
+    spans, inputs, as_the_paper = recording.spans, recording.inputs, recording.as_the_paper
     # The distances depend on the level, so every system is scored at one, whichever it codes at.
-    gain, scoring_gain = gain_for(system.channels, system.loudness), gain_for(1, SCORING_LOUDNESS)
+    gain, scoring_gain = recording.gain, recording.gain_for(1, SCORING_LOUDNESS)
     language = scorer.language(stated_language(store.metadata(number)))
     delays, gains = [], []  # of the pieces that are scored
     scored: dict[int | None, list[Row]] = {kept: [] for kept in system.settings}
     bits: dict[int | None, list[float | None]] = {kept: [] for kept in system.settings}
-    for start, stop in spans:
+    for (start, stop), (piece, coded) in zip(spans, results, strict=True):
         stored = inputs[system.channels].audio(start, stop)
-        given = check_scale(stored * gain, f"{known.id} in {store.path}")
-        coded = system.code(piece := Piece(given, gain, number, start), rate)
         keep_codes(piece, coded, stored * scoring_gain)
         for kept, spent in coded.bits.items():
             bits[kept].append(spent)

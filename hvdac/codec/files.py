@@ -3,7 +3,6 @@
 import itertools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +12,9 @@ from hvdac.audio.signals import as_stereo, channel_energies, chosen_channel, fir
 from hvdac.audio.spool import Spool
 from hvdac.audio.wav import write_wav
 from hvdac.codec.arrays import as_codes, check_scale
-from hvdac.codec.inference import audio_in_chunks
-from hvdac.codec.trained import (
-    TrainedCodec,
-    decoded_size,
-    encode_blocks,
-    full_precision,
-    read_tokens,
-)
+from hvdac.codec.bitstream import MAGIC, Tokens, from_bytes
+from hvdac.codec.inference import audio_in_chunks, codes_in_chunks
+from hvdac.codec.trained import TrainedCodec, as_taken, decoded_size, full_precision
 from hvdac.util.console import say
 from hvdac.util.files import atomic, writing
 
@@ -38,13 +32,18 @@ def encode_file(codec: TrainedCodec, source: Path, target: Path, codebooks: int 
                 spool = Spool(original, audio.rate, audio.channels, checked_blocks(audio))
             check_scale(np.array(spool.peak), source, is_levelled=codec.loudness is not None)
             shape = (spool.length,) if codec.channels == 1 else (2, spool.length)
-            blocks = _as_taken(codec, spool, source)
-            tokens = encode_blocks(codec, blocks, spool.rate, shape, codec.loudness, scratch)
+            taken = as_taken(
+                codec, _channels(codec, spool, source), spool.rate, codec.loudness, scratch
+            )
+            with taken as (blocks, gain):
+                codes = np.concatenate(
+                    [x[:, :codebooks] for x in codes_in_chunks(codec.module, blocks)]
+                )
     with atomic(target) as temporary:
-        temporary.write_bytes(replace(tokens, codes=tokens.codes[:, :codebooks]).to_bytes())
+        temporary.write_bytes(Tokens(codes, spool.rate, shape, gain, codec._vocabulary).to_bytes())
 
 
-def _as_taken(codec: TrainedCodec, spool: Spool, source: Path) -> Iterator[np.ndarray]:
+def _channels(codec: TrainedCodec, spool: Spool, source: Path) -> Iterator[np.ndarray]:
     """Returns the blocks with the channels that the codec takes, and says if any are lost."""
 
     def blocks() -> Iterator[np.ndarray]:
@@ -62,7 +61,11 @@ def _as_taken(codec: TrainedCodec, spool: Spool, source: Path) -> Iterator[np.nd
 
 def decode_file(codec: TrainedCodec, source: Path, target: Path, codebooks: int | None) -> None:
     """Writes the audio that `TrainedCodec.decode` gives a .hvc file's tokens."""
-    tokens = read_tokens(codec, source)
+    with source.open("rb") as file:
+        data = file.read(len(MAGIC))  # by which a large file of another kind is refused unread
+        tokens = from_bytes(
+            data + file.read() if data == MAGIC else data, codec._vocabulary, source
+        )
     codes, (rate, length) = (
         as_codes(tokens.codes, codec.module, codebooks),
         decoded_size(codec, tokens.sample_rate, tokens.shape[-1]),

@@ -82,20 +82,25 @@ def at_bitrates(
         encoder = encoder_of(codec)
         codes = _encode(encoder, given, encoder.padded_length(given.shape[-1]))
         codes = codes[:, : codec.code_width()]
-    length, fakes = given.shape[-1] * codec.output_rate // codec.sample_rate, {}
-    for kept in codebooks:
-        decoded = _decode(codec, codes[:, :kept], 0)[..., :length]
-        fakes[kept] = with_length(resample(decoded, codec.output_rate, rate), samples.shape[-1])
-    return fakes, codes
+    sizes = given.shape[-1], rate, samples.shape[-1]
+    return {
+        k: as_original(codec, _decode(codec, codes[:, :k], 0), *sizes) for k in codebooks
+    }, codes
+
+
+def as_original(
+    codec: Codec, decoded: np.ndarray, given: int, rate: int, length: int
+) -> np.ndarray:
+    """Cuts off the padding of so many `given` samples, and restores a `rate` and a `length`."""
+    own = decoded[..., : given * codec.output_rate // codec.sample_rate]
+    return with_length(resample(own, codec.output_rate, rate), length)
 
 
 def codes_in_chunks(codec: Codec, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Yields the codes [frames, codebooks] of audio that comes in blocks of any sizes."""
     width, codec = codec.code_width(), encoder_of(codec)
     for window in _windows(codec, blocks, codec.hop_length):
-        length = window.values.shape[-1]
-        if not isinstance(codec, HubCodec):  # which pads the last frame in its own way
-            length = _frames_for(codec, length) * codec.hop_length
+        length = input_length(codec, window.values.shape[-1])
         with window.context:
             codes = _encode(codec, window.values, length)[0, :width, window.kept].T
         yield (codes.long() if codec.codebook_sizes else codes.float()).cpu().numpy()
@@ -148,6 +153,13 @@ def _windows(codec: Codec, blocks: Iterable[np.ndarray], hop: int) -> Iterator[_
     yield window(held, None)
 
 
+def input_length(codec: Codec, samples: int) -> int:
+    """Returns the length to which audio is padded with zeros, before `encode` is given it."""
+    if isinstance(codec, HubCodec):  # which pads the last frame in its own way
+        return samples
+    return _frames_for(codec, samples) * codec.hop_length
+
+
 def _frames_for(codec: Codec, samples: int) -> int:
     """Returns the frames that hold so many samples, in whole groups."""
     return -(-samples // (codec.hop_length * codec.frame_multiple)) * codec.frame_multiple
@@ -155,6 +167,11 @@ def _frames_for(codec: Codec, samples: int) -> int:
 
 def _encode(codec: Codec, samples: np.ndarray, length: int) -> Tensor:
     audio = torch.tensor(np.atleast_2d(with_length(samples, length)), device=device_of(codec))[None]
+    return checked_codes(codec, audio)
+
+
+def checked_codes(codec: Codec, audio: Tensor) -> Tensor:
+    """Calls `encode`, and holds a user's class to its interface."""
     codes = codec.encode(audio)
     checks.check_codes(codec, "encode", audio, codes)
     checks.check_range(codec, "encode", codes)

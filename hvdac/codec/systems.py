@@ -14,9 +14,11 @@ import soundfile
 from hvdac.audio.decode import checked_blocks, opened, resampled
 from hvdac.audio.signals import MonoRule, as_mono, resample, with_length
 from hvdac.audio.spool import Spool
-from hvdac.codec.inference import at_bitrates
+from hvdac.codec.batching import decode_clips, encode_clips
+from hvdac.codec.inference import as_original, at_bitrates
 from hvdac.codec.trained import TrainedCodec, full_precision
 from hvdac.codec.usage import bits_per_frame
+from hvdac.formats.original import encoder_of
 from hvdac.sampling.sampler import SCORING_LOUDNESS
 from hvdac.scores.alignment import LONGEST_DELAY
 from hvdac.store.names import file_names
@@ -57,6 +59,9 @@ class System(Protocol):
     def code(self, piece: Piece, rate: int) -> Coded:
         """Returns audio of the piece's own rate and length."""
 
+    def code_clips(self, pieces: Sequence[Piece], rate: int) -> list[Coded]:
+        """Returns what `code` would for each of many short pieces, perhaps sooner."""
+
 
 class Neural:
     """A trained codec. Audio is resampled to its rate and back, if that is not the store's."""
@@ -68,14 +73,34 @@ class Neural:
         self.codebook_strides: Sequence[int] = codec.codebook_strides
 
     def code(self, piece: Piece, rate: int) -> Coded:
-        codec, samples = self._codec, piece.samples
-        with full_precision(codec.module):
-            fakes, codes = at_bitrates(codec.module, samples, rate, self.settings)
+        with full_precision(self._codec.module):
+            fakes, codes = at_bitrates(self._codec.module, piece.samples, rate, self.settings)
+        return self._coded(fakes, codes[0].cpu().numpy(), piece.samples.shape[-1] / rate)
+
+    def code_clips(self, pieces: Sequence[Piece], rate: int) -> list[Coded]:
+        module, encoder = self._codec.module, encoder_of(self._codec.module)
+        given = [resample(piece.samples, rate, module.sample_rate) for piece in pieces]
+        with full_precision(module):
+            codes = encode_clips(
+                module, [with_length(x, encoder.padded_length(x.shape[-1])) for x in given]
+            )
+            decoded = {k: decode_clips(module, [x[:, :k] for x in codes]) for k in self.settings}
+        found = []
+        for number, (piece, own) in enumerate(zip(pieces, given, strict=True)):
+            sizes = own.shape[-1], rate, piece.samples.shape[-1]
+            fakes = {k: as_original(module, x[number], *sizes) for k, x in decoded.items()}
+            found.append(self._coded(fakes, codes[number].T, piece.samples.shape[-1] / rate))
+        return found
+
+    def _coded(
+        self, fakes: dict[int | None, np.ndarray], codes: np.ndarray, seconds: float
+    ) -> Coded:
+        codec = self._codec
         if not codec.codebook_sizes:
             return Coded(fakes, {None: None})
-        frames, strides = codec.frame_rate * samples.shape[-1] / rate, codec.codebook_strides
+        frames, strides = codec.frame_rate * seconds, codec.codebook_strides
         bits = {k: bits_per_frame(codec.codebook_sizes[:k], strides) * frames for k in fakes}
-        return Coded(fakes, {**bits}, codes[0].cpu().numpy(), codec.frame_rate)
+        return Coded(fakes, {**bits}, codes, codec.frame_rate)
 
 
 class _Baseline:
@@ -87,6 +112,12 @@ class _Baseline:
     settings: Sequence[int | None] = (None,)
     codebook_sizes: Sequence[int] = ()
     codebook_strides: Sequence[int] = ()
+
+    def code(self, piece: Piece, rate: int) -> Coded:
+        raise NotImplementedError
+
+    def code_clips(self, pieces: Sequence[Piece], rate: int) -> list[Coded]:
+        return [self.code(piece, rate) for piece in pieces]
 
 
 class Opus(_Baseline):

@@ -1,14 +1,16 @@
 """Computes a codec's codes for a store's recordings, as a token store or as a track."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from hvdac.codec.batching import encode_clips, for_recordings
 from hvdac.codec.inference import codes_in_chunks
 from hvdac.codec.levels import StoredInput
 from hvdac.codec.trained import TrainedCodec, full_precision
@@ -49,14 +51,18 @@ class Tokenizer:
         elif max(codec.codebook_strides) > 1:
             self.facts["strides"] = list(codec.codebook_strides[:codebooks])
 
-    @contextmanager
-    def compute(self, number: int, scratch: Path) -> Iterator[Computed]:
-        codec = self._codec
-        recording = StoredInput(self._source, number, codec.channels, codec.mono)
-        prepared = recording.prepared(codec.sample_rate, self.facts["loudness"], scratch)
-        with full_precision(codec.module), prepared as audio:
-            chunks = codes_in_chunks(codec.module, audio.chunks)
-            yield audio._replace(chunks=(chunk[:, : self._width] for chunk in chunks))
+    def compute(self, numbers: range, scratch: Path) -> Generator[Computed, None, None]:
+        """Yields each recording's codes."""
+        codec, level = self._codec, self.facts["loudness"]
+
+        def prepared(number: int) -> AbstractContextManager[Computed]:
+            recording = StoredInput(self._source, number, codec.channels, codec.mono)
+            return recording.prepared(codec.sample_rate, level, scratch)
+
+        coders = partial(encode_clips, codec.module), partial(codes_in_chunks, codec.module)
+        with full_precision(codec.module):
+            for one in for_recordings(self._source, numbers, prepared, *coders):
+                yield one._replace(chunks=(chunk[:, : self._width] for chunk in one.chunks))
 
     def made(self) -> dict[str, Any]:
         """Returns all that decides a track of these codes. The decoder's weights do not."""
@@ -85,14 +91,14 @@ class Tokenizer:
         source, span = self._source, slice(job.recordings.start, job.recordings.stop)
         index = {name: source.column(name, span).tolist() for name in COLUMNS}
         rows = []
-        with new_hdf5(job.path) as file:
+        recordings = self.compute(job.recordings, job.receipt.parent)
+        with new_hdf5(job.path) as file, closing(recordings):
             codes = Column(file, "codes", self._dtype, 512, self._width)
-            for i, number in enumerate(job.recordings):
+            for i in range(len(job.recordings)):
                 row: dict[str, Any] = {name: values[i] for name, values in index.items()}
                 first, digest = codes.length, xxhash.xxh3_64()
-                name, scratch = f"{row['id']} in {source.path}", job.receipt.parent
-                with explaining_memory(name), self.compute(number, scratch) as computed:
-                    for chunk in computed.chunks:
+                with explaining_memory(f"{row['id']} in {source.path}"):
+                    for chunk in (computed := next(recordings)).chunks:
                         codes.append(chunk)
                         digest.update(chunk.tobytes())
                 row |= {"start": 0, "length": computed.length, "channels": self._codec.channels}

@@ -3,17 +3,18 @@
 import io
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 from typing import IO, Any, TypeAlias, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hvdac.audio.loudness import LevelRule
 from hvdac.audio.signals import MonoRule, resample, with_length
-from hvdac.codec import arrays, inference
-from hvdac.codec.bitstream import MAGIC, Tokens, Vocabulary, from_bytes
+from hvdac.codec import arrays, inference, tensors
+from hvdac.codec.batching import decode_clips, encode_clips, pools
+from hvdac.codec.bitstream import Tokens, Vocabulary, from_bytes
 from hvdac.codec.levels import gain_to
 from hvdac.codec.stream import CodecStream
 from hvdac.codec.usage import bits_per_frame, strides_of
@@ -23,7 +24,8 @@ from hvdac.models.interfaces import Codec
 from hvdac.torchkit.settings import default_settings
 from hvdac.util.errors import UserError, explaining_memory
 
-Array: TypeAlias = np.ndarray | torch.Tensor
+Array: TypeAlias = np.ndarray | Tensor
+Lengths: TypeAlias = Sequence[int] | Tensor | None
 
 
 class TrainedCodec:
@@ -96,9 +98,14 @@ class TrainedCodec:
         """
         rate = arrays.as_rate(sample_rate)
         with full_precision(self.module), explaining_memory("this audio"):
-            if arrays.is_batch(audio, 1):
-                return [self._encode(one, rate, keep_level) for one in audio]
-            return self._encode(audio, rate, keep_level)
+            target, is_batch = None if keep_level else self.loudness, arrays.is_batch(audio, 1)
+            given = (self._prepared(one, rate, target) for one in (audio if is_batch else [audio]))
+            found = []
+            for pool in pools(given, lambda one: one[0].shape[-1] / self.sample_rate):
+                codes = encode_clips(self.module, [samples for samples, _, _ in pool])
+                for own, (_, shape, gain) in zip(codes, pool, strict=True):
+                    found.append(Tokens(own, rate, shape, gain, self._vocabulary))
+        return found if is_batch else found[0]
 
     def decode(
         self,
@@ -119,7 +126,49 @@ class TrainedCodec:
         has one more axis, gives a list.
         """
         with full_precision(self.module), explaining_memory("these codes"):
-            return self._decode_any(tokens, codebooks, layout)
+            checked: list[tuple[np.ndarray, Tokens | None]] = []
+            places = self._gather(tokens, codebooks, layout, checked)
+            decoded = decode_clips(self.module, [codes for codes, _ in checked])
+
+        def restored(place: Any) -> Any:
+            if isinstance(place, list):
+                return [*map(restored, place)]
+            return self._restored(decoded[place], checked[place][1])
+
+        return restored(places)
+
+    def encode_tensor(
+        self, audio: Tensor, lengths: Lengths = None, *, keep_level: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Turns a batch [batch, channels, samples] at `sample_rate` into codes on its own device.
+
+        Returns the codes [batch, frames, codebooks], and each recording's number of frames, after
+        which its codes are zeros. `lengths` are the recordings' samples, if they are padded.
+        Setting their level takes a copy to the host, which `keep_level` avoids.
+        """
+        audio, own = tensors.checked_audio(self.module, audio, lengths)
+        with full_precision(self.module), explaining_memory("this audio"):
+            if self.loudness is not None and not keep_level:
+                clips = (row[:, :n] for row, n in zip(audio.cpu().numpy(), own, strict=True))
+                rows = (self._prepared(x, self.sample_rate, self.loudness)[0] for x in clips)
+                levelled = np.stack([with_length(x, audio.shape[2]) for x in rows])
+                audio = torch.from_numpy(levelled).to(audio.device)
+            return tensors.encode(self.module, audio, own)
+
+    def decode_tensor(self, codes: Tensor, lengths: Lengths = None) -> Tensor:
+        """Turns codes [batch, frames, codebooks] into [batch, channels, samples] on their device.
+
+        `lengths` are the recordings' frames, after which their audio is zeros. Floats are taken as
+        `latents`, and get gradients. The audio is at the `output_rate` and the codec's loudness.
+        """
+        needs_gradient = torch.is_grad_enabled()
+        with full_precision(self.module), torch.set_grad_enabled(needs_gradient):
+            return tensors.decode(self.module, codes, lengths)
+
+    def latents(self, codes: Tensor) -> Tensor:
+        """Turns codes [batch, frames, codebooks] into the decoder's input, [batch, frames, n]."""
+        with full_precision(self.module):
+            return tensors.latents(self.module, codes)
 
     def from_bytes(self, data: bytes) -> Tokens:
         """Reads what `Tokens.to_bytes` gave, or a .hvc file's contents, for `decode`.
@@ -142,28 +191,37 @@ class TrainedCodec:
             )
         return stream
 
-    def _encode(self, audio: Any, rate: int, keep_level: bool) -> Tokens:
+    def _prepared(
+        self, audio: Any, rate: int, target: float | None
+    ) -> tuple[np.ndarray, tuple[int, ...], float]:
+        """Returns a recording as the encoder takes it, its own shape, and the gain between them."""
         given = arrays.as_audio(audio, self.channels, mono=self.mono)
-        target = None if keep_level else self.loudness
         arrays.check_scale(given, "The audio", is_levelled=target is not None)
         shape = given.shape if arrays.dimensions_of(audio) == 1 else np.atleast_2d(given).shape
-        return encode_blocks(self, [given], rate, shape, target, io.BytesIO())
+        with as_taken(self, [given], rate, target, io.BytesIO()) as (blocks, gain):
+            return np.concatenate([*blocks], -1), shape, gain
 
-    def _decode_any(self, given: Any, codebooks: int | None, layout: arrays.Layout | None) -> Any:
+    def _gather(
+        self, given: Any, codebooks: int | None, layout: arrays.Layout | None, checked: list[Any]
+    ) -> Any:
+        """Adds each recording's codes and any `Tokens` to `checked`.
+
+        Returns their places there, in lists that nest as `given` does.
+        """
         if (stacked := arrays.from_levels(given, self.module)) is not None:
             given, layout = stacked, "frames_first"
         if getattr(given, "ndim", 0) == 4 and len(given) == 1:  # EnCodec's axis for its one chunk
             given = given[0]
         if arrays.is_batch(given, 2):
-            return [self._decode_any(one, codebooks, layout) for one in given]
-        return self._decode(given, codebooks, layout)
+            return [self._gather(one, codebooks, layout, checked) for one in given]
+        tokens = given if isinstance(given, Tokens) else None
+        codes = tokens.codes if tokens else arrays.frames_first(given, self.module, layout)
+        checked.append((arrays.as_codes(codes, self.module, codebooks), tokens))
+        return len(checked) - 1
 
-    def _decode(self, tokens: Any, codebooks: int | None, layout: arrays.Layout | None) -> Any:
-        is_bare = not isinstance(tokens, Tokens)
-        given = arrays.frames_first(tokens, self.module, layout) if is_bare else tokens.codes
-        codes = arrays.as_codes(given, self.module, codebooks)
-        audio = np.concatenate([*inference.audio_in_chunks(self.module, [codes])], -1)
-        if is_bare:
+    def _restored(self, audio: np.ndarray, tokens: Tokens | None) -> np.ndarray:
+        """Gives decoded audio the rate, length and level that any `tokens` record."""
+        if tokens is None:
             return audio
         rate, length = decoded_size(self, tokens.sample_rate, tokens.shape[-1])
         audio = with_length(resample(audio, self.output_rate, rate), length)
@@ -176,31 +234,24 @@ def codec_of(weights: Weights, device: str | torch.device) -> TrainedCodec:
     return TrainedCodec(module, weights.loudness, weights.mono, weights.encoder_digest())
 
 
-def encode_blocks(
+@contextmanager
+def as_taken(
     codec: TrainedCodec,
     blocks: Iterable[np.ndarray],
     rate: int,
-    shape: tuple[int, ...],
     loudness: float | None,
     scratch: IO[bytes],
-) -> Tokens:
-    """Encodes one recording that comes in blocks, which it may keep in the empty file `scratch`."""
-    gain = 1.0
-    with ExitStack() as held:
-        # Otherwise the codec takes the audio as its own library would be given it.
-        if codec.loudness is not None or rate != codec.sample_rate:
-            new = AsStored(blocks, rate, codec.sample_rate, codec.channels, scratch)
-            gain = gain_to(loudness, held.enter_context(closing(new)).loudness, new.peak)
-            blocks = (block * np.float32(gain) for block in new.blocks())
-        codes = np.concatenate([*inference.codes_in_chunks(codec.module, blocks)])
-    return Tokens(codes, rate, shape, gain, codec._vocabulary)
+) -> Iterator[tuple[Iterable[np.ndarray], float]]:
+    """Yields a recording's blocks as a token store's encoder would get them, and their gain.
 
-
-def read_tokens(codec: TrainedCodec, path: Path) -> Tokens:
-    """Reads a .hvc file. One of another kind is refused by its first bytes."""
-    with path.open("rb") as file:
-        start = file.read(len(MAGIC))
-        return from_bytes(start + file.read() if start == MAGIC else start, codec._vocabulary, path)
+    It may keep them in the empty file `scratch`.
+    """
+    if codec.loudness is None and rate == codec.sample_rate:  # as its own library is given them
+        yield blocks, 1.0
+        return
+    with closing(AsStored(blocks, rate, codec.sample_rate, codec.channels, scratch)) as new:
+        gain = gain_to(loudness, new.loudness, new.peak)
+        yield (block * np.float32(gain) for block in new.blocks()), gain
 
 
 def decoded_size(codec: TrainedCodec, rate: int, samples: int) -> tuple[int, int]:

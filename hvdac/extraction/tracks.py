@@ -3,8 +3,8 @@
 import itertools
 import math
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -35,7 +35,8 @@ class Computed(NamedTuple):
     channel: int | None = None
 
 
-Compute = Callable[[int, Path], AbstractContextManager[Computed]]  # of a number, with scratch space
+# Takes some recordings' numbers and scratch space, and yields each one's frames in turn.
+Compute = Callable[[range, Path], Generator[Computed, None, None]]
 
 
 @dataclass(frozen=True)
@@ -165,13 +166,13 @@ def write_part(source: Store, made: dict[str, Any], compute: Compute, job: Range
     dtype, shape, hop = np.dtype(made["dtype"]), made["shape"], Fraction(*made["hop"])
     slack = 1 + made["group"] + _SLACK_SECONDS * source.sample_rate / hop
     rows = 2 * max(_CHUNK_BYTES // (2 * dtype.itemsize * math.prod(shape)), 1)  # of whole words
-    with new_hdf5(job.path) as file:
+    with new_hdf5(job.path) as file, closing(compute(job.recordings, job.receipt.parent)) as each:
         frames = Column(file, "frames", dtype, min(rows, 512), *shape)
         places = Column(file, "places", np.float64, 64, 4)
         for number in job.recordings:
             first, name = frames.length, f"{source.recording(number).id} in {source.path}"
-            with explaining_memory(name), compute(number, job.receipt.parent) as computed:
-                for chunk in computed.chunks:
+            with explaining_memory(name):
+                for chunk in (computed := next(each)).chunks:
                     frames.append(chunk)
             count, wanted = frames.length - first, source.shape(number)[1] / hop
             if not count or abs(count - wanted) > slack:

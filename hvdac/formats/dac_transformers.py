@@ -158,6 +158,7 @@ FORMAT = Format(
     write=write,
     files=("model.safetensors", "config.json", "preprocessor_config.json"),
     misfit=TRANSLATION.misfit,
+    usage='import transformers\n\nmodel = transformers.AutoModel.from_pretrained(".")',
     owner="transformers",
     reload=reload,
 )

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,14 +24,22 @@ from hvdac.util.files import checksum, move_files, staging_folder
 from hvdac.util.outputs import Outputs, check_apart
 
 _ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads"
+_CARD = "README.md"
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
 _TOLERANCE = 1e-3
 
 
-def export(weights: Weights, out: Path, name: str | None, outputs: Outputs) -> tuple[str, str]:
+def export(
+    weights: Weights,
+    out: Path,
+    name: str | None,
+    outputs: Outputs,
+    card: Callable[[Format], str] | None = None,
+) -> tuple[str, str]:
     """Writes a codec in the named format, or in the one that suits it and `out`.
 
+    A folder also gets a `card`, unless it has a README of somebody's own.
     Returns that format's name, and what was found when the result was loaded again.
     """
     codec = weights.build()
@@ -51,6 +59,8 @@ def export(weights: Weights, out: Path, name: str | None, outputs: Outputs) -> t
         warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch
         assert kind.write
         kind.write(weights, temporary)
+        if card and kind.files and (not (out / _CARD).exists() or _is_noted(out / _CARD)):
+            (temporary / _CARD).write_text(card(kind), encoding="utf-8")
         if kind.reload:
             return name, _compare(codec, kind.reload(temporary, weights))
         assert kind.read
@@ -116,11 +126,15 @@ def _check_folder(folder: Path, kind: Format, outputs: Outputs) -> None:
         return
     if not (folder / NOTES).exists():
         outputs.refuse(folder, "holds something other than an export from hvdac")
-    written = read_json(folder / NOTES).get("checksums", [])
     for name in kind.files:
-        outputs.check(folder / name, "an export", lambda path: checksum(path) in written)
+        outputs.check(folder / name, "an export", _is_noted)
     if (folder / "config.json").exists() and kind.locate(folder) != folder:
         outputs.refuse(folder, "holds an export of another format")
+
+
+def _is_noted(path: Path) -> bool:
+    """Tells whether a file in an export's folder is as hvdac wrote it."""
+    return path.is_file() and checksum(path) in read_json(path.parent / NOTES).get("checksums", [])
 
 
 @contextmanager
@@ -145,11 +159,8 @@ def _new_folder(folder: Path, names: Sequence[str]) -> Iterator[Path]:
         checksums = sorted(set(map(checksum, (*new, *old))))
         notes = read_json(temporary / NOTES) | {"checksums": checksums}
         (temporary / NOTES).write_text(json.dumps(notes))
-        earlier = (
-            read_json(folder / NOTES).get("checksums", []) if (folder / NOTES).exists() else []
-        )
         for stale in (folder / name for name in names if not (temporary / name).exists()):
-            if stale.is_file() and checksum(stale) in earlier:  # it is another model's
+            if _is_noted(stale):  # it is another model's
                 stale.unlink()
         move_files(temporary, folder, first=NOTES)
 

@@ -75,5 +75,6 @@ FORMAT = Format(
     write=write,
     files=("model.safetensors", "config.json", EXTRACTOR),
     misfit=lambda codec: None if isinstance(codec, HubCodec) else "it is none of that library's",
+    usage='import transformers\n\nmodel = transformers.AutoModel.from_pretrained(".")',
     owner="transformers",
 )

@@ -180,6 +180,7 @@ FORMAT = Format(
     write=write,
     files=("encoder.onnx", "decoder.onnx"),
     misfit=_misfit,
+    usage='import onnxruntime\n\nmodel = onnxruntime.InferenceSession("decoder.onnx")',
     owner="onnxruntime",
     reload=reload,
 )

@@ -141,6 +141,7 @@ FORMAT = Format(
     files=(_WEIGHTS[0], "config.json"),
     is_default_for_family=True,
     misfit=TRANSLATION.misfit,
+    usage='import diffusers\n\nmodel = diffusers.AutoencoderOobleck.from_pretrained(".")',
     owner="diffusers",
     reload=reload,
 )

@@ -122,6 +122,7 @@ FORMAT = Format(
     files=(_WEIGHTS, "config.json"),
     is_default_for_family=True,
     misfit=TRANSLATION.misfit,
+    usage='from snac import SNAC\n\nmodel = SNAC.from_pretrained(".")',
     owner="the `snac` package",
     reload=reload,
 )

@@ -133,6 +133,8 @@ class Format:
     misfit: Callable[[Codec], str | None] = lambda codec: None
     """Returns the reason why the format cannot hold a codec, if there is one."""
     owner: str = "hvdac"
+    usage: str = ""
+    """For a folder's model card: Python that loads the `model` in the present folder."""
     reload: Callable[[Path, Weights], Reloaded] | None = None
     """Loads an export with its `owner`'s code. Without this, `read` checks it."""
 

@@ -69,17 +69,34 @@ class HubTeacher(Teacher):
         _freeze(self)
 
     def forward(self, audio: Tensor) -> list[Tensor]:
-        audio = F.pad(audio, (0, max(2 * self.hop_length - audio.shape[1], 0)))  # one whole window
+        audio = self._with_one_window(audio)
         if self._is_whisper:
-            states = self._whispers_states(audio)
+            states = self._whispers_states(self._whispers_frames(audio), None)
         else:
             if self._extractor.do_normalize:
                 audio = F.layer_norm(audio, audio.shape[1:], eps=1e-7)
             states = self.model(audio, output_hidden_states=True).hidden_states
         return [states[layer] for layer in self.layers]
 
-    def _whispers_states(self, audio: Tensor) -> list[Tensor]:
-        """Runs the encoder on only so many frames. Its own `forward` insists on 30 seconds."""
+    def of_clips(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the first of `layers`, as [frames, width], for clips of different lengths.
+
+        Only Whisper's layers take them together, since wav2vec2 normalises over all of its input.
+        """
+        if not (self._is_whisper and len(clips) > 1):
+            return [self(clip[None])[0][0] for clip in clips]
+        frames = [self._whispers_frames(self._with_one_window(clip[None]))[0] for clip in clips]
+        padded = nn.utils.rnn.pad_sequence(frames, batch_first=True)
+        lengths = torch.tensor([*map(len, frames)], device=padded.device)[:, None, None, None]
+        is_padding = torch.arange(padded.shape[1], device=padded.device) >= lengths
+        states = self._whispers_states(padded, torch.where(is_padding, -torch.inf, 0.0))
+        return [x[: len(own)] for x, own in zip(states[self.layers[0]], frames, strict=True)]
+
+    def _with_one_window(self, audio: Tensor) -> Tensor:
+        return F.pad(audio, (0, max(2 * self.hop_length - audio.shape[1], 0)))
+
+    def _whispers_frames(self, audio: Tensor) -> Tensor:
+        """Returns the first layer's input, without the padding to 30 s that Whisper insists on."""
         encoder, size, hop = self.model, self._extractor.n_fft, self._extractor.hop_length
         if audio.shape[1] > self.longest_seconds * self.sample_rate:
             raise UserError(f"Whisper hears at most {self.longest_seconds} s. Lower data.seconds.")
@@ -88,9 +105,13 @@ class HubTeacher(Teacher):
         mel = (self.mel_filters.T @ power).clamp(min=1e-10).log10()
         mel = mel.maximum(mel.amax((1, 2), keepdim=True) - _WHISPERS_RANGE) / 4 + 1
         x: Tensor = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT
-        states = [x + encoder.embed_positions.weight[: x.shape[1]]]
+        positions: Tensor = encoder.embed_positions.weight
+        return x + positions[: x.shape[1]]
+
+    def _whispers_states(self, frames: Tensor, mask: Tensor | None) -> list[Tensor]:
+        encoder, states = self.model, [frames]
         for layer in encoder.layers:
-            output = layer(states[-1], None)
+            output = layer(states[-1], mask)
             states.append(output[0] if isinstance(output, tuple) else output)
         if len(encoder.layers) == self._last:
             states[-1] = encoder.layer_norm(states[-1])

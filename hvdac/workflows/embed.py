@@ -1,14 +1,16 @@
 """Gives a store a track of a pretrained speech model's hidden states."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from hvdac.cluster.protocol import Cluster
+from hvdac.codec.batching import for_recordings, in_batches
 from hvdac.codec.levels import StoredInput
 from hvdac.extraction.tracks import Computed, track_folder
 from hvdac.models.teachers import HubTeacher, Layers
@@ -57,10 +59,12 @@ def embed(
         teacher = _load_in_turns(cluster, model_name(model), layer).to(rank_device(cluster, device))
         level, rate = None if keep_level else float(loudness), teacher.sample_rate
 
-        @contextmanager
-        def compute(number: int, scratch: Path) -> Iterator[Computed]:
-            with StoredInput(source, number, 1).prepared(rate, level, scratch) as audio:
-                yield audio._replace(chunks=_states(teacher, audio.chunks))
+        def compute(numbers: range, scratch: Path) -> Generator[Computed, None, None]:
+            def prepared(number: int) -> AbstractContextManager[Computed]:
+                return StoredInput(source, number, 1).prepared(rate, level, scratch)
+
+            hearers = partial(_states_of_clips, teacher), partial(_states, teacher)
+            yield from for_recordings(source, numbers, prepared, *hearers)
 
         hop = Fraction(teacher.hop_length * source.sample_rate, rate).as_integer_ratio()
         made = {"kind": "teacher", "model": teacher.digest, "layer": teacher.layers[0]}
@@ -89,12 +93,10 @@ def _states(teacher: HubTeacher, blocks: Iterable[np.ndarray]) -> Iterator[np.nd
     """Yields the states of audio of any length, from windows that the teacher can hear whole."""
     hop, rate = teacher.hop_length, teacher.sample_rate
     size, margin = (x * rate // hop for x in (teacher.longest_seconds, _MARGIN_SECONDS))  # frames
-    device, held, heard = next(teacher.parameters()).device, np.zeros(0, np.float32), 0
+    held, heard = np.zeros(0, np.float32), 0
 
-    @torch.no_grad()
     def states(audio: np.ndarray) -> np.ndarray:
-        found = teacher(torch.tensor(audio, device=device)[None])[0][0]
-        return np.asarray(found.clamp(-_LARGEST, _LARGEST).half().cpu().numpy())
+        return _hear(teacher, [audio])[0]
 
     for block in blocks:
         held = np.concatenate([held, block.ravel()])
@@ -102,3 +104,16 @@ def _states(teacher: HubTeacher, blocks: Iterable[np.ndarray]) -> Iterator[np.nd
             yield states(held[: size * hop])[heard : size - margin]
             held, heard = held[(size - 2 * margin) * hop :], margin
     yield states(held)[heard:]
+
+
+def _states_of_clips(teacher: HubTeacher, clips: list[np.ndarray]) -> list[np.ndarray]:
+    seconds = [clip.size / teacher.sample_rate for clip in clips]
+    device, hear = next(teacher.parameters()).device, partial(_hear, teacher)
+    return in_batches(clips, seconds, device, hear, lambda clip: hear([clip])[0])
+
+
+@torch.no_grad()
+def _hear(teacher: HubTeacher, clips: list[np.ndarray]) -> list[np.ndarray]:
+    device = next(teacher.parameters()).device
+    states = teacher.of_clips([torch.tensor(clip.ravel(), device=device) for clip in clips])
+    return [one.clamp(-_LARGEST, _LARGEST).half().cpu().numpy() for one in states]

@@ -1,5 +1,6 @@
 """Writes a trained codec in the format of its family's own library, or in hvdac's."""
 
+from functools import partial
 from pathlib import Path
 
 from hvdac.formats.export import export as export_weights
@@ -9,6 +10,7 @@ from hvdac.formats.table import FORMATS, WRITTEN
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 from hvdac.util.outputs import Outputs
+from hvdac.workflows.card import model_card
 from hvdac.workflows.common import PathLike, model_name, workflow
 from hvdac.workflows.load import import_trusted
 
@@ -50,7 +52,11 @@ def export(
                 weights = with_original(weights, model_name(original))
             is_run = weights.step is not None  # whose own files `check_apart` guards
             inputs = [] if is_run else [Path(model), *Path(model).glob("*")]
-            chosen, found = export_weights(weights, Path(out), format, Outputs(inputs, overwrite))
+            outputs, card = (
+                Outputs(inputs, overwrite),
+                partial(model_card, weights, model_name(model)),
+            )
+            chosen, found = export_weights(weights, Path(out), format, outputs, card)
             say(f"Wrote {out}. Loaded again with {chosen}, it gives {found}.")
             if chosen == "onnx" and not (Path(out) / "encoder.onnx").exists():
                 say("There is only decoder.onnx, since the original's encoder cannot be exported.")

@@ -23,7 +23,7 @@ from hvdac.workflows.load import on_device, share_weights
 from hvdac.workflows.spreading import open_on_every_rank, write_shards
 from hvdac.workflows.tracks import write_track
 
-_WORTH_COMPILING = 60  # seconds of audio for each rank
+_WORTH_COMPILING = 1e10  # a rank's seconds of audio, times the parameters: 2 minutes for a DAC
 
 
 def tokenize(
@@ -76,7 +76,8 @@ def tokenize(
             lock.enter_context(locked(Path(out)))
             builds.append(tokenizer.plan_store(Path(out)))
         seconds = source.lengths.sum() / source.sample_rate
-        if seconds > _WORTH_COMPILING * cluster.size and uses_fast_layers(codec.module):
+        work = seconds / cluster.size * sum(one.numel() for one in codec.module.parameters())
+        if work > _WORTH_COMPILING and uses_fast_layers(codec.module):
             compiled = compile_kernels(
                 device_of(codec.module), torch.float32, cluster.local_rank > 0
             )

@@ -2,8 +2,8 @@
 
 import functools
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -60,10 +60,10 @@ def add_track(
         track_folder(source, name)
         first = _as_frames(frames(0), 0, None)
 
-        @contextmanager
-        def compute(number: int, scratch: Path) -> Iterator[Computed]:
-            array = _as_frames(frames(number), number, first) if number else first
-            yield Computed([array], source.shape(number)[1])
+        def compute(numbers: range, scratch: Path) -> Generator[Computed, None, None]:
+            for number in numbers:
+                array = _as_frames(frames(number), number, first) if number else first
+                yield Computed([array], source.shape(number)[1])
 
         ratio = Fraction(hop).limit_denominator(_FINEST).as_integer_ratio()
         made = {"kind": "array", "sample_rate": source.sample_rate, "loudness": None}

@@ -13,7 +13,7 @@ from hvdac.cluster import build, gpus
 from hvdac.cluster.protocol import OneProcess
 from hvdac.cluster.supervisor import mpirun_flags
 from hvdac.tasks.codec.task import CodecTask
-from hvdac.workflows.benchmarking import acceptance, benchmark
+from hvdac.workflows.benchmarking import acceptance, timing
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +135,7 @@ def too_large(*_):
 
 
 def test_the_benchmark_goes_on_if_a_baseline_does_not_fit(capsys, monkeypatch):
-    monkeypatch.setattr(benchmark, "_run_stock", too_large)
+    monkeypatch.setattr(timing, "_run_stock", too_large)
     lines = cli(capsys, "benchmark", MICRO, "--steps", 1, "--batch-size", 1).out.splitlines()
     assert lines[-2].startswith("hvdac fp32") and "out of memory" in lines[-1]
 

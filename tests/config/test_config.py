@@ -83,7 +83,7 @@ def test_the_printed_config_is_a_config(capsys):
         ("batchsize=4", "unknown key batchsize. Did you mean batch_size?"),
         ("model.n_codebook=4", "Did you mean model.n_codebooks?"),
         ("learning_rate=1", "Did you mean optimizer.learning_rate?"),
-        ("loss.zzz=1", "The keys are: mel, stft, waveform, perceptual, intelligibility, features"),
+        ("loss.zzz=1", "The keys are: mel, stft, waveform, perceptual, intelligibility, teacher"),
         ("batch_size=0", "batch_size is 0: input should be greater"),
         ("steps=yes", "steps is True: a number is needed"),
         ("optimizer.learning_rate=.nan", "finite"),

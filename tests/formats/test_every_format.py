@@ -124,3 +124,30 @@ def test_an_export_is_known_whatever_its_name(name):
     export(weights, Path(name), None, Outputs())
     Path(name).with_name("config.json").write_text("{}")
     assert load_weights(Path(name).parts[0]).digest() == weights.digest()
+
+
+@pytest.mark.parametrize("name", [name for name in WRITTEN if FORMATS[name].load().files])
+def test_a_folder_has_a_card_whose_code_loads_it_and_a_users_own_card_stays(name, monkeypatch):
+    export(fitting(name), Path("private.safetensors"), None, Outputs())
+    card = hvdac.export("private.safetensors", "out", format=name) / "README.md"
+    text = card.read_text()
+    assert "16,000 Hz" in text and "-21 LUFS" in text and "private" not in text
+    card.write_text("My own words")
+    hvdac.export("private.safetensors", "out", format=name)
+    assert card.read_text() == "My own words"
+    monkeypatch.chdir("out")
+    exec(text.split("```python")[1].split("```")[0], found := {})
+    assert type(found["model"]).__module__.split(".")[0] in FORMATS[name].load().owner
+
+
+def test_a_card_has_the_scores_of_these_weights_and_the_licence_of_their_start(store):
+    export(fitting("transformers"), Path("private"), "transformers", Outputs())
+    Path("private/README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n# Mine")
+    phases = {"reconstruction": None}
+    hvdac.train(MICRO, init="private", train=store, out="run", steps=2, save_every=1, phases=phases)
+    score = hvdac.evaluate("run", store, metrics=["si_sdr"], limit=2, save=True)["si_sdr"]
+    for step in (1, 2):
+        out = hvdac.export("run", "out", format="transformers", checkpoint=step)
+        text = (out / "README.md").read_text()
+        assert (f"{score:.3f}" in text) == (step == 2) and "licence is cc-by-nc-4.0" in text
+        assert not any(word in text for word in ("private", store.parent.name, "/tmp"))

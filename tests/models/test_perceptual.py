@@ -15,7 +15,7 @@ PAIRS = [(PerceptualLoss, signals.pesq), (IntelligibilityLoss, signals.stoi)]
 
 
 def loss_of(kind, fake, real, rate=16000):
-    return kind(None, rate)(SimpleNamespace(audio=fake), SimpleNamespace(audio=real))
+    return kind(None, rate).to(fake.dtype)(SimpleNamespace(audio=fake), SimpleNamespace(audio=real))
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 44100])
@@ -47,4 +47,5 @@ def test_silence_and_stereo_give_finite_gradients_for_each_example_alone(kind, _
     losses = loss_of(kind, fake, real)
     losses.sum().backward()
     assert losses.isfinite().all() and fake.grad.isfinite().all()
-    torch.testing.assert_close(losses[3:], loss_of(kind, fake[3:], real[3:]))
+    fake, real = fake.double(), real.double()  # since two frames' correlation magnifies rounding
+    torch.testing.assert_close(loss_of(kind, fake, real)[3:], loss_of(kind, fake[3:], real[3:]))

@@ -1,13 +1,13 @@
 """Fits a new decoder to the codec whose codes it will take, and reads that codec's codebooks."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvdac.codec.inference import evaluating
+from hvdac.codec.latents import latents_of
 from hvdac.formats.original import lasting_name
 from hvdac.formats.weights import Weights, completed
 from hvdac.models.interfaces import Codec
@@ -89,24 +89,7 @@ def _code_vectors(codec: Codec, count: int) -> Tensor | None:
     return (vectors @ axes / ((wanted - wanted.mean(0)) @ axes).square().mean().sqrt()).contiguous()
 
 
-class _Reached(Exception):
-    """Ends `decode` at the decoder's first layer."""
-
-
 def _decoder_input(codec: Codec, codes: Tensor) -> Tensor | None:
-    """Returns what the decoder is given for single frames [frames, codebooks], if it is latents."""
-    found: list[object] = []
-
-    def stop(_: nn.Module, arguments: tuple[object, ...]) -> None:
-        found.extend(arguments[:1])
-        raise _Reached
-
-    with ExitStack() as hooks, suppress(_Reached):
-        for name in codec.decoder_parts():
-            with suppress(AttributeError):  # a user's class need not have the part
-                hooks.enter_context(codec.get_submodule(name).register_forward_pre_hook(stop))
-        codec.decode(codes[:, :, None])
-    match found:
-        case [Tensor() as latents] if latents.is_floating_point() and len(latents) == len(codes):
-            return latents.flatten(1)
-    return None
+    """Returns the latents [frames, width] of single frames [frames, codebooks]."""
+    latents = latents_of(codec, codes[:, :, None])
+    return None if latents is None else latents[:, :, 0]
