@@ -1,5 +1,7 @@
 """A recording's codes and audio do not depend on the batch that it is in."""
 
+import shutil
+
 import numpy as np
 import published
 import pytest
@@ -121,3 +123,12 @@ def test_tokenize_embed_and_evaluate_give_the_same_with_and_without_batches(weig
     for one, other in zip(batched, single, strict=True):
         np.testing.assert_allclose(one, other, atol=2e-3, rtol=2e-3)  # the states are float16
     assert score == pytest.approx(single_score, rel=1e-4)
+
+
+def test_the_manuals_training_loop_runs(weights, store):
+    shutil.copytree(store, "corpus")
+    hvdac.tokenize(weights, "corpus", track="codes").close()
+    page = (ROOT / "docs/python.md").read_text().split("## Inside a training loop")[1]
+    names = {"hvdac": hvdac, "torch": torch, "codec": hvdac.load(weights)}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["latents"].grad.any()

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hvdac
 from hvdac.codec import facts
+from hvdac.config.loading import load_config
 from hvdac.torchkit.layers import portable
 
 SPECTRAL = (
@@ -80,3 +81,11 @@ def test_mimi_is_causal_and_a_vae_has_no_bitrate(capsys):
     assert np.all([mimi[half]["flops_per_second"] > 0 for half in ("encoder", "decoder")])
     shown = cli(capsys, "info", saved_model(OPTIONS["stereo-vae"])).out
     assert "Latent dimensions  4" in shown and "Bitrate" not in shown
+
+
+@pytest.mark.parametrize(("preset", "seconds"), [("tiny-stream", 0.04), ("stream-24khz", 0.03)])
+def test_the_streaming_presets_keep_to_their_budgets(preset, seconds):
+    module = load_config(preset).settings.codec_part().build()
+    found = facts.facts_of(hvdac.TrainedCodec(module, -16))
+    assert found["latency_seconds"] == seconds and found["flops_per_second"] < 700e6
+    assert preset != "tiny-stream" or (found["parameters"] < 1.5e6 and found["bitrate"] <= 2000)

@@ -93,3 +93,14 @@ def test_a_graph_that_computes_something_else_is_not_kept(name):
     with pytest.raises(hvdac.UserError, match="Nothing was exported"):
         hvdac.export(saved_model([f"model.type=own_parts:{name}"]), "graphs", format="onnx")
     assert not Path("graphs").exists()
+
+
+def test_the_manuals_program_streams_a_file():
+    model = saved_model([*CAUSAL_SPECTRAL, "model={stft_hop: 128, stride: 5}"])
+    hvdac.export(model, "graphs", format="onnx")
+    write("speech.wav", audio := speech(0.5), subtype="FLOAT")
+    program = (ROOT / "docs/deploying.md").read_text().split("```python")[-1].split("```")[0]
+    assert len(program.strip().splitlines()) < 20
+    exec(program, found := {})
+    wanted = (codec := hvdac.load(model)).decode(codec.encode(audio, 16000))
+    np.testing.assert_allclose(found["audio"][0, 0, : len(audio)], wanted, 0, 1e-4)

@@ -25,6 +25,7 @@ SECTIONS = {
     "Finite scalar quantization": ("dac-44khz", ["model.type=fsq"]),
     "The VAE": ("dac-44khz", ["model.type=vae"]),
     "The spectral codec": ("spectral-24khz", []),
+    "The causal spectral codec": ("spectral-24khz", ["model.type=causal-spectral"]),
     "The recogniser": ("ctc", []),
 }
 # Flags of mpirun, sbatch, srun and pip that the manual names.
