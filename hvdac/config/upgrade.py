@@ -21,10 +21,10 @@ def with_earlier_rules(config: Config, saved: Mapping[str, Any]) -> Any:
     for key, rule in EARLIER_RULES.items():
         if saved.get(key) != rule or key in dotted(config.overridden):
             continue
-        section, name = key.split(".")
-        values = getattr(settings, section)
+        section, _, name = key.rpartition(".")
+        values = getattr(settings, section) if section else settings
         if getattr(values, name) == getattr(type(values), name):
             say(f"The checkpoint has {key}={rule}, which is kept. A branch can --set another.")
             kept = dataclasses.replace(values, **{name: rule})
-            settings = dataclasses.replace(settings, **{section: kept})
+            settings = dataclasses.replace(settings, **{section: kept}) if section else kept
     return settings

@@ -10,7 +10,7 @@ from typing import Any
 from hvdac.engine.task import State
 
 # The codec's rules up to release 0.2.0, whose checkpoints do not name them.
-EARLIER_RULES = {"data.by": "recording", "data.valid_by": "recording"}
+EARLIER_RULES = {"data.by": "recording", "data.valid_by": "recording", "fp32_stages": 0}
 # The settings that release 0.1.0 lacked, with the values that it computed by.
 _OPTIMIZER = {"type": "adamw", "schedule": "exponential", "cooldown": 0.2, "momentum": 0.9}
 _OF_BOTH_TASKS = {f"optimizer.{key}": value for key, value in _OPTIMIZER.items()}

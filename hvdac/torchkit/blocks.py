@@ -21,7 +21,7 @@ class Sequential(FastLayer, nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.options.fused:
-            return _run_fused(deque(_flattened(self)), x, self.options.dtype)
+            return _run_fused(deque(_flattened(self)), x)
         layers = deque(self)
         while layers:
             layer = layers.popleft()
@@ -73,7 +73,7 @@ def _flattened(sequence: nn.Sequential) -> Iterator[nn.Module | _Skip]:
             yield layer
 
 
-def _run_fused(layers: deque[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
+def _run_fused(layers: deque[Any], x: Tensor) -> Tensor:
     skips: list[Tensor] = []
     while layers:
         if conv := _take(layers, NormedConv):
@@ -82,14 +82,16 @@ def _run_fused(layers: deque[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
             residual = skips.pop() if _take(layers, _Skip.END) else None
             starts_skip = bool(_take(layers, _Skip.START))
             activation = _take(layers, Snake) or _take(layers, nn.LeakyReLU)
+            dtype = (activation if isinstance(activation, Snake) else conv).options.dtype
             out_dtype = dtype if activation or starts_skip else y.dtype
             x, total = _activate(y, conv.bias, residual, activation, out_dtype, starts_skip)
             if total is not None:
                 skips.append(total)
         elif snake := _take(layers, Snake):
-            x, _ = _activate(x, None, None, snake, dtype, keep_total=False)
+            x, _ = _activate(x, None, None, snake, snake.options.dtype, keep_total=False)
         elif _take(layers, _Skip.START):
-            skips.append(x := x.to(dtype))
+            first = layers[0] if isinstance(layers[0], FastLayer) else None
+            skips.append(x := x.to(first.options.dtype) if first else x)
         elif _take(layers, _Skip.END):
             x = skips.pop() + x
         else:

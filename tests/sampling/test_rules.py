@@ -97,17 +97,19 @@ def test_validation_scores_at_one_level(store, monkeypatch):
     assert score("data.loudness=-60", "data.valid_by=recording") < 0.99 * score()
 
 
-@pytest.mark.parametrize("lacking", [["data.valid_by"], ["data.valid_by", "data.by"]])
+@pytest.mark.parametrize(
+    "lacking", [["data.valid_by"], ["data.valid_by", "data.by", "fp32_stages"]]
+)
 @pytest.mark.slow
 def test_a_run_of_an_earlier_release_and_its_branches_keep_their_rules(lacking, lopsided, capsys):
     def train(out, *changes, **more):
-        overrides = [*LIGHT, "data.valid_clips=12", *changes]
+        overrides = [*LIGHT, "data.valid_clips=12", "precision=bf16", *changes]
         hvdac.train(MICRO, train=lopsided, valid=lopsided, out=out, overrides=overrides, **more)
         return losses(out)[-1], logged(out)[-1]["valid/mel_distance"]
 
-    old = "data={by: recording, valid_by: recording}"
-    wanted = train("whole", old, steps=3)
-    train("run", old, steps=1)
+    old = "data={by: recording, valid_by: recording}", f"fp32_stages={int(len(lacking) == 1)}"
+    wanted = train("whole", *old, steps=3)
+    train("run", *old, steps=1)
     for one in saved("run"):  # releases 0.2.0 and 0.1.0 knew no such settings
         checkpoint = checkpoints.read(one.path)
         for key in lacking:

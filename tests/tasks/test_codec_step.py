@@ -229,3 +229,24 @@ def test_a_seed_gives_the_weights_of_the_packages_classes(store):
     torch.testing.assert_close(
         task.discriminator.state_dict(), stock.gan.discriminator.state_dict()
     )
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@torch.no_grad()
+def test_in_bf16_the_last_stage_adds_no_rounding_noise(fused, store):
+    def error(stages):
+        task = make_task(
+            store, "phases.reconstruction=null", "precision=bf16", f"fp32_stages={stages}"
+        )
+        model, latents = task.generator.decoder.model, torch.ones(1, 8, 3).cumsum(2).sin()
+        # Only the last stage's input then matters, and that is the same in any precision.
+        model[1].register_forward_hook(
+            lambda *_: torch.linspace(-1, 1, 120).view(1, 8, 15).bfloat16()
+        )
+        task.use_fused_kernels(fused)
+        found = model(latents)
+        with task.in_fp32():
+            wanted = model(latents)
+        return (found - wanted).norm() / wanted.norm()
+
+    assert error(1) < 1e-5 and error(0) > 1e-3

@@ -109,6 +109,11 @@ class Decoder(nn.Module):
             x = layer(x)
         return slices(F.pad(x, (0, hop)), starts, size)  # an odd stride loses the last few samples
 
+    def last_stages(self, count: int) -> nn.ModuleList:
+        """Returns the layers from the `count`-th last upsampling on."""
+        starts = [n for n, layer in enumerate(self.model) if isinstance(layer, Block)][-count:]
+        return nn.ModuleList([*self.model][starts[0] :] if count and starts else [])
+
     def split_noise(self, noise: Tensor) -> list[Tensor]:
         """Turns [batch, frames, sum(noise_per_frame)] into each layer's [batch, steps]."""
         return [own.flatten(1) for own in noise.split(self.noise_per_frame, 2)]

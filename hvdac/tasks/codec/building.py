@@ -8,6 +8,7 @@ from torch import nn
 
 from hvdac.formats.weights import Weights, misfits
 from hvdac.models import checks
+from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec, Discriminator, Loss, is_replayable
 from hvdac.sampling.mix import rng_for
 from hvdac.tasks.codec.codebooks import CodebookTracker
@@ -80,11 +81,14 @@ def choose_options(
     cluster, compute = context.cluster, context.compute
     under_autocast = nn.ModuleList([models.generator, models.discriminator])
     dtype = choose_dtype(cluster, compute, device, under_autocast)
+    if isinstance(models.generator, HubCodec) and compute.precision == "auto":
+        dtype = torch.float32  # autocast would round the last layers too, and the audio itself
     # A CPU replays by recording torch's operations, and a compiled kernel is not one of them.
     compiled = compute.compile and not (device.type == "cpu" and compute.fast_step is True)
     if compiled and device.type != "meta":
         with_beta = config.model.get("activation") == "snake_beta"
-        compiled = compile_kernels(device, dtype, cluster.local_rank > 0, with_beta)
+        types = dict.fromkeys([dtype, torch.float32 if config.fp32_stages else dtype])
+        compiled = all(compile_kernels(device, x, cluster.local_rank > 0, with_beta) for x in types)
     return Options(dtype, compiled, compute.recompute)
 
 

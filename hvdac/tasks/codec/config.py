@@ -117,6 +117,9 @@ class CodecConfig:
     phases: Phases = Phases()
     codebooks: Codebooks = Codebooks()
     average: Decay | None = None  # the EMA decay of the generator's weights
+    # In bf16, so many of a convolutional decoder's last stages stay in fp32. Their rounding would
+    # be white noise in the audio, where that of earlier stages is shaped as the signal is.
+    fp32_stages: Whole = 1
     from_codes: FromCodes = FromCodes()
     score: str = "mel_distance"  # which ranks checkpoints and stops early
     recogniser: str | None = None  # for the scores of words and pnmi, in place of the usual one

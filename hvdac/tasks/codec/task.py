@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hvdac.codec.usage import strides_of
 from hvdac.engine.task import Mean, Metrics, State
+from hvdac.models.conv.networks import Decoder
 from hvdac.sampling.mix import rng_for
 from hvdac.scores.table import SCORES
 from hvdac.tasks.codec import building
@@ -230,6 +231,9 @@ class CodecTask:
         self.options = self._step.options = options
         for model in self._models.all():
             set_options(model, options)
+        if isinstance(decoder := getattr(self.generator, "decoder", None), Decoder):
+            in_fp32 = dataclasses.replace(options, dtype=torch.float32)
+            set_options(decoder.last_stages(self.config.fp32_stages), in_fp32)
 
     def gradients(self, phase: Phase) -> Tensors:
         return {
