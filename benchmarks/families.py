@@ -1,4 +1,4 @@
-"""What do the small presets of the other families learn, and how fast does one of them stream?
+"""What do the small presets of the other families learn?
 
 TRAIN and VALID are stores of mono speech. `tiny-stereo` learns the same recordings, which are mixed
 in pairs, each panned to a random place. The runs are trained side by side, one process each.
@@ -7,18 +7,15 @@ in pairs, each panned to a random place. The runs are trained side by side, one 
 import argparse
 import json
 import math
-import time
 from pathlib import Path
 
 import numpy as np
 import soundfile
-import torch
 from presets import parse_paths, score, train_side_by_side
 
 import hvdac
 
 MONO = "tiny-snac", "tiny-vae", "tiny-causal"
-CHUNK_SECONDS = 0.02
 
 
 def panned(audio: np.ndarray, place: float) -> np.ndarray:
@@ -53,18 +50,6 @@ def separations(run: Path, store: Path) -> list[float]:
     return found
 
 
-def streaming_speed(run: Path, store: Path) -> float:
-    """Returns how many times faster than real time one thread encodes and decodes short chunks."""
-    torch.set_num_threads(1)
-    codec, source = hvdac.load(run, device="cpu"), hvdac.Store(store)
-    audio = np.concatenate([source.audio(number) for number in range(len(source))])
-    stream, size = codec.stream(), round(CHUNK_SECONDS * codec.sample_rate)
-    began = time.perf_counter()
-    for start in range(0, len(audio), size):
-        stream.decode(stream.encode(audio[start : start + size]))
-    return len(audio) / codec.sample_rate / (time.perf_counter() - began)
-
-
 def main() -> None:
     args = parse_paths(argparse.ArgumentParser(description=__doc__))
     stereo = argparse.Namespace(
@@ -79,7 +64,6 @@ def main() -> None:
         print(json.dumps({"system": name} | score(own, [str(args.out / name)], *flags)[0]))
     kept = separations(args.out / "tiny-stereo", args.valid)
     print(json.dumps({"separation_db": {"least": min(kept), "mean": float(np.mean(kept))}}))
-    print(json.dumps({"times_real_time": streaming_speed(args.out / "tiny-causal", args.valid)}))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `hvdac` command."""
 
+import gc
 import os
 import sys
 
@@ -13,9 +14,13 @@ def main() -> None:
         os.environ["PATH"] = path + os.pathsep + own
     if sys.argv[1:2] == ["train"]:
         signals.catch()
+    # Torch has so many objects that full collections would add seconds to each start and exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     from hvdac.cli.main import run
 
-    sys.exit(run())
+    status = run()
+    gc.freeze()
+    sys.exit(status)
 
 
 if __name__ == "__main__":

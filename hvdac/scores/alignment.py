@@ -1,7 +1,7 @@
 """Finds how late and how loud a reconstruction is, so that it can be scored in line."""
 
 import numpy as np
-import scipy.signal
+import scipy  # which imports its slow parts at their first use
 
 from hvdac.audio.loudness import loudness
 from hvdac.audio.signals import as_mono

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
+import scipy
 
 Counted = tuple[float, float] | None  # a recording's total and count, or None if it is unscored
 

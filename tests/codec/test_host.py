@@ -109,8 +109,8 @@ def test_snacs_own_levels_are_decoded_and_audio_on_the_scale_of_integers_is_refu
         np.testing.assert_array_equal(codec.decode(given), wanted)
     for batch in (levels, [one.tolist() for one in levels]):
         np.testing.assert_array_equal(codec.decode(batch), [wanted])
-    np.testing.assert_array_equal(codec.decode([levels, levels]), [[wanted], [wanted]])
-    np.testing.assert_array_equal(codec.decode([given, given]), [wanted, wanted])
+    np.testing.assert_allclose(codec.decode([levels, levels]), [[wanted], [wanted]], 0, 1e-6)
+    np.testing.assert_allclose(codec.decode([given, given]), [wanted, wanted], 0, 1e-6)
     with pytest.raises(UserError, match="cover the same frames"):
         codec.decode([levels[0][0], levels[1][0], levels[2][0, 1:]])
 

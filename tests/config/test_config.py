@@ -105,7 +105,7 @@ def test_the_printed_config_is_a_config(capsys):
         ("discriminator.stft=1", "it is a section"),
         ("discriminator.stft.channels=0", "discriminator.stft.channels is 0"),
         ("discriminator.fft_sizes=[]", "at least one period"),
-        ("model.type=snack", "spectral or module:Class"),
+        ("model.type=snack", "new-decoder or module:Class"),
     ],
 )
 def test_a_wrong_setting_is_named(change, message):

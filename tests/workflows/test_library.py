@@ -55,7 +55,7 @@ def test_the_functions_check_what_the_commands_check(store, weights):
         (lambda: hvdac.evaluate(weights, store, codebooks=[0]), "has 3 codebooks"),
         (lambda: hvdac.evaluate(weights, store, limit=0), "limit is 0"),
         (lambda: hvdac.tokenize(weights, store, "codes", device="tpu"), "device is 'tpu'"),
-        (lambda: hvdac.export(weights, "out", format="onnx"), "no format 'onnx'"),
+        (lambda: hvdac.export(weights, "out", format="mp3"), "no format 'mp3'"),
         (lambda: hvdac.export(weights, "out", sample_rate=8000), "model for 16000 Hz"),
         (lambda: hvdac.load("nowhere"), "does not exist"),
         (lambda: hvdac.load(weights, trust="no_such_module"), "cannot be imported"),
@@ -147,7 +147,7 @@ def test_a_batch_gives_what_its_recordings_give_alone(codec):
     batch = codec.encode(recordings, 16000)
     for tokens, audio, decoded in zip(batch, recordings, codec.decode(batch), strict=True):
         np.testing.assert_array_equal(tokens.codes, codec.encode(audio, 16000).codes)
-        np.testing.assert_array_equal(decoded, codec.decode(tokens))
+        np.testing.assert_allclose(decoded, codec.decode(tokens), 0, 1e-5)  # a batch's rounding
     stacked = codec.encode(torch.from_numpy(np.stack([recordings[0]] * 2))[:, None], 16000)
     assert [one.shape for one in codec.decode(np.stack([t.codes for t in stacked]))] == [
         (3200,)

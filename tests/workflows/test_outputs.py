@@ -51,6 +51,7 @@ WRITERS = {
     "report": ("report run --out", ".html", ""),
     "compare": ("compare run --out", ".html", ""),
     "reconstruct": ("reconstruct run audio --out", "", "0.wav"),
+    "encode": ("encode run audio --out", "", "0.hvc"),
     "decode": ("decode run codes --out", "", "0.wav"),
 }
 
