@@ -35,11 +35,12 @@ def test_a_model_is_coded_at_its_own_level_and_scored_at_the_common_one(weights,
     write("in/a.wav", 0.3 * speech(1))
     saved, store, given = torch.load(weights), make_store("store", "in"), []
 
-    def flawed(self, piece, rate):  # whose result is the same at any level
+    def flawed(self, pieces, rate):  # whose result is the same at any level
+        [piece] = pieces
         given.append(piece.samples.std())
-        return systems.Coded({3: piece.samples * (1 + 0.3 * speech(1, seed=1))}, {3: 1})
+        return [systems.Coded({3: piece.samples * (1 + 0.3 * speech(1, seed=1))}, {3: 1})]
 
-    monkeypatch.setattr(systems.Neural, "code", flawed)
+    monkeypatch.setattr(systems.Neural, "code_clips", flawed)
     monkeypatch.setattr("hvdac.codec.evaluation.entropy", lambda counts: counts.sum(1))
     for name, rule in {"a.pth": -20, "b.pth": -34, "c.pth": (-36, -10)}.items():
         torch.save(saved | {"metadata": saved["metadata"] | {"hvdac": {"loudness": rule}}}, name)
