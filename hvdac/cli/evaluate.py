@@ -8,7 +8,7 @@ import click
 from hvdac.cli.options import COUNT, PATH, as_json, model_options, overwrite
 from hvdac.cluster.launcher import joined
 from hvdac.report import tables
-from hvdac.report.facts import cost_rows
+from hvdac.report.costs import cost_rows
 from hvdac.scores.table import DEFAULT_RECOGNISER, SCORES
 from hvdac.util.console import table
 

@@ -17,7 +17,7 @@ from hvdac.cli.options import (
     trust,
 )
 from hvdac.formats.table import WRITTEN
-from hvdac.report.facts import fact_rows
+from hvdac.report.costs import fact_rows
 
 _codebooks = click.option(
     "--codebooks", type=COUNT, help="Decode from only the first so many codebooks.  [default: all]"

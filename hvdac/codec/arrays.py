@@ -9,6 +9,7 @@ import torch
 
 from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel, mean_of
 from hvdac.codec.inference import check_codebooks
+from hvdac.codec.usage import all_codebooks
 from hvdac.models.interfaces import Codec
 from hvdac.util.errors import UserError
 
@@ -129,9 +130,10 @@ def frames_first(given: Any, codec: Codec, layout: Layout | None) -> np.ndarray:
     codes, width = _as_array(given, "The codes are", _CODES), codec.code_width()
     if layout not in (None, "frames_first", "codebooks_first"):
         raise UserError(f"The layout is {layout!r}. Give 'frames_first' or 'codebooks_first'.")
-    if layout is None and codes.ndim == 2 and codes.shape[1] != width:
+    whole = len(all_codebooks(codec)[0]) or width
+    if layout is None and codes.ndim == 2 and codes.shape[1] not in (width, whole):
         rows, columns = codes.shape
-        if rows == width or 0 < rows < min(columns, width):
+        if rows in (width, whole) or 0 < rows < min(columns, width):
             raise UserError(
                 f"The codes have the shape {[rows, columns]}, whose axes look swapped: hvdac's are "
                 "[frames, codebooks], and other libraries' [codebooks, frames]. Add "
@@ -149,6 +151,8 @@ def as_codes(
     """
     codes = _as_array(given, "The codes are", _CODES)
     sizes, width = codec.codebook_sizes, codec.code_width()
+    if sizes and codes.ndim == 2 and codes.shape[1] <= len(all_codebooks(codec)[0]):
+        codes = codes[:, :width]
     has_frames = codes.ndim == 2 and (len(codes) > 0 or is_chunk)
     if sizes:
         fits = has_frames and 0 < codes.shape[1] <= width and codes.dtype.kind in "iu"

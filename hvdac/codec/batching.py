@@ -25,7 +25,7 @@ from hvdac.store.store import Store
 T = TypeVar("T")
 
 SHORT_SECONDS = 4  # a longer recording gains nothing from a batch
-_BATCH_SECONDS = {"cpu": 8, "cuda": 64}  # with the padding. On a CPU, more falls out of the cache
+_BATCH_SECONDS = {"cpu": 8, "cuda": 32}  # with the padding. On a CPU, more falls out of the cache
 _POOL_SECONDS = 120  # that are held to be sorted
 
 
@@ -165,8 +165,9 @@ def for_recordings(
     for pool in pools(numbers, short_seconds):
         short, clips = {}, []
         for number in filter(short_seconds, pool):
-            with prepared(number) as short[number]:
-                clips.append(np.concatenate([*short[number].chunks], -1))
+            with prepared(number) as audio:
+                short[number] = audio
+                clips.append(np.concatenate([*audio.chunks], -1))
         frames = dict(zip(short, of_clips(clips), strict=True))
         for number in pool:
             if number in short:

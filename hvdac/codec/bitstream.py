@@ -59,7 +59,9 @@ class Tokens:
         rate = 0 if self.sample_rate == own.sample_rate else self.sample_rate
         channels = self.shape[0] if len(self.shape) == 2 else 0
         samples, (frames, width) = self.shape[-1], codes.shape
-        if problem := _misfit(own, self.sample_rate, channels, samples, frames, width, self.gain):
+        if problem := _wrong_in_header(
+            own, self.sample_rate, channels, samples, frames, width, self.gain
+        ):
             raise UserError(f"These Tokens have {problem}. Keep their fields as `encode` set them.")
         numbers = rate, channels, samples, frames, width
         data = MAGIC + bytes([_VERSION]) + own.identity() + b"".join(map(varint, numbers))
@@ -85,7 +87,7 @@ def from_bytes(data: bytes, own: Vocabulary, name: object = "The data") -> Token
     try:
         rate, channels, samples, frames, width = (read_varint(file) for _ in range(5))
         (gain,), rate = _GAIN.unpack(file.read(_GAIN.size)), rate or own.sample_rate
-        if problem := _misfit(own, rate, channels, samples, frames, width, gain):
+        if problem := _wrong_in_header(own, rate, channels, samples, frames, width, gain):
             raise ValueError(problem)
         codes = _unpacked(file.read(), frames, width, own)
     except (ValueError, struct.error) as error:
@@ -94,7 +96,7 @@ def from_bytes(data: bytes, own: Vocabulary, name: object = "The data") -> Token
     return Tokens(codes, rate, (channels, samples) if channels else (samples,), gain, own)
 
 
-def _misfit(
+def _wrong_in_header(
     own: Vocabulary, rate: int, channels: int, samples: int, frames: int, width: int, gain: float
 ) -> str | None:
     """Says which of a header's numbers cannot be right, if any."""
@@ -118,7 +120,9 @@ def _check_codes(codes: np.ndarray, own: Vocabulary) -> None:
     """Refuses codes that their bytes would not give back."""
     is_valid = codes.ndim == 2 and codes.dtype.kind in ("iu" if own.sizes else "f")
     if is_valid and np.isfinite(codes).all():
-        columns = zip(codes.T, own.sizes, own.strides, strict=False)
+        columns = zip(
+            codes.T.astype(np.int64) if own.sizes else (), own.sizes, own.strides, strict=False
+        )
         if all(np.array_equal(x[::n].repeat(n) % size, x) for x, size, n in columns):
             return
     raise UserError("These Tokens hold codes that their codec cannot decode. Encode them again.")

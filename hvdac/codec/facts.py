@@ -13,6 +13,7 @@ from hvdac.codec.inference import device_of
 from hvdac.codec.trained import TrainedCodec, full_precision
 from hvdac.formats.original import encoder_of
 from hvdac.models.interfaces import Codec
+from hvdac.models.spectral.new_decoder import NewDecoder
 from hvdac.torchkit.layers import portable
 from hvdac.util.errors import UserError
 
@@ -37,7 +38,10 @@ def facts_of(codec: TrainedCodec) -> dict[str, Any]:
         "dimensions": None if codec.codebook_sizes else module.latent_dim,
         "bitrate": codec.bitrate,
         "latency_seconds": latency and latency / codec.sample_rate,
-        **{key: (decoder[key] or 0) + (encoder[key] or 0) for key in decoder},
+        **{
+            key: None if (own := encoder[key]) is None else own + (decoder[key] or 0)
+            for key in decoder
+        },
         "encoder": encoder,
         "decoder": decoder,
     }
@@ -46,6 +50,8 @@ def facts_of(codec: TrainedCodec) -> dict[str, Any]:
 def _costs(module: Codec, is_decoder: bool) -> dict[str, int | None]:
     """Counts one half's parameters, and its arithmetic on a recording of about a second."""
     parts = tuple(f"{part}." for part in module.decoder_parts())
+    if isinstance(module, NewDecoder):  # all of which serves to decode
+        parts = ("",)
     own = (x for name, x in module.named_parameters() if name.startswith(parts) == is_decoder)
     frame_rate, group = module.sample_rate / module.hop_length, module.frame_multiple
     frames, device = max(round(frame_rate / group), 1) * group, device_of(module)

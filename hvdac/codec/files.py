@@ -40,7 +40,7 @@ def encode_file(codec: TrainedCodec, source: Path, target: Path, codebooks: int 
                     [x[:, :codebooks] for x in codes_in_chunks(codec.module, blocks)]
                 )
     with atomic(target) as temporary:
-        temporary.write_bytes(Tokens(codes, spool.rate, shape, gain, codec._vocabulary).to_bytes())
+        temporary.write_bytes(Tokens(codes, spool.rate, shape, gain, codec.vocabulary).to_bytes())
 
 
 def _channels(codec: TrainedCodec, spool: Spool, source: Path) -> Iterator[np.ndarray]:
@@ -63,9 +63,7 @@ def decode_file(codec: TrainedCodec, source: Path, target: Path, codebooks: int 
     """Writes the audio that `TrainedCodec.decode` gives a .hvc file's tokens."""
     with source.open("rb") as file:
         data = file.read(len(MAGIC))  # by which a large file of another kind is refused unread
-        tokens = from_bytes(
-            data + file.read() if data == MAGIC else data, codec._vocabulary, source
-        )
+        tokens = from_bytes(data + file.read() if data == MAGIC else data, codec.vocabulary, source)
     codes, (rate, length) = (
         as_codes(tokens.codes, codec.module, codebooks),
         decoded_size(codec, tokens.sample_rate, tokens.shape[-1]),

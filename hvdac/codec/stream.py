@@ -13,11 +13,12 @@ from torch import Tensor
 from hvdac.audio.signals import MonoRule
 from hvdac.codec import arrays, inference
 from hvdac.formats.original import encoder_of
+from hvdac.models.causality import can_stream
 from hvdac.models.conv.codecs import ConvCodec
 from hvdac.models.conv.streaming import streamed
+from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
 from hvdac.models.spectral.new_decoder import NewDecoder
-from hvdac.models.spectral.source_filter import SourceFilterCodec
 from hvdac.torchkit.layers import NormedConv
 from hvdac.torchkit.past import Past
 from hvdac.torchkit.settings import default_settings
@@ -38,8 +39,8 @@ class CodecStream:
     """The samples that must arrive before a code comes out. No output depends on later input."""
 
     def __init__(self, module: Codec, mono: MonoRule = "mix") -> None:
-        if problem := _why_it_cannot_stream(module):
-            raise UserError(problem)
+        if not can_stream(module):
+            raise UserError(_why_it_cannot_stream(module))
         self._module, self._mono, self._device = module, mono, inference.device_of(module)
         encode, self._decode = _continued(module)
         self._encode = None if isinstance(module, NewDecoder) else encode
@@ -85,7 +86,7 @@ class CodecStream:
 
     def _originals_encoder(self) -> Continued:
         with default_settings(tf32=False):
-            if _why_it_cannot_stream(original := encoder_of(self._module)):
+            if not can_stream(original := encoder_of(self._module)):
                 raise UserError(
                     "Only this codec's decoder streams, since it encodes through its original. Use "
                     "`encode` on whole recordings."
@@ -93,21 +94,17 @@ class CodecStream:
             return _continued(original)[0]
 
 
-def _why_it_cannot_stream(module: Codec) -> str | None:
-    if isinstance(module, SourceFilterCodec):
-        return None
-    if not (isinstance(module, ConvCodec) and module.architecture.causal):
-        return (
-            "This codec looks ahead, so it cannot stream. Train one that can, such as the preset "
-            "tiny-stream, or give it a decoder that can, with decoder-new."
-        )
-    layers = (one for one in module.modules() if isinstance(one, NormedConv))
-    if not module.is_unmodified() or any(one.padding[0] and not one.causal for one in layers):
+def _why_it_cannot_stream(module: Codec) -> str:
+    if isinstance(module, ConvCodec) and module.architecture.causal:
         return (
             f"{type(module).__name__} has layers or methods of its own, which hvdac cannot "
             "stream. Use `encode` and `decode` on whole recordings."
         )
-    return None
+    cause = "is of transformers" if isinstance(module, HubCodec) else "looks ahead"
+    return (
+        f"This codec {cause}, so hvdac cannot stream it. Train one such as the preset tiny-stream, "
+        "or give it a decoder that streams, with decoder-new."
+    )
 
 
 @torch.no_grad()

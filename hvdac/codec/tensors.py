@@ -54,9 +54,9 @@ def decode(codec: Codec, given: Any, lengths: Any) -> Tensor:
     return _cleared(audio, [count * hop for count in frames]).to(given.device)
 
 
-def latents(codec: Codec, given: Any) -> Tensor:
+def latents(codec: Codec, given: Any, lengths: Any) -> Tensor:
     """Returns the decoder's input [batch, frames, width], on the codes' device."""
-    codes = _checked_frames(codec, given, None)[0]
+    codes = _checked_frames(codec, given, lengths)[0]
     if codec.codebook_sizes and codes.is_floating_point():
         raise UserError(f"The codes are {_described(given)}. Give integers.")
     return _latents(codec, codes).mT.to(given.device)
@@ -75,12 +75,13 @@ def _checked_frames(codec: Codec, given: Any, lengths: Any) -> tuple[Tensor, lis
     frames = _checked_lengths(lengths, len(given), given.shape[1], "frames")
     if any(count % codec.frame_multiple for count in frames):
         raise UserError(f"This codec decodes groups of {codec.frame_multiple} frames. Give such.")
+    given = given.float() if given.is_floating_point() else given.long()
     values = _cleared(given.mT, frames).to(device_of(codec))
     if given.is_floating_point():
-        return values.float(), frames
+        return values, frames
     for row, count in zip(given.cpu().numpy(), frames, strict=True):
         arrays.as_codes(row[:count], codec)  # a code out of range would end a GPU's process
-    return values.long(), frames
+    return values, frames
 
 
 def _checked_lengths(lengths: Any, rows: int, most: int, unit: str) -> list[int]:

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import IO, Any, TypeAlias, overload
 
 import numpy as np
@@ -17,10 +17,11 @@ from hvdac.codec.batching import decode_clips, encode_clips, pools
 from hvdac.codec.bitstream import Tokens, Vocabulary, from_bytes
 from hvdac.codec.levels import gain_to
 from hvdac.codec.stream import CodecStream
-from hvdac.codec.usage import bits_per_frame, strides_of
+from hvdac.codec.usage import all_codebooks, bits_per_frame, strides_of
 from hvdac.extraction.extract import AsStored
 from hvdac.formats.weights import Weights
 from hvdac.models.interfaces import Codec
+from hvdac.torchkit.device import cudnn_flag
 from hvdac.torchkit.settings import default_settings
 from hvdac.util.errors import UserError, explaining_memory
 
@@ -61,16 +62,11 @@ class TrainedCodec:
         self.codebook_strides = tuple(strides_of(module))
         bits = bits_per_frame(self.codebook_sizes, self.codebook_strides)
         self.bitrate = bits * self.frame_rate if self.codebook_sizes else None
-        frames = module.hop_length, module.frame_multiple, module.code_width()
-        own = Vocabulary(
-            encoder,
-            self.sample_rate,
-            self.channels,
-            *frames,
-            self.codebook_sizes,
-            self.codebook_strides,
+        sizes, strides = all_codebooks(module)
+        frames = module.hop_length, module.frame_multiple, len(sizes) or module.latent_dim
+        self.vocabulary = Vocabulary(
+            encoder, self.sample_rate, self.channels, *frames, sizes, strides
         )
-        self._vocabulary = own
 
     def __repr__(self) -> str:
         frame = f"{self.module.code_width()} dimensions"
@@ -104,7 +100,7 @@ class TrainedCodec:
             for pool in pools(given, lambda one: one[0].shape[-1] / self.sample_rate):
                 codes = encode_clips(self.module, [samples for samples, _, _ in pool])
                 for own, (_, shape, gain) in zip(codes, pool, strict=True):
-                    found.append(Tokens(own, rate, shape, gain, self._vocabulary))
+                    found.append(Tokens(own, rate, shape, gain, self.vocabulary))
         return found if is_batch else found[0]
 
     def decode(
@@ -162,13 +158,16 @@ class TrainedCodec:
         `latents`, and get gradients. The audio is at the `output_rate` and the codec's loudness.
         """
         needs_gradient = torch.is_grad_enabled()
-        with full_precision(self.module), torch.set_grad_enabled(needs_gradient):
+        has_lstm = any(isinstance(layer, torch.nn.LSTM) for layer in self.module.modules())
+        # cuDNN's LSTM has no backward pass in eval mode.
+        backend = cudnn_flag("enabled", False) if has_lstm and needs_gradient else nullcontext()
+        with full_precision(self.module), torch.set_grad_enabled(needs_gradient), backend:
             return tensors.decode(self.module, codes, lengths)
 
-    def latents(self, codes: Tensor) -> Tensor:
+    def latents(self, codes: Tensor, lengths: Lengths = None) -> Tensor:
         """Turns codes [batch, frames, codebooks] into the decoder's input, [batch, frames, n]."""
         with full_precision(self.module):
-            return tensors.latents(self.module, codes)
+            return tensors.latents(self.module, codes, lengths)
 
     def from_bytes(self, data: bytes) -> Tokens:
         """Reads what `Tokens.to_bytes` gave, or a .hvc file's contents, for `decode`.
@@ -177,7 +176,7 @@ class TrainedCodec:
         """
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UserError(f"The data is a {type(data).__name__}. Give bytes, such as a file's.")
-        return from_bytes(bytes(data), self._vocabulary)
+        return from_bytes(bytes(data), self.vocabulary)
 
     def stream(self) -> CodecStream:
         """Returns a new stream of a causal codec, which codes one recording as it arrives."""

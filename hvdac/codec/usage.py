@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hvdac.models.interfaces import Codec
+from hvdac.models.spectral.new_decoder import NewDecoder
 
 
 def count_codes(codes: Tensor, size: int) -> Tensor:
@@ -25,6 +26,12 @@ def entropy(counts: Tensor) -> Tensor:
 def strides_of(codec: Codec) -> Sequence[int]:
     """Returns the frames that each codebook's code lasts for."""
     return codec.codebook_strides or (1,) * len(codec.codebook_sizes)
+
+
+def all_codebooks(codec: Codec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the sizes and strides of the encoder's codebooks. A new decoder may use fewer."""
+    own = codec.config.original if isinstance(codec, NewDecoder) else codec
+    return tuple(own.codebook_sizes), tuple(own.codebook_strides or [1] * len(own.codebook_sizes))
 
 
 def bits_per_frame(sizes: Sequence[int], strides: Sequence[int]) -> float:

@@ -48,6 +48,7 @@ def read(path: Path, sample_rate: int | None) -> Weights:
         losses=under("losses/"),
         origin=origin,
         mono=saved.definition.get("data.mono", "mix"),
+        credit=origin.credit if origin else None,
     )
 
 

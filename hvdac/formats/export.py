@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hvdac.formats.credit import CARD
 from hvdac.formats.files import NOTES, read_json
 from hvdac.formats.load import load_weights
-from hvdac.formats.original import encoder_of
+from hvdac.formats.original import encoder_of, for_folder
 from hvdac.formats.table import FORMATS, WRITTEN
 from hvdac.formats.weights import Format, Origin, Reloaded, Weights
 from hvdac.models.conv.codecs import ConvCodec
@@ -23,8 +24,7 @@ from hvdac.util.errors import UserError
 from hvdac.util.files import checksum, move_files, staging_folder
 from hvdac.util.outputs import Outputs, check_apart
 
-_ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads"
-_CARD = "README.md"
+_ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads, or with --format onnx"
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
 _TOLERANCE = 1e-3
@@ -58,9 +58,9 @@ def export(
     with new as temporary, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")  # the owners' packages use deprecated parts of torch
         assert kind.write
-        kind.write(weights, temporary)
-        if card and kind.files and (not (out / _CARD).exists() or _is_noted(out / _CARD)):
-            (temporary / _CARD).write_text(card(kind), encoding="utf-8")
+        kind.write(weights if kind.files else for_folder(weights, out.parent), temporary)
+        if card and kind.files and (not (out / CARD).exists() or _is_noted(out / CARD)):
+            (temporary / CARD).write_text(card(kind), encoding="utf-8")
         if kind.reload:
             return name, _compare(codec, kind.reload(temporary, weights))
         assert kind.read

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from hvdac.audio.loudness import as_rule
 from hvdac.formats import repository
+from hvdac.formats.credit import credit_for
 from hvdac.formats.table import CHOICES, FORMATS, RELEASED
 from hvdac.formats.weights import Format, Weights, build_codec, completed, misfits
+from hvdac.models.spectral import new_decoder
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
 
@@ -35,7 +37,11 @@ def load_weights(
         loudness = as_rule(weights.loudness)
     except (ValueError, TypeError) as error:
         raise UserError(f"{file} has no valid loudness. Export the model again.") from error
-    return weights._replace(model=completed(weights.model, file), loudness=loudness)
+    model = completed(weights.model, file)
+    if model["type"] == new_decoder.TYPE and model["original_source"].startswith("./"):
+        model["original_source"] = str((file.parent / model["original_source"]).resolve())
+    credit = credit_for(str(source), path, weights.credit)
+    return weights._replace(model=model, loudness=loudness, credit=credit)
 
 
 def _located(path: Path) -> tuple[Format, Path]:

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from hvdac.formats.files import NOTES, import_owner
 from hvdac.formats.original import encoder_of
 from hvdac.formats.weights import Format, Reloaded, Weights
-from hvdac.models.conv.codecs import ConvCodec
+from hvdac.models.causality import can_stream
 from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
-from hvdac.models.spectral.source_filter import SourceFilterCodec
 from hvdac.torchkit.layers import portable
 from hvdac.torchkit.past import Past
 from hvdac.torchkit.tracing import Traceable
@@ -27,7 +26,6 @@ from hvdac.util.errors import UserError, first_line
 from hvdac.util.varint import varint
 
 _OPSET = 17
-_ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads"
 
 
 class _Half(nn.Module):
@@ -40,9 +38,7 @@ class _Half(nn.Module):
         super().__init__()
         self.codec, self.is_encoder = codec, is_encoder
         self._encoder = encoder_of(codec) if is_encoder else None
-        own = self._encoder or codec
-        is_causal = isinstance(own, ConvCodec) and own.architecture.causal and own.is_unmodified()
-        self._has_state = is_causal or isinstance(own, SourceFilterCodec)
+        self._has_state = can_stream(self._encoder or codec)
         self._shapes: list[list[int]] = []  # of one row of each state, from the first call
 
     def forward(self, x: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
@@ -54,22 +50,16 @@ class _Half(nn.Module):
                 codes = codec.encode(F.pad(x, (0, (group - x.shape[2] % group) % group))).mT
                 y = codes.long() if codec.codebook_sizes else codes
             else:
-                y = codec.decode(x.mT)
+                y = codec.decode(x.mT).reshape(x.shape[0], codec.audio_channels, -1)
         kept = past.tensors if self._has_state else []
         self._shapes = self._shapes or [[*one.shape[1:]] for one in kept]
         return y, *(one.reshape(x.shape[0], -1) for one in kept)
 
 
-def _has_encoder(codec: Codec) -> bool:
-    """Tells whether the encoder can be exported. A new decoder's is that of its original."""
-    try:
-        return not _misfit(encoder_of(codec))
-    except UserError:
-        return False
-
-
 def write(weights: Weights, folder: Path) -> None:
     import_owner("onnxruntime")
+    if torch.__version__ < "2.9":
+        raise UserError("Exporting to ONNX needs torch 2.9 or later. Install the extra `onnx`.")
     codec = weights.build()
     facts: dict[str, Any] = {"sample_rate": codec.sample_rate, "output_rate": codec.output_rate}
     facts |= {"channels": codec.audio_channels, "hop_length": codec.hop_length}
@@ -80,7 +70,7 @@ def write(weights: Weights, folder: Path) -> None:
     frames *= -(-codec.sample_rate // (10 * frames * codec.hop_length))  # so a window fits
     codes = torch.zeros(2, frames, codec.code_width())
     examples = {"decoder": codes.long() if codec.codebook_sizes else codes}
-    if _has_encoder(codec):
+    if not _misfit(encoder_of(codec)):  # a new decoder's is that of its original
         examples["encoder"] = torch.zeros(2, codec.audio_channels, frames * codec.hop_length - 1)
     for name, example in examples.items():
         graph = _traced(_Half(codec, name == "encoder"), example)
@@ -118,7 +108,7 @@ def _traced(half: _Half, example: Tensor) -> bytes:
         except (RuntimeError, TypeError, AttributeError) as error:
             raise UserError(
                 f"Nothing was exported: ONNX cannot hold {type(half.codec).__name__} "
-                f"({first_line(error)}). {_ANY_MODEL}."
+                f"({first_line(error)}). Export it as a .safetensors file."
             ) from error
     return file.getvalue()
 
@@ -179,6 +169,7 @@ def _misfit(codec: Codec) -> str | None:
 FORMAT = Format(
     write=write,
     files=("encoder.onnx", "decoder.onnx"),
+    is_default_for=lambda path: path.suffix == ".onnx",
     misfit=_misfit,
     usage='import onnxruntime\n\nmodel = onnxruntime.InferenceSession("decoder.onnx")',
     owner="onnxruntime",

@@ -7,6 +7,7 @@ import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
+from hvdac.formats.credit import CARD
 from hvdac.formats.files import NOTES, read_json
 from hvdac.formats.table import CHOICES, FORMATS
 from hvdac.util import hub
@@ -31,7 +32,7 @@ def fetch(name: str, file: str = "") -> Path:
     if file:
         path, wanted = Path(file), [file]
         described = [str(path.with_name(one)) for one in (*_JSON, f"{path.stem}_config.json")]
-    return hub.fetch(name, [*described, *wanted]) / file
+    return hub.fetch(name, [*described, CARD, *wanted]) / file
 
 
 def lone_file(folder: Path) -> Path | None:

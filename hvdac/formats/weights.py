@@ -17,6 +17,7 @@ from hvdac.models.spectral import new_decoder
 from hvdac.util.errors import UserError
 from hvdac.util.settings import plain
 
+NOTED = "loudness", "mono", "credit"
 # Settings that change a built-in codec's codes, but none of its tensors.
 _NOT_IN_TENSORS = "causal attention_window codebook_strides levels stft_hop split_quantizer".split()
 
@@ -29,6 +30,7 @@ class Origin:
     digest: str
     discriminator_updates: int  # 0 if the discriminator is fresh
     encoder: str | None = None  # its `encoder_digest`, if the run learns from stored codes
+    credit: dict[str, Any] | None = None  # as `Weights` has it
 
 
 class Weights(NamedTuple):
@@ -44,6 +46,7 @@ class Weights(NamedTuple):
     losses: dict[str, Tensor] | None = None  # what a run's losses have learned
     origin: Origin | None = None  # what its run started from
     mono: MonoRule = "mix"  # the `data.mono` that it was trained with
+    credit: dict[str, Any] | None = None  # the `name` and `licence` of the model that it comes from
 
     def build(self) -> Codec:
         """Returns the module, on the CPU and in eval mode."""
@@ -52,12 +55,13 @@ class Weights(NamedTuple):
         return codec.float().eval()
 
     def notes(self) -> dict[str, Any]:
-        """Returns how the codec takes audio, which an export keeps beside its tensors."""
-        return {"loudness": self.loudness, "mono": self.mono}
+        """Returns what an export keeps beside its tensors."""
+        credit = {"credit": self.credit} if self.credit else {}
+        return {"loudness": self.loudness, "mono": self.mono} | credit
 
     def with_notes(self, notes: Mapping[str, Any]) -> "Weights":
         """Takes back what `notes` gave, or as much of it as a file has."""
-        return self._replace(**{key: notes[key] for key in self.notes() if key in notes})
+        return self._replace(**{key: notes[key] for key in NOTED if key in notes})
 
     def digest(self) -> str:
         """Identifies the whole codec."""
@@ -67,6 +71,8 @@ class Weights(NamedTuple):
         # Defaults are left out, so that a release with a new option keeps the digests of old files.
         defaults = {} if ":" in kind else plain(parts.codec_part({"type": kind}).config)
         chosen = {k: v for k, v in self.model.items() if k not in defaults or v != defaults[k]}
+        if kind == new_decoder.TYPE:
+            chosen = {k: v for k, v in chosen.items() if k not in new_decoder.PLACE}
         return self._digest(self.generator, {"": chosen})
 
     def decoder_prefixes(self) -> tuple[str, ...]:

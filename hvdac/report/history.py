@@ -15,7 +15,7 @@ from hvdac.engine.run import EVALUATION, METRICS, read_status
 from hvdac.engine.tensorboard import EVENTS, read_sounds
 from hvdac.engine.upgrade import holds_codec
 from hvdac.report import tables
-from hvdac.report.facts import cost_rows
+from hvdac.report.costs import cost_rows
 from hvdac.util.errors import UserError
 
 _LINES = 20_000  # of a long log, about so many are read, besides its validations

@@ -13,8 +13,8 @@ import numpy as np
 from hvdac import __version__
 from hvdac.engine.definition import LINEAGE, describe_ancestor
 from hvdac.report import plots, tables
+from hvdac.report.costs import cost_rows
 from hvdac.report.evaluation import plot_scores
-from hvdac.report.facts import cost_rows
 from hvdac.report.history import CodecFacts, History, Run, read_run, verdict
 
 _SHOWN_ELSEWHERE = (

@@ -1,7 +1,8 @@
 """Short-time spectra in fp32."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -9,15 +10,21 @@ from torch import Tensor
 
 from hvdac.audio import spectra
 
+T = TypeVar("T")
 _MOMENTUM = 0.9  # of Griffin-Lim
 
 
-@functools.cache
+def cached_constant(make: Callable[..., T]) -> Callable[..., T]:
+    """Caches a function's tensors. Those made within a stream's inference mode could not train."""
+    return functools.cache(torch.inference_mode(False)(make))
+
+
+@cached_constant
 def hann_window(size: int, device: torch.device) -> Tensor:
     return torch.hann_window(size, dtype=torch.float64).float().to(device)
 
 
-@functools.cache
+@cached_constant
 def mel_filters(rate: int, size: int, bands: int, device: torch.device) -> Tensor:
     """Returns Slaney's mel filters, as [bins, bands]."""
     return torch.tensor(spectra.mel_filters(rate, size, bands).T, device=device).contiguous()

@@ -1,5 +1,6 @@
 """Rewrites the operations that torch's ONNX tracer lacks: FFTs, complex numbers and a few views."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,15 +46,25 @@ class _Complex:
 
 def _rfft(x: Tensor, n: int | None = None) -> _Complex:
     """A product with a matrix, since onnxruntime's DFT is slow but for powers of two."""
-    length = int(x.shape[-1])
-    basis = np.fft.rfft(np.eye(length), n or length)
-    return _Complex(*(x @ torch.tensor(part).float() for part in (basis.real, basis.imag)))
+    cosines, sines = _forward_basis(int(x.shape[-1]), n or int(x.shape[-1]))
+    return _Complex(x @ cosines, x @ sines)
 
 
 def _irfft(x: _Complex, n: int) -> Tensor:
-    units = np.eye(n // 2 + 1)
-    cosines, sines = (torch.tensor(np.fft.irfft(one, n)).float() for one in (units, 1j * units))
+    cosines, sines = _inverse_basis(n)
     return x.real @ cosines + x.imag @ sines
+
+
+@functools.lru_cache(4)  # a graph holds a tensor once, however often it is used
+def _forward_basis(length: int, size: int) -> list[Tensor]:
+    basis = np.fft.rfft(np.eye(length), size)
+    return [torch.from_numpy(part.astype(np.float32)) for part in (basis.real, basis.imag)]
+
+
+@functools.lru_cache(4)
+def _inverse_basis(size: int) -> list[Tensor]:
+    units = np.eye(size // 2 + 1)
+    return [torch.from_numpy(np.fft.irfft(x, size).astype(np.float32)) for x in (units, 1j * units)]
 
 
 def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:

@@ -10,6 +10,7 @@ from hvdac.audio.wav import check_wav, write_wav
 from hvdac.cluster.protocol import on_rank_zero
 from hvdac.codec.inference import audio_in_chunks, check_codebooks
 from hvdac.codec.trained import TrainedCodec, full_precision
+from hvdac.store.folder import HEADER, UNFINISHED
 from hvdac.store.names import file_names
 from hvdac.store.store import Store
 from hvdac.util.console import Progress, say
@@ -22,10 +23,8 @@ _READ = 4096  # frames of codes that are read at once
 
 
 def is_store(path: Path) -> bool:
-    """Tells whether a path is meant as a token store, and not as .hvc files."""
-    return not (
-        path.suffix.lower() == ".hvc" or path.is_file() or any(path.rglob("*.[hH][vV][cC]"))
-    )
+    """Tells whether a folder is a store, finished or not."""
+    return any((path / name).exists() for name in (HEADER, UNFINISHED))
 
 
 def decode(

@@ -93,8 +93,7 @@ def _bitstreams_in(folder: Path) -> list[Path]:
     if files := sorted(folder.absolute().rglob("[!.]*.[hH][vV][cC]")):
         return files
     raise UserError(
-        f"{folder} is no token store, and has no .hvc file. Make one with `hvdac features "
-        "tokenize` and --out, or with `hvdac encode`."
+        f"{folder} has no .hvc file. Give what `hvdac encode` wrote, or one token store by itself."
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hvdac.codec.inference import check_codebooks, device_of
-from hvdac.codec.tokens import Tokenizer
+from hvdac.codec.tokenizer import Tokenizer
 from hvdac.extraction.tracks import track_folder
 from hvdac.store.folder import check_destination
 from hvdac.store.store import Store

@@ -10,7 +10,7 @@ from support import MICRO, as_ours, cli, mpirun, run, stock_model, voice
 
 from hvdac import Store, UserError
 from hvdac.audio.loudness import loudness
-from hvdac.codec import inference, tokens
+from hvdac.codec import inference, tokenizer
 from hvdac.formats.load import load_weights as load
 
 
@@ -68,14 +68,14 @@ def test_a_store_of_codes(weights, words, capsys):
 def test_ranks_carry_on_an_unfinished_store(weights, words, capsys, monkeypatch):
     command = "features", "tokenize", weights, words, "--out"
     cli(capsys, *command, "whole")
-    write_shard = tokens.Tokenizer.write_shard
+    write_shard = tokenizer.Tokenizer.write_shard
 
     def write_one(*arguments):
         if arguments[-1].recordings.start:
             raise ZeroDivisionError
         write_shard(*arguments)
 
-    monkeypatch.setattr(tokens.Tokenizer, "write_shard", write_one)
+    monkeypatch.setattr(tokenizer.Tokenizer, "write_shard", write_one)
     with pytest.raises(ZeroDivisionError):
         cli(capsys, *command, "broken")
     assert "is unfinished" in cli(capsys, "features", "info", "broken", status=2).err

@@ -151,3 +151,6 @@ def test_a_card_has_the_scores_of_these_weights_and_the_licence_of_their_start(s
         text = (out / "README.md").read_text()
         assert (f"{score:.3f}" in text) == (step == 2) and "licence is cc-by-nc-4.0" in text
         assert not any(word in text for word in ("private", store.parent.name, "/tmp"))
+    hvdac.export("run", "passed-on.safetensors")
+    for model in ("passed-on.safetensors", "out"):
+        assert load_weights(model).credit == {"name": None, "licence": "cc-by-nc-4.0"}

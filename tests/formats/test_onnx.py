@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import published
 import pytest
 import torch
 from families import CAUSAL_SPECTRAL, OPTIONS, saved_model
@@ -32,18 +33,12 @@ MODELS |= {"example": ["model={type: 'fsq_codec:FsqCodec', width: 4}"]}
 pytestmark = pytest.mark.slow
 
 
-def new_decoder():
+def new_decoder(init="causal-snac.st", out="new.st", rate=16000):
     write("in/a.wav", speech(0.5))
-    hvdac.tokenize("causal-snac.st", make_store("store", "in"), track="codes").close()
+    store = hvdac.tokenize(init, make_store(f"store-{rate}", "in", sample_rate=rate), track="codes")
     sizes = "model={width: 8, hop_width: 8, mel_bands: 16}", "data.seconds=0.2", "batch_size=1"
     hvdac.train(
-        "decoder-new",
-        init="causal-snac.st",
-        train="store",
-        out="new.st",
-        steps=1,
-        overrides=sizes,
-        compile=False,
+        "decoder-new", init=init, train=store, out=out, steps=1, overrides=sizes, compile=False
     )
 
 
@@ -70,8 +65,9 @@ def test_every_family_gives_one_pass_at_any_batch_and_length_and_in_ragged_chunk
         assert (found.dtype, found.shape) == (codes.dtype, codes.shape), name
         np.testing.assert_allclose(found, codes, 0, 1e-4, err_msg=name)
 
-    Path("causal-snac.st").unlink()
-    hvdac.export("new.st", "dac", format="onnx")
+    published.small_hub_codec("encodec")
+    new_decoder("encodec", "for-encodec", 24000)
+    hvdac.export("for-encodec", "dac", format="onnx")
     assert [path.name for path in Path("dac").glob("*.onnx")] == ["decoder.onnx"]
 
 

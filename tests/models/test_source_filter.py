@@ -12,6 +12,7 @@ from hvdac.engine.checkpoints import digest
 from hvdac.models.spectral import pitch
 from hvdac.models.spectral.source_filter import DecoderSizes, SourceFilterDecoder, _running_phase
 from hvdac.torchkit.past import Past
+from hvdac.torchkit.spectra import mel_filters
 
 
 def estimated(audio, rate):
@@ -82,3 +83,8 @@ def test_its_step_trains_every_parameter_and_can_be_replayed(store, precision):
         assert all(parameter.grad.any() for parameter in task.generator.parameters())
         states.append(digest(task.state()))
     assert states[0] == states[1]
+
+
+def test_a_stream_leaves_constants_that_training_can_use():
+    hvdac.load(saved_model([*CAUSAL_SPECTRAL, "model.mel_bands=17"])).stream().encode(speech(0.1))
+    assert not mel_filters(16000, 1024, 17, torch.device("cpu")).is_inference()

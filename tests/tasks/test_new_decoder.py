@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import published
 import pytest
+import soundfile
 import torch
 from families import CAUSAL_SPECTRAL, OPTIONS, saved_model
-from support import ROOT, cli, final_digest, make_store, saved, speech, write
+from support import MICRO, ROOT, cli, final_digest, make_store, saved, speech, write
 
 import hvdac
 from hvdac import UserError
@@ -18,6 +19,7 @@ SMALL = {"batch_size": 2, "steps": 2, "device": "cpu", "compile": False, "score"
 SIZES = "model={width: 8, hop_width: 8, decoder_blocks: 1, hop_blocks: 1, mel_bands: 16}"
 SHORT = "data.seconds=0.2", "data.valid_seconds=0.3", "data.valid_clips=1"
 ORIGINAL = "original.safetensors"
+pytestmark = pytest.mark.filterwarnings("ignore:.*a stream does not level")
 
 
 def store_for(original, rate=None, codebooks=None, source_rate=None):
@@ -40,7 +42,6 @@ def train(init=ORIGINAL, out="run", **settings):
 
 
 @pytest.mark.parametrize("family", [*OPTIONS, "dac", "stream", "example", "mimi", "encodec"])
-@pytest.mark.filterwarnings("ignore:.*a stream does not level")
 @pytest.mark.slow
 def test_it_takes_the_tokens_of_any_codec_and_streams_them(family, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -86,7 +87,11 @@ def test_it_resumes_and_decodes_without_the_original_and_encodes_only_through_it
     assert scores["run"]["info"]["encoder"] == scores[ORIGINAL]["info"]["encoder"]
 
     hvdac.export("run", "new.safetensors")
+    assert str(Path.cwd()).encode() not in Path("new.safetensors").read_bytes()
+    assert hvdac.load("new.safetensors").encode(speech(0.1), 16000).codes.size
     shutil.move(ORIGINAL, "moved.safetensors")
+    train("moved.safetensors", valid="store", allow_overlap=True, steps=3)
+    assert "--original" in cli(capsys, "export", "new.safetensors", "--out=a.onnx", status=2).err
     cli(capsys, "decode", "new.safetensors", "coded", "--out", "out")
     assert len([*Path("out").iterdir()]) == 2
     facts = json.loads(cli(capsys, "info", "new.safetensors", "--json").out)
@@ -119,3 +124,28 @@ def test_it_needs_an_original_and_its_codes():
         train(init=None)
     with pytest.raises(UserError, match="hvdac features tokenize original"):
         train()
+
+
+def test_it_takes_the_first_codebooks_of_a_run_that_trains_on(capsys):
+    write("in/a.wav", speech(0.5))
+    first = {
+        "train": make_store("first", "in"),
+        "out": "first-run",
+        "phases": {"reconstruction": None},
+    }
+    hvdac.train(MICRO, steps=1, **first)
+    original = store_for("first-run", codebooks=1)
+    hvdac.tokenize("first-run", "store", "tokens").close()
+    cli(capsys, "encode", "first-run", "in/1.wav", "--out", "coded")
+    new, tokens = train("first-run"), original.encode(audio := soundfile.read("in/1.wav")[0], 16000)
+    hvdac.tokenize("first-run", "store", track="all").close()
+    with pytest.raises(UserError, match="several tracks"):
+        train("first-run", "other")
+    hvdac.train(MICRO, steps=2, **first)
+
+    wanted = new.decode(new.encode(audio, 16000))
+    assert tokens.codes.shape[1] == 3 and np.array_equal(new.decode(tokens), wanted)
+    for source in ("tokens", "coded"):
+        cli(capsys, "decode", "run", source, "--out", f"from-{source}")
+        found = soundfile.read(next(Path(f"from-{source}").rglob("1.wav")))[0]
+        np.testing.assert_allclose(found, wanted, 0, 1e-5)

@@ -1,6 +1,5 @@
 """The convolutional codec, with a class for each bottleneck: residual VQ, FSQ and a VAE."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,6 +18,7 @@ from hvdac.sampling.mix import rng_for
 from hvdac.torchkit.blocks import Block, Residual, Sequential
 from hvdac.torchkit.layers import NormedConv, Snake, SnakeBeta
 from hvdac.torchkit.past import recall, remember
+from hvdac.torchkit.spectra import cached_constant
 
 _LOG_VARIANCES = -30, 20  # the range in which their exponentials are safe
 _LEAST_DEVIATION = 1e-4  # added to a softplus
@@ -30,11 +30,10 @@ _KNOWN_LAYERS = {
 }
 
 
-@functools.cache
+@cached_constant
 def _noise_table(size: int) -> Tensor:
     rows = [rng_for(0, "noise", n).standard_normal(size, np.float32) for n in range(_NOISE_FRAMES)]
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.stack(rows))
+    return torch.from_numpy(np.stack(rows))
 
 
 class ConvCodec(Codec):

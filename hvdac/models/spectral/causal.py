@@ -1,6 +1,5 @@
 """The spectral codec that streams. Its latency is one frame, since no window looks ahead."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,6 +15,7 @@ from hvdac.models.spectral.networks import SpectralEncoder, mel_features
 from hvdac.models.spectral.source_filter import DecoderSizes, SourceFilterCodec, SourceFilterDecoder
 from hvdac.torchkit.device import autocast
 from hvdac.torchkit.past import with_past
+from hvdac.torchkit.spectra import cached_constant
 
 _SHORT_BANDS = 24
 _PITCH_PERIODS = 4 * 0.6 ** np.arange(6)  # octaves
@@ -86,7 +86,7 @@ class CausalSpectralCodec(SourceFilterCodec):
             return torch.cat([*mels, 4 * voiced - 2, voiced * (probabilities @ pitch_code)], 2)
 
 
-@functools.cache
+@cached_constant
 def _constants(rate: int, device: torch.device) -> tuple[Tensor, ...]:
     """Returns the two windows, and each pitch as the encoder sees it: as itself and as waves."""
     size = 6 * round(pitch.WINDOW_SECONDS * rate / 6)

@@ -12,10 +12,11 @@ from hvdac.models.conv.config import CodebookSize
 from hvdac.models.interfaces import Codec, CodecOutput
 from hvdac.models.spectral.source_filter import DecoderSizes, SourceFilterCodec, SourceFilterDecoder
 from hvdac.util.errors import UserError
-from hvdac.util.settings import Count, Repeats, SampleRate, Width, check_parameters
+from hvdac.util.settings import Count, Repeats, SampleRate, Whole, Width, check_parameters
 
 TYPE = "new-decoder"
 ONLY_FROM_CODES = "A new decoder learns only from stored codes. Use the preset decoder-new."
+PLACE = "original_source", "original_step"  # settings that may change when the original moves
 _HOP_SECONDS = 0.008
 
 
@@ -23,7 +24,6 @@ _HOP_SECONDS = 0.008
 class Original:
     """What the decoder knows of the codec whose codes it takes. `--init` fills this in."""
 
-    source: str = ""  # its hub name, or its absolute path
     encoder: str = ""  # its `encoder_digest`
     hop_length: Annotated[int, Field(ge=1, le=65536)] = 480
     frame_multiple: Repeats = 1
@@ -41,10 +41,15 @@ class NewDecoderConfig(DecoderSizes):
     output_rate: SampleRate | None = None
     audio_channels: Literal[1, 2] = 1
     original: Original = Original()
+    original_source: str = ""  # its hub name or its path
+    original_step: Whole | None = None  # if that is a run's folder
+    n_codebooks: Whole = 0  # the first so many of the original's, which the decoder takes
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_parameters(sum(self.original.codebook_sizes) * self.original.latent_dim)
+        check_parameters(
+            sum(self.original.codebook_sizes[: self.n_codebooks]) * self.original.latent_dim
+        )
 
 
 class NewDecoder(SourceFilterCodec):
@@ -56,9 +61,9 @@ class NewDecoder(SourceFilterCodec):
 
     def __init__(self, config: NewDecoderConfig) -> None:
         super().__init__(config)
-        own, sizes = config.original, config.original.codebook_sizes
+        own, sizes = config.original, config.original.codebook_sizes[: config.n_codebooks]
         self.hop_length, self.frame_multiple = own.hop_length, own.frame_multiple
-        self.codebook_sizes, self.codebook_strides = sizes, own.codebook_strides
+        self.codebook_sizes, self.codebook_strides = sizes, own.codebook_strides[: len(sizes)]
         self.latent_dim, vars(self)["scalable"] = own.latent_dim, own.scalable
         if sizes:
             self.vectors = nn.Embedding(sum(sizes), own.latent_dim)
@@ -95,6 +100,7 @@ class NewDecoder(SourceFilterCodec):
         if not self.codebook_sizes:
             latents: Tensor = self.embed(codes.mT).mT
             return latents
+        codes = codes[:, : len(self.codebook_sizes)]  # the original may have given more
         parts = self.vectors(codes + self.first_rows[: codes.shape[1]])
         if kept is not None:
             used = torch.arange(codes.shape[1], device=codes.device) < kept[:, None]

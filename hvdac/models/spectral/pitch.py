@@ -4,11 +4,12 @@ A pitch is in octaves above 50 Hz. Every result is a continuous function of the 
 cannot make it jump.
 """
 
-import functools
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from hvdac.torchkit.spectra import cached_constant
 
 LOWEST = 50  # Hz
 PITCHES = np.arange(168, dtype=np.float32) / 48  # the candidates, up to 558 Hz
@@ -37,7 +38,7 @@ def estimate_pitch(magnitude: Tensor, rate: int) -> tuple[Tensor, Tensor]:
     return probabilities, torch.sigmoid(20 * (best - _VOICED_FROM))
 
 
-@functools.cache
+@cached_constant
 def _templates(rate: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the templates [bins, pitches], and the weight [bins, 1] of the ERB scale.
 

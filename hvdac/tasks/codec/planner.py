@@ -11,6 +11,7 @@ from hvdac.engine.checkpoints import Checkpoint
 from hvdac.engine.task import State
 from hvdac.formats.export import check_destination, export
 from hvdac.formats.load import load_weights
+from hvdac.models.spectral import new_decoder
 from hvdac.scores.scorer import choose_metrics
 from hvdac.scores.table import SCORES
 from hvdac.store.store import Store
@@ -76,7 +77,10 @@ class CodecPlanner(Planner):
         self, settings: CodecConfig, init: Init, earlier: Checkpoint | None
     ) -> tuple[CodecConfig, Start]:
         settings, origin, weights = find_start(settings, init, earlier)
-        return settings, Start(origin, weights, {"--init": origin and origin.digest})
+        definition: dict[str, Any] = {"--init": origin and origin.digest}
+        if settings.model["type"] == new_decoder.TYPE:  # whose original may move
+            definition |= {f"model.{key}": None for key in new_decoder.PLACE}
+        return settings, Start(origin, weights, definition)
 
     def optimizers(
         self, settings: CodecConfig, start: Start

@@ -9,6 +9,7 @@ from hvdac.audio.loudness import UNLEVELLED, LevelRule, as_rule, describe_rule
 from hvdac.audio.signals import MonoRule
 from hvdac.engine.checkpoints import Checkpoint
 from hvdac.formats.load import load_weights
+from hvdac.formats.original import place_of
 from hvdac.formats.weights import Origin, Weights, build_codec, misfits
 from hvdac.models import hub_codec, parts
 from hvdac.models.interfaces import Codec
@@ -24,7 +25,7 @@ from hvdac.tasks.codec.config import (
     data_rate,
     state_name,
 )
-from hvdac.tasks.codec.original import for_codes_of
+from hvdac.tasks.codec.new_decoder import for_codes_of
 from hvdac.tasks.planner import Init
 from hvdac.util.console import say
 from hvdac.util.errors import UserError
@@ -55,10 +56,13 @@ def find_start(
         if config.from_codes.track or not init.is_branch:
             _check_nothing_stays_random(config)
         return config, None, None
+    place = {}  # where a new decoder's original has moved to
     if not (earlier and origin and origin.source == source):
         weights = load_weights(source, sample_rate=config.model["sample_rate"])
         if not (earlier and origin and origin.digest == weights.digest()):
             return _fine_tuned(config, init, weights, source)
+        if _replaces_decoder({"type": "dac"} | earlier.state["model"], weights):
+            place = place_of(source, weights)
     if bool(config.from_codes.track) != bool(origin.encoder):
         raise UserError(
             "A run learns from stored codes either throughout or not at all, so from_codes.track "
@@ -70,7 +74,7 @@ def find_start(
         config = with_loudness(config, rule)
     config = _with_mono(config, init, earlier.definition["data.mono"])
     if not init.partial:
-        carried_on = _with_model(config, earlier.state["model"], "the checkpoint")
+        carried_on = _with_model(config, earlier.state["model"] | place, "the checkpoint")
         cure = "start a new run with --init and --partial-init"
         _check_architecture(carried_on.model, config, init, "the checkpoint", cure)
         config = carried_on
@@ -122,14 +126,11 @@ def _fine_tuned(
         _check_same_input(config.data, weights, source)
     digest = weights.digest()
     encoder = weights.encoder_digest() if config.from_codes.track else None
-    if config.model["type"] == new_decoder.TYPE != weights.model["type"]:
-        old_rate, weights = (
-            data_rate(weights.model),
-            for_codes_of(weights, source, config, init.train),
-        )
-        config = _with_model(config, weights.model, source)
-        note_missing_band(init.train, old_rate, config.data_rate())
-        return config, Origin(source, digest, 0, encoder), weights
+    if _replaces_decoder(config.model, weights):
+        new = for_codes_of(weights, source, config, init.train)
+        note_missing_band(init.train, data_rate(weights.model), data_rate(new.model))
+        origin = Origin(source, digest, 0, encoder, weights.credit)
+        return _with_model(config, new.model, source), origin, new
     if rate := config.from_codes.output_rate:
         config = _with_model(config, _upsampled(weights.model, rate, source), source)
         note_missing_band(init.train, data_rate(weights.model), rate)
@@ -146,7 +147,12 @@ def _fine_tuned(
     updates = weights.discriminator_updates
     if updates is None:  # Descript's trainer saves its discriminator only once it is trained
         updates = config.phases.discriminator
-    return config, Origin(source, digest, updates, encoder), weights
+    return config, Origin(source, digest, updates, encoder, weights.credit), weights
+
+
+def _replaces_decoder(model: dict[str, Any], weights: Weights) -> bool:
+    """Tells whether a `model` section is a new decoder, and the weights are not one already."""
+    return bool(model["type"] == new_decoder.TYPE and weights.model["type"] != new_decoder.TYPE)
 
 
 def _with_mono(config: CodecConfig, init: Init, rule: MonoRule) -> CodecConfig:

@@ -129,7 +129,7 @@ def _misfit(config: CodecConfig, origin: Origin, made: Mapping[str, Any]) -> str
         rule = describe_rule(config.data.level_rule())
         return f"is of audio at {_level(made['loudness'])}, where the run's is at {rule}"
     if config.model["type"] == new_decoder.TYPE:
-        most = len(config.model["original"]["codebook_sizes"])
+        most = config.model["n_codebooks"]
         if made["codebooks"] > most:
             return f"has {made['codebooks']} codebooks, and the decoder takes {most}"
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hvdac.codec.inference import evaluating
 from hvdac.codec.latents import latents_of
-from hvdac.formats.original import lasting_name
+from hvdac.formats.original import place_of
 from hvdac.formats.weights import Weights, completed
 from hvdac.models.interfaces import Codec
 from hvdac.models.spectral.new_decoder import Original
@@ -32,27 +32,29 @@ def for_codes_of(
     count, rate = len(codec.codebook_sizes), codec.output_rate
     for path in train[:1]:
         with Store(path) as store:
-            own = {k: v for k, v in store.tracks().items() if v.get("encoder") == encoder}
-            if made := own.get(config.from_codes.track or "", next(iter(own.values()), None)):
-                count = made["codebooks"]
+            own = {
+                k: v["codebooks"] for k, v in store.tracks().items() if v.get("encoder") == encoder
+            }
+            # With several tracks and none named, all then fit, and the run asks for a choice.
+            count = own.get(config.from_codes.track or "", max(own.values(), default=count))
             rate = rate if store.sample_rate % codec.sample_rate else store.sample_rate
     vectors = _code_vectors(codec, count) if count else None
     latent_dim = config.model["width"] if count else codec.latent_dim
     group = codec.hop_length * codec.frame_multiple
     original = Original(
-        source=lasting_name(source),
         encoder=encoder,
         hop_length=codec.hop_length,
         frame_multiple=codec.frame_multiple,
-        codebook_sizes=tuple(codec.codebook_sizes[:count]),
-        codebook_strides=tuple(codec.codebook_strides[:count]),
+        codebook_sizes=tuple(codec.codebook_sizes),
+        codebook_strides=tuple(codec.codebook_strides),
         scalable=codec.scalable,
         latent_dim=latent_dim if vectors is None else vectors.shape[1],
         has_codebooks=vectors is not None,
         latency=group if codec.latency() == group else None,
     )
     model = config.model | {"sample_rate": codec.sample_rate, "original": plain(original)}
-    model["audio_channels"] = codec.audio_channels
+    model |= {"audio_channels": codec.audio_channels, "n_codebooks": count}
+    model |= place_of(source, weights)
     model["output_rate"] = config.from_codes.output_rate or config.model["output_rate"] or rate
     tensors = {} if vectors is None else {"vectors.weight": vectors}
     return Weights(completed(model, source), tensors).with_notes(weights.notes())
