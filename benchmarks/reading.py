@@ -87,12 +87,13 @@ def write_store(audio: str, out: str, shards: str) -> dict:
     return {"shards": len(Store(out).header["files"]) - 1}
 
 
-def read_batches(store: str, size: str, seconds: str) -> dict:
+def read_batches(store: str, size: str, seconds: str, *tracks: str) -> dict:
     """Reads batches as a rank's prefetching thread does, from a store that was just opened.
 
     So nearly every read is the first from its shard, which is the slowest.
     """
-    excerpts, batch, done = Excerpts([Store(store)], Sampling(), seed=0), int(size), 0
+    sampling = Sampling(tracks=tracks) if tracks else Sampling()
+    excerpts, batch, done = Excerpts([Store(store)], sampling, seed=0), int(size), 0
     read = getattr(excerpts, "batch", lambda positions: [excerpts[at] for at in positions])
     began, cpu_began = time.perf_counter(), time.process_time()
     while time.perf_counter() - began < float(seconds):
@@ -167,6 +168,18 @@ def latency(work: Path, against: Path | None) -> None:
             delayed = child("read_batches", store, batch, 5, **slow)["a_second"]
             print(json.dumps(case | {"batch": batch, "local": local, "delayed": delayed}))
         print(json.dumps(case | child("wait_for_the_gil", store, **slow)))
+    store, frames = (
+        store_of(work, RECORDINGS, SECONDS, 2000, None),
+        np.ones((50 * SECONDS, 768), "f2"),
+    )
+    hvdac.add_track(store, "teacher", lambda number: frames, hop=RATE // 50, overwrite=True).close()
+    for batch in 9, 72:
+        found = child("read_batches", store, batch, 5, "teacher", LD_PRELOAD=str(library))
+        print(
+            json.dumps(
+                {"track": "768 values at 50 Hz", "batch": batch, "delayed": found["a_second"]}
+            )
+        )
 
 
 def enlarge(small: Path, large: Path, recordings: int, shard_count: int) -> None:

@@ -4,7 +4,6 @@ A pitch is in octaves above 50 Hz. Every result is a continuous function of the 
 cannot make it jump.
 """
 
-
 import numpy as np
 import torch
 from torch import Tensor
