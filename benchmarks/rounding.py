@@ -16,6 +16,7 @@ from hvdac.runs.request import Request
 from hvdac.runs.training import build_task
 from hvdac.scores.spectral import mel_distance
 from hvdac.torchkit.device import autocast
+from hvdac.torchkit.settings import default_settings
 from hvdac.workflows.common import workflow
 
 
@@ -30,7 +31,7 @@ def distance(args: argparse.Namespace, stages: int) -> float:
         task = build_task(plan_run(config, request, cluster, 1, stores))
         codec, [batch] = task.generator.eval(), task._batches.split(task.batch(0))
         missing = codec.padded_length(length := batch.audio.shape[2]) - length
-        with task.in_fp32():
+        with task.sparing(), default_settings(tf32=False), torch.no_grad():
             codes = codec.encode(torch.nn.functional.pad(batch.audio.to(task.device), (0, missing)))
             wanted = codec.decode(codes)
         with autocast(task.device, torch.bfloat16):

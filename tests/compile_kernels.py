@@ -56,7 +56,7 @@ class Launching(WorkCounter):
 
 config = load_config(
     "tiny",
-    ["model={encoder_dim: 32, encoder_rates: [2], decoder_rates: [2], n_codebooks: 1}"],
+    ["model={encoder_dim: 32, encoder_rates: [4], decoder_rates: [2, 2], n_codebooks: 1}"],
     discriminator={"periods": [2], "fft_sizes": []},
     batch_size=1,
     compile=False,

@@ -1,7 +1,9 @@
 """Checks the fast step before it trains, by three questions that rounding cannot blur.
 
-1. Is each fused kernel right? It is compared with its formula, within a real step.
-2. Is the fused step wired rightly? It is compared with the plain step in fp32.
+1. Is each kernel right? Within a real step, a fused one is compared with its formula, and a
+   convolution in bf16 with one in fp32.
+2. Is the fused step wired rightly? It is compared with the plain step in fp32, and by the sizes of
+   its gradients in the run's own types.
 3. Is the replay the step? It is compared with the same step run eagerly, on other batches.
 """
 
@@ -19,14 +21,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdac.torchkit.device import cudnn_flag
 from hvdac.torchkit.kernels import formulas
+from hvdac.torchkit.layers import Options
 from hvdac.torchkit.settings import default_settings
+from hvdac.util.errors import UserError
 
 Tensors = dict[str, Tensor]
 Run = Callable[[], Tensors]
 
 _TOLERANCE = 0.03  # of each loss, each parameter's gradient, and the size of each change
 # A GPU's sums vary in their last bits, which AdamW's first steps and Muon magnify a hundredfold.
-_DIRECTION_TOLERANCE = 0.5
+_LOOSE_TOLERANCE = 0.5
+_CONVOLUTION_TOLERANCE = 0.1  # wide, since a miss ends the run
 _TRIALS = 6  # the most batches for one comparison
 _EXAMPLES = 3  # in a batch that runs in fp32
 _FOLD = 4093  # a prime: the length to which a result is folded
@@ -36,6 +41,7 @@ class StaticStep(Protocol):
     """A step that reads only its inputs and its own tensors, and never reads from the device."""
 
     steps: int  # in the whole run
+    options: Options
 
     def batch(self, step: int) -> Tensors: ...
 
@@ -50,8 +56,8 @@ class StaticStep(Protocol):
 
     def use_fused_kernels(self, fused: bool) -> None: ...
 
-    def in_fp32(self) -> AbstractContextManager[None]:
-        """Computes in fp32 within the block, in micro-batches that fit the run's memory."""
+    def sparing(self, in_fp32: bool = True) -> AbstractContextManager[None]:
+        """Computes in micro-batches within the block, so that the plain step fits in memory."""
 
     def tensors(self) -> Tensors:
         """Returns all that a step changes."""
@@ -96,7 +102,7 @@ class Check:
             return self._results(lambda: self._step.run(small, self._phase), with_changes=False)
 
         with (
-            self._step.in_fp32(),
+            self._step.sparing(),
             default_settings(tf32=False),
             torch.autograd.set_multithreading_enabled(False),  # which the line above turns on
             cudnn_flag("benchmark", False),
@@ -110,6 +116,11 @@ class Check:
             if fused:
                 pairs = ((trial(i, True), trial(i, False) if i else plain) for i in range(_TRIALS))
                 self._compare(pairs, "the fused step's {} differs from the plain step's")
+        if fused and self._step.options.dtype != torch.float32:
+            # Where types mix, the step takes other paths. Rounding then blurs all but a size.
+            with self._step.sparing(in_fp32=False), cudnn_flag("benchmark", False):
+                pairs = ((_sizes(trial(i, True)), _sizes(trial(i, False))) for i in range(_TRIALS))
+                self._compare(pairs, "in bf16, the fused step's {} differs", _LOOSE_TOLERANCE)
 
     def kernels(self) -> None:
         """Compares each kind and shape of launch in one step with its formula."""
@@ -161,7 +172,9 @@ class Check:
         flat = torch.cat(list(found.values())).cpu()
         return dict(zip(found, flat.split([len(x) for x in found.values()]), strict=True))
 
-    def _compare(self, pairs: Iterable[tuple[Tensors, Tensors]], message: str) -> None:
+    def _compare(
+        self, pairs: Iterable[tuple[Tensors, Tensors]], message: str, tolerance: float = _TOLERANCE
+    ) -> None:
         """Raises if some result is wrong on a batch, and right on none.
 
         Rounding may flip a code or a sign on one batch, but a fault shows on all. A result that is
@@ -174,7 +187,7 @@ class Check:
                 continue
             names = [name for name in wanted if name not in proven and not self._is_noise(name)]
             for name in names:
-                if error := _error(name, found[name], wanted[name]):
+                if not (error := _error(name, found[name], wanted[name])) <= tolerance:
                     suspects[name] = error
                 elif wanted[name].any():
                     proven.add(name)
@@ -202,13 +215,18 @@ class _AgainstFormulas(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if operator.namespace != "hvdac":
-            return operator(*args, **(kwargs or {}))
         name = operator.overloadpacket.__name__
+        is_library = (
+            name in ("convolution", "convolution_backward") and args[0].dtype == torch.bfloat16
+        )
+        if not (is_library or operator.namespace == "hvdac"):
+            return operator(*args, **(kwargs or {}))
         form = f"{name}{pytree.tree_map_only(Tensor, lambda x: (x.shape, x.dtype), args)}"
         if form in self._seen:
             return operator(*args)
         self._seen.add(form)
+        if is_library:
+            return _checked_in_fp32(operator, args)
         written = [one.alias_info and one.alias_info.is_write for one in operator._schema.arguments]
         for output in pytree.tree_leaves(list(itertools.compress(args, written))):
             if output is not None:
@@ -224,6 +242,21 @@ class _AgainstFormulas(TorchDispatchMode):
         return None
 
 
+def _checked_in_fp32(operator: Any, args: Any) -> Any:
+    """Runs a convolution. If that is wrong, the plain step is too, so the run must end."""
+    result = operator(*args)
+    with cudnn_flag("benchmark", False):
+        exact = operator(*pytree.tree_map_only(Tensor, Tensor.float, args))
+    for found, wanted in zip(*map(pytree.tree_leaves, (result, exact)), strict=True):
+        error = 0 if found is None else _distance(found.float(), wanted)
+        if not error <= _CONVOLUTION_TOLERANCE and wanted.isfinite().all():
+            raise UserError(
+                f"On this device, a convolution in bf16 is {error:.0%} off its result in fp32. Use "
+                "--precision fp32, and please report this, with the output of `hvdac doctor`."
+            )
+    return result
+
+
 def _folded(values: Tensor) -> Tensor:
     """Adds a tensor up into a short vector, to which each of its values contributes."""
     flat = values.detach().flatten().float()
@@ -233,11 +266,15 @@ def _folded(values: Tensor) -> Tensor:
 
 
 def _error(name: str, found: Tensor, wanted: Tensor) -> float:
-    """Returns the relative error of a result, or 0 if that is within its tolerance."""
+    """Returns a result's relative error. For a change in about the right direction, its size's."""
     error = _distance(found, wanted)
-    if name.startswith("change") and error <= _DIRECTION_TOLERANCE:
-        error = _distance(found.double().norm(), wanted.double().norm())
-    return 0 if error <= _TOLERANCE else error
+    if name.startswith("change") and error <= _LOOSE_TOLERANCE:
+        return _distance(found.double().norm(), wanted.double().norm())
+    return error
+
+
+def _sizes(results: Tensors) -> Tensors:
+    return {name: values.double().norm() for name, values in results.items()}
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:

@@ -16,7 +16,7 @@ from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.check import Check, Mismatch, Run, StaticStep, Tensors
 from hvdac.torchkit.replay import CaptureError, CudaCapture, RecordedCapture, Replay, on_stream
 from hvdac.util.console import say
-from hvdac.util.errors import summary
+from hvdac.util.errors import UserError, summary
 
 
 class StepRunner:
@@ -76,7 +76,7 @@ class StepRunner:
             with self._allreduces.local():
                 fast = self._fast(plain, check, number)
         except Exception as error:  # Triton, CUDA and the user's modules share no type of error
-            if not self._checks or isinstance(error, CaptureError):
+            if not self._checks or isinstance(error, CaptureError | UserError):
                 raise
             failure = f"the fast step failed ({summary(error)})"
             problem = str(error) if isinstance(error, Mismatch) else failure

@@ -245,7 +245,7 @@ def test_in_bf16_the_last_stage_adds_no_rounding_noise(fused, store):
         )
         task.use_fused_kernels(fused)
         found = model(latents)
-        with task.in_fp32():
+        with task.sparing():
             wanted = model(latents)
         return (found - wanted).norm() / wanted.norm()
 

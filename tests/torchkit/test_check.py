@@ -4,10 +4,14 @@ On a GPU it meets the real kernels and graphs. Elsewhere each kernel's formula s
 a recording for the graphs.
 """
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import LIGHT, make_task
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from hvdac import UserError
 from hvdac.engine.checkpoints import digest
 from hvdac.tasks.codec.batches import Batches
 from hvdac.torchkit import check, replay, runner
@@ -240,3 +244,33 @@ def test_a_batch_that_is_not_finite_proves_nothing(checked, monkeypatch):
     task = checked("phases.reconstruction=null")
     task.batch, spoiled = read, range(50)
     assert "not finite" in problem(task)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_gradient_that_is_lost_only_where_types_mix_is_named(is_wrong, checked, monkeypatch):
+    def lose(out_grad, *arguments):
+        if is_wrong and (out_grad.dtype, arguments[4].dtype) == (torch.float32, torch.bfloat16):
+            arguments[4].zero_()
+
+    two_stages = "model={encoder_rates: [4], decoder_rates: [2, 2]}", "phases.reconstruction=null"
+    task = checked(*two_stages, graphs=False)
+    replace_kernel(monkeypatch, "activate_backward", lose)
+    monkeypatch.setattr(check.Check, "kernels", lambda self: None)  # as if it lay between kernels
+    found = problem(task)
+    assert "in bf16, the fused step's gradient" in found if is_wrong else found is None
+
+
+@pytest.mark.parametrize("wrong", [None, "convolution", "convolution_backward"])
+def test_a_librarys_convolution_that_is_wrong_in_bf16_ends_the_run(wrong):
+    class Library(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.overloadpacket.__name__ == wrong and args[0].dtype == torch.bfloat16:
+                args = args[0].flip(2), *args[1:]
+            return operator(*args, **kwargs or {})
+
+    layer = torch.nn.Conv1d(8, 8, 3).to(DEVICE, torch.bfloat16)
+    x = torch.randn(2, 8, 40).to(DEVICE, torch.bfloat16)
+    refused = pytest.raises(UserError, match="--precision fp32") if wrong else nullcontext()
+    with refused, Library(), check._AgainstFormulas():
+        layer(x).square().sum().backward()
+    assert (layer.weight.grad is None) == bool(wrong)

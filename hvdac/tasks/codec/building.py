@@ -8,6 +8,7 @@ from torch import nn
 
 from hvdac.formats.weights import Weights, misfits
 from hvdac.models import checks
+from hvdac.models.conv.codecs import ConvCodec
 from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec, Discriminator, Loss, is_replayable
 from hvdac.sampling.mix import rng_for
@@ -87,7 +88,8 @@ def choose_options(
     compiled = compute.compile and not (device.type == "cpu" and compute.fast_step is True)
     if compiled and device.type != "meta":
         with_beta = config.model.get("activation") == "snake_beta"
-        types = dict.fromkeys([dtype, torch.float32 if config.fp32_stages else dtype])
+        is_mixed = config.fp32_stages and isinstance(models.generator, ConvCodec)
+        types = dict.fromkeys([dtype, torch.float32 if is_mixed else dtype])
         compiled = all(compile_kernels(device, x, cluster.local_rank > 0, with_beta) for x in types)
     return Options(dtype, compiled, compute.recompute)
 

@@ -207,13 +207,14 @@ class CodecTask:
         self._use(dataclasses.replace(self.options, fused=fused))
 
     @contextmanager
-    def in_fp32(self) -> Iterator[None]:
+    def sparing(self, in_fp32: bool = True) -> Iterator[None]:
         micro_batch = self._batches.micro_batch
         # The plain step in fp32 takes about three times the fast step's memory for an example.
         held = min(micro_batch or math.inf, len(self.context.positions(0)))
         self._batches.micro_batch = 2 if held >= 6 else 1
         try:
-            with self._using(Options(recompute=self.options.recompute)):
+            dtype = torch.float32 if in_fp32 else self.options.dtype
+            with self._using(Options(dtype, recompute=self.options.recompute)):
                 yield
         finally:
             self._batches.micro_batch = micro_batch

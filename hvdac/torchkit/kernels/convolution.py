@@ -25,8 +25,10 @@ _POINTWISE = Geometry((1, 1), (0, 0), (1, 1))
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """Returns the convolution of x, by the fastest method that suits its geometry."""
-    if not x.is_cpu or bias is None:  # the fused step adds the bias later
+    if not x.is_cpu:
         return _library(x, weight, bias, geometry)
+    if bias is None:  # in the fused step, for which a CPU only stands in: see `_bf16_miscomputes`
+        return _library(x.float(), weight.float(), None, geometry).to(x.dtype)
     is_pointwise = weight.shape[1:3] == (1, 1) and geometry == _POINTWISE
     if is_pointwise and _arithmetic(x, weight, geometry) == x.dtype and not mkl_is_slow():
         return F.linear(x, weight.flatten(1), bias)
