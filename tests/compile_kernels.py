@@ -2,6 +2,7 @@
 
 A small codec takes a step on the meta device, and each launch is compiled instead of run. It needs
 a process of its own, since Triton chooses between compiling and interpreting when it is imported.
+Triton's specialisation on alignment is left out.
 """
 
 import tempfile

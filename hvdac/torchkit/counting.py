@@ -1,7 +1,14 @@
 """Counts the work that a GPU would be given, while the real code runs on the meta device.
 
-A launch is an operation that touches memory. The helper kernels of cuDNN and cuFFT are left out.
-Bytes are those of an operation's inputs and outputs, as if no cache held any of them.
+A launch is an operation that touches memory, so a GPU runs more kernels than that:
+- The fused AdamW counts as one launch for each model, but a step's two take about 7 kernels in all.
+- `constant_pad_nd`, `slice_backward`, `unfold_backward` and `embedding_dense_backward` are each a
+  fill and a kernel.
+- The helper kernels of cuDNN and cuFFT are left out, as is the one that keeps a graph non-empty.
+
+Bytes are those of an operation's inputs and outputs, as if no cache held any of them. The stock
+step's Snake is counted unfused, though TorchScript may fuse it on a GPU. The fast step's host
+dispatches include each graph and allreduce of a job that overlaps them.
 """
 
 from collections import Counter

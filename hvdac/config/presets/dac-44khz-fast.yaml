@@ -1,5 +1,10 @@
 # The paper's model, with the settings that made small ones learn sooner on CPUs. At this size it
-# has taken only a few steps: docs/architecture.md says what stands behind each setting.
+# has taken only a few steps, so the learning rate, the phase's length and the wait are untuned.
+# - Muon with a cool-down reached a given mel distance sooner than AdamW. Its lead shrank with a
+#   wider model and a longer run, so expect less at full size.
+# - Steps without a discriminator cost much less, and in runs of minutes an adversarial phase
+#   improved no score.
+# - Reviving dead codes raised the bitrate efficiency.
 base: dac-44khz
 optimizer:
   type: muon

@@ -1,5 +1,13 @@
 # Tunes the decoder of the codec in --init on minutes of speech, from a track of its codes.
-# docs/architecture.md says what stands behind each setting.
+# The settings come from runs of 50 to 200 steps on Mimi and one voice, each with one seed and
+# scored on a few clips, so small differences may be noise.
+# - The mel, STFT and complex spectral losses lowered PESQ or left it level, and a waveform loss
+#   added nothing. `perceptual` raised it, but only with narrow bands and at PESQ's listening level.
+# - `intelligibility` kept STOI from falling, and a little `mel` kept the quiet bands in place.
+# - Rates from 1e-5 to 4e-5 did about equally well, and an EMA gained nothing. A rate of 1e-4 did
+#   harm and Muon did not help, but those two were tried only with cruder losses.
+# - Tuning the whole decoder beat tuning its transformer alone. Quantizer dropout costs some gain.
+# - Whether a discriminator would help in so short a run is untried.
 task: codec
 batch_size: 8
 steps: 400

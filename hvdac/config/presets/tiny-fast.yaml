@@ -1,5 +1,6 @@
 # A true DAC that learns speech in minutes on a CPU: 16 kHz at 1.6 kbit/s. A small model's step is
 # mostly overhead for each layer, so it has three wide stages where `tiny` has four narrow ones.
+# `dac-44khz-fast` has the reasons for its recipe.
 task: codec
 batch_size: 8
 steps: 1500

@@ -1,5 +1,7 @@
 # `tiny-spectral` with a first codebook that is distilled from the track `teacher`: 16 kHz at 2.4
 # kbit/s. It has more codebooks, since that one then does little for the sound.
+# In runs of 1,200 steps with one seed, a higher frame rate, a larger codebook or a deeper encoder
+# changed little in what the distilled tokens say.
 base: tiny-spectral
 steps: 2000
 model:
