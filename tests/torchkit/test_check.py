@@ -130,7 +130,9 @@ def test_any_one_gradient_that_is_zeroed_or_scaled_is_named(checked, monkeypatch
     """Each fault is planted in the results of the same real trials, which are slow to repeat."""
     compare, named = check.Check._compare, []
 
-    def with_each_fault(self, pairs, message):
+    def with_each_fault(self, pairs, message, *in_bf16):
+        if in_bf16:  # which compares only sizes
+            return compare(self, pairs, message, *in_bf16)
         pairs = list(pairs)
         for name in (name for name in pairs[0][0] if name.startswith("gradient for")):
             for factor in (0, 1.1):
