@@ -32,13 +32,10 @@ def encode_file(codec: TrainedCodec, source: Path, target: Path, codebooks: int 
                 spool = Spool(original, audio.rate, audio.channels, checked_blocks(audio))
             check_scale(np.array(spool.peak), source, is_levelled=codec.loudness is not None)
             shape = (spool.length,) if codec.channels == 1 else (2, spool.length)
-            taken = as_taken(
-                codec, _channels(codec, spool, source), spool.rate, codec.loudness, scratch
-            )
-            with taken as (blocks, gain):
-                codes = np.concatenate(
-                    [x[:, :codebooks] for x in codes_in_chunks(codec.module, blocks)]
-                )
+            channels = _channels(codec, spool, source)
+            blocks, gain = as_taken(codec, channels, spool.rate, codec.loudness, scratch)
+            chunks = codes_in_chunks(codec.module, blocks)
+            codes = np.concatenate([chunk[:, :codebooks] for chunk in chunks])
     with atomic(target) as temporary:
         temporary.write_bytes(Tokens(codes, spool.rate, shape, gain, codec.vocabulary).to_bytes())
 

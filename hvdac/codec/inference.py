@@ -20,6 +20,7 @@ from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
 from hvdac.models.spectral.source_filter import SourceFilterCodec
 from hvdac.torchkit.device import autocast
+from hvdac.torchkit.past import Past
 from hvdac.torchkit.weights import constant_weights
 from hvdac.util.errors import UserError
 
@@ -134,12 +135,13 @@ def _windows(codec: Codec, blocks: Iterable[np.ndarray], hop: int) -> Iterator[_
         return
     margin = _frames_for(codec, reach)
     size = _frames_for(codec, int(_CHUNK_SECONDS * codec.sample_rate))
-    memory = codec.new_memory() if isinstance(codec, HubCodec | SourceFilterCodec) else None
+    memory = codec.new_memory() if isinstance(codec, HubCodec) else None
+    past = Past().carried if isinstance(codec, SourceFilterCodec) else nullcontext
     held, first, start = None, 0, 0  # `held` begins at the frame `first`, and its chunk at `start`
 
     def window(values: np.ndarray, stop: int | None) -> _Window:
         frames = stop and stop + margin // 2  # that do not depend on where the window ends
-        context = memory.carried(first, frames) if memory else nullcontext()
+        context = memory.carried(first, frames) if memory else past()
         return _Window(values, first, slice(start - first, stop), context)
 
     for block in blocks:

@@ -1,19 +1,21 @@
 """Gives recordings the channels and the loudness that a codec takes. A target of None is any."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from hvdac.audio.decode import resampled
 from hvdac.audio.loudness import loudness_of_blocks
-from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel
+from hvdac.audio.signals import MonoRule, as_stereo, channel_energies, chosen_channel, with_length
 from hvdac.codec.arrays import check_scale
-from hvdac.extraction.extract import AsStored, stereo_loudness
 from hvdac.extraction.tracks import Computed
 from hvdac.store.folder import BLOCK
-from hvdac.store.store import Store
+from hvdac.store.packing import Packer
+from hvdac.store.store import Store, unpacked
 
 _READ = 1 << 18  # samples that are read at once
 
@@ -23,6 +25,49 @@ def gain_to(target: float | None, measured: float, peak: float) -> float:
     if target is None:
         return 1.0
     return float(np.float32(min(10 ** ((target - measured) / 20), 1 / (peak or 1))))
+
+
+def _stereo_loudness(power: np.ndarray, rate: int) -> float:
+    """Returns the loudness of a stored recording's powers [channels, blocks], played in stereo."""
+    return loudness_of_blocks(2 * power.mean(0), rate / BLOCK)
+
+
+class AsStored:
+    """Mono or stereo audio as a store at `rate` would give it back, kept in an empty `file`."""
+
+    def __init__(
+        self,
+        blocks: Iterable[np.ndarray],
+        source_rate: int,
+        rate: int,
+        channels: int,
+        file: IO[bytes],
+    ) -> None:
+        """Resamples and rounds `blocks`, which are [samples] or [channels, samples]."""
+        self._file, self._channels, self.length, self.peak = file, channels, 0, 0.0
+        packer, powers = Packer(rate, channels), [np.zeros(0, np.float32)]
+        frames = (np.ascontiguousarray(np.atleast_2d(block).T) for block in blocks)
+        for samples, _ in packer.regrouped(resampled(frames, source_rate, rate)):
+            if len(samples):
+                integers, scale, power = packer.pack(samples)
+                rounded = unpacked(integers, scale, channels)[:, : len(samples)]
+                file.write(np.ascontiguousarray(rounded.T).data)
+                self.length += len(samples)
+                self.peak = max(self.peak, float(np.abs(rounded).max()))
+                powers.append(power)
+        self.length = max(self.length, 1)  # resampling may leave nothing of a sample or two
+        self.loudness = float(np.float32(packer.loudness()))
+        if channels == 2:
+            self.loudness = _stereo_loudness(np.concatenate(powers).reshape(-1, 2).T, rate)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yields the audio as [channels, samples]."""
+        self._file.seek(0)
+        for start in range(0, self.length, _READ):
+            samples = np.frombuffer(self._file.read(4 * self._channels * _READ), np.float32)
+            yield with_length(
+                samples.reshape(-1, self._channels).T, min(_READ, self.length - start)
+            )
 
 
 class StoredInput:
@@ -55,7 +100,7 @@ class StoredInput:
         store, number = self._store, self._number
         measured = store.recording(number).loudness  # of the mean of its channels
         if self._channels == 2:
-            measured = stereo_loudness(store.power(number, mono=False), store.sample_rate)
+            measured = _stereo_loudness(store.power(number, mono=False), store.sample_rate)
         elif self._channel is not None:
             power = store.power(number, mono=False)[self._channel]
             measured = loudness_of_blocks(power, store.sample_rate / BLOCK)
@@ -71,7 +116,7 @@ class StoredInput:
             else:
                 file = opened.enter_context(tempfile.TemporaryFile(dir=scratch))
                 new = AsStored(blocks, store.sample_rate, rate, self._channels, file)
-                blocks, length = opened.enter_context(closing(new)).blocks(), new.length
+                blocks, length = new.blocks(), new.length
                 gain = gain_to(target, new.loudness, new.peak)
             name = f"{store.recording(self._number).id} in {store.path}"
             levelled = (check_scale(block * np.float32(gain), name) for block in blocks)

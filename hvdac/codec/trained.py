@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any, TypeAlias, overload
 
 import numpy as np
@@ -15,10 +15,9 @@ from hvdac.audio.signals import MonoRule, resample, with_length
 from hvdac.codec import arrays, inference, tensors
 from hvdac.codec.batching import decode_clips, encode_clips, pools
 from hvdac.codec.bitstream import Tokens, Vocabulary, from_bytes
-from hvdac.codec.levels import gain_to
+from hvdac.codec.levels import AsStored, gain_to
 from hvdac.codec.stream import CodecStream
 from hvdac.codec.usage import all_codebooks, bits_per_frame, strides_of
-from hvdac.extraction.extract import AsStored
 from hvdac.formats.weights import Weights
 from hvdac.models.interfaces import Codec
 from hvdac.torchkit.device import cudnn_flag
@@ -197,8 +196,8 @@ class TrainedCodec:
         given = arrays.as_audio(audio, self.channels, mono=self.mono)
         arrays.check_scale(given, "The audio", is_levelled=target is not None)
         shape = given.shape if arrays.dimensions_of(audio) == 1 else np.atleast_2d(given).shape
-        with as_taken(self, [given], rate, target, io.BytesIO()) as (blocks, gain):
-            return np.concatenate([*blocks], -1), shape, gain
+        blocks, gain = as_taken(self, [given], rate, target, io.BytesIO())
+        return np.concatenate([*blocks], -1), shape, gain
 
     def _gather(
         self, given: Any, codebooks: int | None, layout: arrays.Layout | None, checked: list[Any]
@@ -233,24 +232,22 @@ def codec_of(weights: Weights, device: str | torch.device) -> TrainedCodec:
     return TrainedCodec(module, weights.loudness, weights.mono, weights.encoder_digest())
 
 
-@contextmanager
 def as_taken(
     codec: TrainedCodec,
     blocks: Iterable[np.ndarray],
     rate: int,
     loudness: float | None,
     scratch: IO[bytes],
-) -> Iterator[tuple[Iterable[np.ndarray], float]]:
-    """Yields a recording's blocks as a token store's encoder would get them, and their gain.
+) -> tuple[Iterable[np.ndarray], float]:
+    """Returns a recording's blocks as a token store's encoder would get them, and their gain.
 
     It may keep them in the empty file `scratch`.
     """
     if codec.loudness is None and rate == codec.sample_rate:  # as its own library is given them
-        yield blocks, 1.0
-        return
-    with closing(AsStored(blocks, rate, codec.sample_rate, codec.channels, scratch)) as new:
-        gain = gain_to(loudness, new.loudness, new.peak)
-        yield (block * np.float32(gain) for block in new.blocks()), gain
+        return blocks, 1.0
+    new = AsStored(blocks, rate, codec.sample_rate, codec.channels, scratch)
+    gain = gain_to(loudness, new.loudness, new.peak)
+    return (block * np.float32(gain) for block in new.blocks()), gain
 
 
 def decoded_size(codec: TrainedCodec, rate: int, samples: int) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Writes a store's HDF5 files in bounded memory."""
 
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +9,10 @@ import h5py
 import numpy as np
 import xxhash
 
-from hvdac.audio.loudness import Weighting, loudness_of_blocks
 from hvdac.audio.spectra import LogMel
 from hvdac.store.chunks import write_chunk_map
-from hvdac.store.folder import BLOCK, FORMAT, SILENT_SCALE
+from hvdac.store.folder import BLOCK, FORMAT
+from hvdac.store.packing import Packer
 from hvdac.store.store import unpacked
 from hvdac.util.files import atomic
 
@@ -145,31 +144,21 @@ class AudioWriter:
         The mel frames and the loudness are those of the mean of the channels.
         """
         row: dict[str, Any] = {"start": self._columns["samples"].length, "length": 0}
-        weightings, digest = [Weighting(self._rate) for _ in range(channels)], xxhash.xxh3_64()
+        packer, digest = Packer(self._rate, channels), xxhash.xxh3_64()
         log_mel = LogMel(self._rate, self._bands) if self._bands else None
         mel_start = self._columns["mel"].length if log_mel else 0
-        span = round(0.1 * self._rate / BLOCK)  # the blocks in one step of the loudness meter
-        steps = array("f")
-        for samples, last in _regrouped(pieces, 16 * span * BLOCK, channels):
+        for samples, last in packer.regrouped(pieces):
             row["length"] += len(samples)
             if log_mel:
                 self._add_mel(log_mel(samples.mean(axis=1), last))
             if not len(samples):
                 continue
-            blocks = [_rows(np.ascontiguousarray(one), BLOCK) for one in samples.T]
-            weighted = [
-                weighting(one.ravel()).reshape(-1, BLOCK)
-                for weighting, one in zip(weightings, blocks, strict=True)
-            ]
-            integers, scale = _quantise(_in_turns(blocks))
-            power = _mean_squares(_in_turns(weighted))
-            for name, values in (("samples", integers), ("scale", scale), ("power", power)):
+            blocks = packer.pack(samples)
+            for name, values in blocks._asdict().items():
                 self._columns[name].append(values)
-            digest.update(integers.data)
-            digest.update(scale.data)
-            mono_power = power if channels == 1 else _mean_squares(np.mean(weighted, axis=0))
-            steps.extend(_rows(mono_power, span).mean(axis=1))
-        row["loudness"] = loudness_of_blocks(np.asarray(steps), 10)
+            digest.update(blocks.samples.data)
+            digest.update(blocks.scale.data)
+        row["loudness"] = packer.loudness()
         row |= {"channels": channels, "digest": digest.intdigest()}
         if log_mel:
             row |= {"mel_start": mel_start, "mel_length": self._columns["mel"].length - mel_start}
@@ -198,46 +187,3 @@ def mel_sums_of(frames: np.ndarray) -> np.ndarray:
     """Returns each band's sum and sum of squares over frames [frames, bands], as [2, bands]."""
     exact = frames.astype(np.float64)
     return np.stack([exact.sum(axis=0), np.square(exact).sum(axis=0)])
-
-
-def _in_turns(channels: list[np.ndarray]) -> np.ndarray:
-    """Interleaves each channel's blocks [blocks, BLOCK] into [blocks * channels, BLOCK]."""
-    return channels[0] if len(channels) == 1 else np.stack(channels, axis=1).reshape(-1, BLOCK)
-
-
-def _mean_squares(blocks: np.ndarray) -> np.ndarray:
-    return np.asarray(np.einsum("ij,ij->i", blocks, blocks) / BLOCK)
-
-
-def _quantise(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns int16 samples and a scale for each block, chosen to fit the block's own peak.
-
-    Scales are powers of two, so 16-bit audio is stored exactly.
-    """
-    starts = np.arange(0, blocks.size, BLOCK)  # reduceat is quicker than max() over short rows
-    high, low = (f.reduceat(blocks.ravel(), starts) for f in (np.maximum, np.minimum))
-    peak = np.maximum(high / 32767, low / -32768)
-    mantissa, exponent = np.frexp(np.maximum(peak, SILENT_SCALE))
-    scale = np.ldexp(np.float32(1), exponent - (mantissa == 0.5))
-    scaled = blocks * (1 / scale)[:, None]
-    return np.rint(scaled, out=scaled).astype(np.int16).ravel(), scale
-
-
-def _rows(values: np.ndarray, width: int) -> np.ndarray:
-    """Pads `values` with zeros to a multiple of `width`, and returns them as [rows, width]."""
-    if short := -len(values) % width:
-        values = np.concatenate([values, np.zeros(short, values.dtype)])
-    return values.reshape(-1, width)
-
-
-def _regrouped(
-    pieces: Iterable[np.ndarray], size: int, channels: int
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """Yields pieces of exactly `size` samples with False, and then the rest with True."""
-    held = np.empty((0, channels), np.float32)
-    for piece in pieces:
-        held = np.concatenate([held, piece]) if len(held) else piece
-        while len(held) >= size:
-            yield held[:size], False
-            held = held[size:]
-    yield held, True

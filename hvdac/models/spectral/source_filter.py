@@ -8,7 +8,7 @@ their filters follow the neural homomorphic vocoder (Liu et al., 2020).
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from hvdac.models.interfaces import Batch, Codec, CodecOutput, CodeWindow
 from hvdac.models.spectral import pitch
 from hvdac.models.spectral.networks import KERNEL, blocks_of, spectral_losses
 from hvdac.torchkit.device import autocast
-from hvdac.torchkit.past import Past, recall, remember
+from hvdac.torchkit.past import recall, remember
 from hvdac.torchkit.spectra import InvertibleStft, hann_window
 from hvdac.util.settings import Repeats, Whole, Width, check_parameters
 
@@ -181,16 +181,7 @@ class SourceFilterCodec(Codec):
         return (KERNEL - 1) * len(self.decoder.blocks), 0
 
     def receptive_field(self) -> int | None:
-        return 0  # beyond what its memory carries
-
-    def new_memory(self) -> "_Memory":
-        return _Memory()
-
-
-class _Memory(Past):
-    def carried(self, *_: Any) -> Any:
-        """Takes the arguments of a hub codec's memory. Its own windows do not overlap."""
-        return super().carried()
+        return 0  # beyond what a `Past` carries
 
 
 def _running_phase(cycles: Tensor, restarts: Tensor) -> Tensor:
