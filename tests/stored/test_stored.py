@@ -102,6 +102,21 @@ def test_the_other_families_models_tokens_and_runs_from_format_2_on(folder):
         np.testing.assert_allclose(losses(f"{name}/run"), expected["losses"], rtol=1e-3)
 
 
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda path: path.name)
+@pytest.mark.slow
+def test_tracks_bitstreams_and_the_runs_that_learn_from_tracks(folder, capsys):
+    unpack(folder / "tracks.tar.xz")
+    stored = json.loads(Path("tracks.json").read_text())
+    cli(capsys, "features", "verify", "store")
+    assert Store("store").track("teacher", 1).tolist() == stored["peaks"]
+    for name, expected in stored["runs"].items():
+        codec = hvdac.load(f"{name}.safetensors")
+        audio = codec.decode(codec.from_bytes(Path("speech.hvc").read_bytes()))
+        np.testing.assert_allclose(audio[500:508], expected["audio"], 1e-3, 1e-5)
+        hvdac.train(f"{name}.yaml", init=expected["init"], train="store", out=name)
+        np.testing.assert_allclose(losses(name), expected["losses"], rtol=1e-3)
+
+
 @pytest.mark.parametrize("task", ["codec", "ctc"])
 def test_an_old_checkpoint_names_every_setting_of_today(version, task):
     today = dotted(load_config(version[0] / f"{task}.yaml").definition())
