@@ -16,7 +16,7 @@ from hvdac.runs.plan import plan_run
 from hvdac.runs.request import Request
 from hvdac.runs.training import build_task
 from hvdac.torchkit.kernels import formulas, fused
-from hvdac.torchkit.runner import StepRunner
+from hvdac.torchkit.step.runner import StepRunner
 from hvdac.workflows.common import workflow
 
 

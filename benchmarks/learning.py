@@ -21,8 +21,8 @@ from hvdac.config.loading import load_config
 from hvdac.engine.metrics import gather
 from hvdac.report.history import read_run
 from hvdac.runs.plan import make_context
-from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
+from hvdac.workflows.benchmarking.stock import StockStep
 
 TINY = load_config("tiny").settings
 NEW_RECIPE = [

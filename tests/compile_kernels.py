@@ -16,9 +16,9 @@ from triton.compiler import ASTSource
 
 from hvdac import Store
 from hvdac.config.loading import load_config
-from hvdac.torchkit.counting import WorkCounter
 from hvdac.torchkit.kernels import fused, triton_kernels
 from hvdac.workflows.benchmarking.count import task_on_meta
+from hvdac.workflows.benchmarking.counting import WorkCounter
 from hvdac.workflows.benchmarking.inputs import noise_store
 
 TYPES = {

@@ -78,7 +78,7 @@ def info(as_json: bool, **arguments: Any) -> None:
 
     MODEL is a run, or anything else that `train --init` takes.
     """
-    from hvdac.workflows.info import info as facts_of
+    from hvdac.workflows.load import info as facts_of
 
     facts = facts_of(**arguments)
     lines = (f"{label:<19}{value}" for label, value in fact_rows(facts))

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from hvdac.formats import files, repository, torch_package
+from hvdac.formats.common import files, repository, torch_package
+from hvdac.formats.common.translation import Translation
 from hvdac.formats.table import CHOICES
-from hvdac.formats.translation import Translation
 from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac.model import DacConfig

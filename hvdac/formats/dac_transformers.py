@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hvdac.formats import dac_file
-from hvdac.formats.files import read_json, read_tensors
-from hvdac.formats.repository import TRANSFORMERS_FILES
+from hvdac.formats.common.files import read_json, read_tensors
+from hvdac.formats.common.repository import TRANSFORMERS_FILES
 from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import RvqConfig
 from hvdac.models.dac.model import DacConfig

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hvdac.formats.common.files import NOTES, read_json
 from hvdac.formats.credit import CARD
-from hvdac.formats.files import NOTES, read_json
 from hvdac.formats.load import load_weights
 from hvdac.formats.original import encoder_of, for_folder
 from hvdac.formats.table import FORMATS, WRITTEN

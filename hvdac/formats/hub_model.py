@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from hvdac.formats.files import NOTES, read_json
-from hvdac.formats.repository import EXTRACTOR, TRANSFORMERS_FILES
+from hvdac.formats.common.files import NOTES, read_json
+from hvdac.formats.common.repository import EXTRACTOR, TRANSFORMERS_FILES
 from hvdac.formats.weights import Format, Weights
 from hvdac.models import hub_codec
 from hvdac.models.hub_codec import HubCodec

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from hvdac.audio.loudness import as_rule
-from hvdac.formats import repository
+from hvdac.formats.common import repository
 from hvdac.formats.credit import credit_for
 from hvdac.formats.table import CHOICES, FORMATS, RELEASED
 from hvdac.formats.weights import Format, Weights, build_codec, completed, misfits

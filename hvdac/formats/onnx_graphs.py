@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdac.formats.files import NOTES, import_owner
+from hvdac.formats.common.files import NOTES, import_owner
 from hvdac.formats.original import encoder_of
 from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.causality import can_stream

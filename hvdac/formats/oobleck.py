@@ -11,9 +11,9 @@ import safetensors.torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdac.formats import files
+from hvdac.formats.common import files
+from hvdac.formats.common.translation import Translation
 from hvdac.formats.dac_transformers import layer_names
-from hvdac.formats.translation import Translation
 from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import VaeConfig
 from hvdac.util.settings import parse, plain

@@ -7,7 +7,7 @@ import safetensors
 import safetensors.torch
 
 from hvdac.audio.loudness import as_rule
-from hvdac.formats.files import digest_of
+from hvdac.formats.common.files import digest_of
 from hvdac.formats.weights import Format, Weights
 from hvdac.util.errors import UserError
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdac.formats import files
-from hvdac.formats.repository import TRANSFORMERS_FILES
-from hvdac.formats.translation import Translation
+from hvdac.formats.common import files
+from hvdac.formats.common.repository import TRANSFORMERS_FILES
+from hvdac.formats.common.translation import Translation
 from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.attention import rotary_frequencies
 from hvdac.models.conv.config import RvqConfig

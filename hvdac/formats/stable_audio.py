@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdac.formats import files, oobleck
+from hvdac.formats import oobleck
+from hvdac.formats.common import files
 from hvdac.formats.weights import Format, Weights
 from hvdac.util.console import say
 from hvdac.util.errors import UserError

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hvdac.formats import files
-from hvdac.formats.translation import Translation
+from hvdac.formats.common import files
+from hvdac.formats.common.translation import Translation
 from hvdac.formats.weights import Format, Reloaded, Weights
 from hvdac.models.conv.config import VaeConfig
 from hvdac.util.console import say

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hvdac.audio.loudness import UNLEVELLED, LevelRule
 from hvdac.audio.signals import MonoRule
-from hvdac.formats.files import digest_of
+from hvdac.formats.common.files import digest_of
 from hvdac.models import checks, hub_codec, parts
 from hvdac.models.interfaces import Codec
 from hvdac.models.spectral import new_decoder

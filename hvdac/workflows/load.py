@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hvdac.cluster.protocol import Cluster, on_rank_zero
+from hvdac.codec.facts import facts_of
 from hvdac.codec.trained import TrainedCodec, codec_of
 from hvdac.config.loading import load_config, presets
 from hvdac.formats.load import load_weights
@@ -85,3 +87,9 @@ def rank_device(cluster: Cluster, device: Device) -> torch.device:
 def on_device(weights: Weights, cluster: Cluster, device: Device) -> TrainedCodec:
     """Builds the codec on this rank's device."""
     return codec_of(weights, rank_device(cluster, device))
+
+
+def info(model: str, checkpoint: str, trust: str | None) -> dict[str, Any]:
+    """Returns the codec's rates, size, latency and arithmetic."""
+    with sheltered():
+        return facts_of(load(model, checkpoint=checkpoint, device="cpu", trust=trust))

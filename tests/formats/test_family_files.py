@@ -16,7 +16,7 @@ import hvdac
 from hvdac.config.loading import load_config
 from hvdac.formats import dac_file, oobleck, snac, voxcpm
 from hvdac.formats.load import load_weights
-from hvdac.tasks.codec import reference
+from hvdac.workflows.benchmarking import reference
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from hvdac import Store
 from hvdac.audio.loudness import loudness
 from hvdac.codec.levels import StoredInput
 from hvdac.scores.table import SCORES
-from hvdac.tasks.codec.stock import stock_mel_distance
+from hvdac.workflows.benchmarking.stock import stock_mel_distance
 
 
 def syllables(rate):

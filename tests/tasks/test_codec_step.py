@@ -18,11 +18,11 @@ from hvdac.cluster.protocol import OneProcess
 from hvdac.engine.checkpoints import digest
 from hvdac.formats.load import load_weights
 from hvdac.sampling.mix import rng_for
-from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.optimizer import Optimizer
 from hvdac.torchkit.optimizer_config import OptimizerConfig
+from hvdac.workflows.benchmarking.stock import StockStep
 
 
 def flat(tensors):

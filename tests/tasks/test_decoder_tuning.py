@@ -30,7 +30,8 @@ from hvdac import Store, UserError
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import load_config
 from hvdac.engine import checkpoints
-from hvdac.formats import own, repository
+from hvdac.formats import own
+from hvdac.formats.common import repository
 from hvdac.formats.load import load_weights
 from hvdac.formats.weights import Weights, build_codec
 from hvdac.models.hub_codec import KINDS

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hvdac import UserError
 from hvdac.engine.checkpoints import digest
 from hvdac.tasks.codec.batches import Batches
-from hvdac.torchkit import check, replay, runner
 from hvdac.torchkit.kernels import formulas, fused
 from hvdac.torchkit.optimizer import Optimizer
+from hvdac.torchkit.step import check, replay, runner
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -19,13 +19,13 @@ from hvdac.models.conv.config import ConvConfig
 from hvdac.models.conv.networks import residual_unit
 from hvdac.models.dac.discriminator import BandDiscriminator, PeriodDiscriminator
 from hvdac.scores.spectral import mel_distance
-from hvdac.tasks.codec.stock import stock_mel_distance
 from hvdac.torchkit.blocks import Sequential
 from hvdac.torchkit.kernels import convolution, products
 from hvdac.torchkit.kernels.compiled import Kernel
 from hvdac.torchkit.kernels.pointwise import compile_kernels, l1_distance
 from hvdac.torchkit.layers import NormedConv, Options, Snake, set_options
 from hvdac.torchkit.weights import constant_weights
+from hvdac.workflows.benchmarking.stock import stock_mel_distance
 
 
 @pytest.fixture(autouse=True)

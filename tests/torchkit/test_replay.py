@@ -14,8 +14,9 @@ from hvdac.cluster.protocol import OneProcess
 from hvdac.engine.checkpoints import digest
 from hvdac.engine.metrics import gather
 from hvdac.tasks.codec.step import AdversarialStep
-from hvdac.torchkit import allreduce, optimizer, replay
+from hvdac.torchkit import allreduce, optimizer
 from hvdac.torchkit.allreduce import Allreduces
+from hvdac.torchkit.step import replay
 
 pytestmark = pytest.mark.slow
 
@@ -148,8 +149,8 @@ def test_a_step_waits_twice_and_is_cut_at_buckets_only_if_it_overlaps(
     """This looks only at the order of one rank's calls. The test above has real ranks."""
     from hvdac.config.loading import load_config
     from hvdac.torchkit import weights
-    from hvdac.torchkit.counting import WorkCounter
     from hvdac.workflows.benchmarking import count
+    from hvdac.workflows.benchmarking.counting import WorkCounter
 
     monkeypatch.setattr(optimizer, "BUCKET", 2000)
     monkeypatch.setattr(weights, "_GROUP", 2000)
@@ -190,7 +191,7 @@ def test_all_ranks_give_up_the_fast_step_if_one_does(store):
     Path("check.py").write_text(f"""
 import hvdac
 from hvdac.tasks.codec.task import CodecTask
-from hvdac.torchkit.runner import StepRunner
+from hvdac.torchkit.step.runner import StepRunner
 
 class Task(CodecTask):
     def __init__(self, *arguments):
@@ -234,7 +235,7 @@ def test_steps_from_codes_and_with_teachers_are_counted(capsys, store):
 
 
 def test_the_counter_on_work_that_can_be_counted_by_hand():
-    from hvdac.torchkit.counting import WorkCounter
+    from hvdac.workflows.benchmarking.counting import WorkCounter
 
     a, b = torch.empty(4, 8, device="meta"), torch.empty(8, 2, device="meta")
     with WorkCounter() as counter:

@@ -19,13 +19,13 @@ from hvdac.tasks.codec.step import AdversarialStep
 from hvdac.tasks.context import Context
 from hvdac.torchkit.allreduce import Allreduces
 from hvdac.torchkit.buffers import SharedBuffers
-from hvdac.torchkit.check import StaticStep
 from hvdac.torchkit.device import choose_dtype, seed_torch
 from hvdac.torchkit.kernels.pointwise import compile_kernels
 from hvdac.torchkit.layers import Options
 from hvdac.torchkit.muon import weight_matrices
 from hvdac.torchkit.optimizer import Optimizer
-from hvdac.torchkit.runner import StepRunner
+from hvdac.torchkit.step.check import StaticStep
+from hvdac.torchkit.step.runner import StepRunner
 from hvdac.util.console import say
 
 

@@ -31,8 +31,8 @@ from hvdac.tasks.codec.task import CodecTask
 from hvdac.torchkit.allreduce import check_allreduce
 from hvdac.torchkit.compute import Compute
 from hvdac.torchkit.device import processor, set_up_device
-from hvdac.torchkit.runner import StepRunner
 from hvdac.torchkit.settings import default_settings
+from hvdac.torchkit.step.runner import StepRunner
 from hvdac.util.errors import UserError, summary
 from hvdac.workflows.benchmarking.inputs import noise_store
 from hvdac.workflows.benchmarking.timing import GPU_BATCH
@@ -143,7 +143,7 @@ class _Trial:
 
     def against_stock(self) -> tuple[str, bool]:
         """Compares one plain fp32 step of this rank alone with the `dac` package's."""
-        from hvdac.tasks.codec.stock import StockStep
+        from hvdac.workflows.benchmarking.stock import StockStep
 
         alone = OneProcess()
         alone.local_rank = self.cluster.local_rank  # which chooses the GPU

@@ -14,15 +14,15 @@ from torch import Tensor
 from hvdac.cluster.protocol import OneProcess
 from hvdac.config.loading import Config, load_config
 from hvdac.store.store import Store
-from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
 from hvdac.tasks.planner import Start
-from hvdac.torchkit.counting import WorkCounter
 from hvdac.torchkit.kernels.compiled import Kernel
-from hvdac.torchkit.replay import Replay
+from hvdac.torchkit.step.replay import Replay
 from hvdac.util.errors import UserError
+from hvdac.workflows.benchmarking.counting import WorkCounter
 from hvdac.workflows.benchmarking.inputs import with_inputs
+from hvdac.workflows.benchmarking.stock import StockStep
 from hvdac.workflows.benchmarking.timing import GPU_BATCH, check_comparable, timed_settings
 from hvdac.workflows.common import workflow
 

@@ -27,8 +27,6 @@ from hvdac.engine.trainer import Trainer
 from hvdac.runs.plan import check_batch, make_context
 from hvdac.tasks.codec.batches import Batches
 from hvdac.tasks.codec.config import Codebooks, CodecConfig, Phases
-from hvdac.tasks.codec.reference import owner_of
-from hvdac.tasks.codec.stock import StockStep
 from hvdac.tasks.codec.task import CodecTask
 from hvdac.tasks.context import Context
 from hvdac.torchkit.compute import explaining_out_of_memory
@@ -36,6 +34,8 @@ from hvdac.torchkit.device import choose_device, choose_threads, processor
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, is_out_of_memory
 from hvdac.workflows.benchmarking.inputs import with_inputs
+from hvdac.workflows.benchmarking.reference import owner_of
+from hvdac.workflows.benchmarking.stock import StockStep
 from hvdac.workflows.common import workflow
 
 GPU_BATCH = 9  # examples for each rank: the paper's batch of 72 on 8 GPUs

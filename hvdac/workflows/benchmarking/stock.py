@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdac.models.losses import with_mid_and_side
 from hvdac.tasks.codec.config import CodecConfig
-from hvdac.tasks.codec.reference import owners_module
+from hvdac.workflows.benchmarking.reference import owners_module
 
 
 def stock_mel_distance() -> Any:

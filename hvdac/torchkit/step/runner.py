@@ -13,8 +13,8 @@ from typing import Literal
 import torch
 
 from hvdac.torchkit.allreduce import Allreduces
-from hvdac.torchkit.check import Check, Mismatch, Run, StaticStep, Tensors
-from hvdac.torchkit.replay import CaptureError, CudaCapture, RecordedCapture, Replay, on_stream
+from hvdac.torchkit.step.check import Check, Mismatch, Run, StaticStep, Tensors
+from hvdac.torchkit.step.replay import CaptureError, CudaCapture, RecordedCapture, Replay, on_stream
 from hvdac.util.console import say
 from hvdac.util.errors import UserError, summary
 

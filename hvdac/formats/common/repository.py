@@ -7,8 +7,8 @@ import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
+from hvdac.formats.common.files import NOTES, read_json
 from hvdac.formats.credit import CARD
-from hvdac.formats.files import NOTES, read_json
 from hvdac.formats.table import CHOICES, FORMATS
 from hvdac.util import hub
 from hvdac.util.errors import UserError

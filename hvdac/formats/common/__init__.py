@@ -1,0 +1,1 @@
+"""What several formats share: reading files and repositories, and translating names."""

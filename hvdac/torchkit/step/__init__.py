@@ -1,0 +1,1 @@
+"""Runs a training step eagerly or as replayed graphs, and checks the fast one."""
