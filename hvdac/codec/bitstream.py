@@ -69,6 +69,12 @@ class Tokens:
         return data + _checksum(data)
 
 
+def are_of(tokens: Tokens, own: Vocabulary) -> bool:
+    """Tells whether the tokens are of this encoder, or either names none."""
+    theirs = tokens._vocabulary.encoder if tokens._vocabulary else ""
+    return theirs == own.encoder or not (theirs and own.encoder)
+
+
 def from_bytes(data: bytes, own: Vocabulary, name: object = "The data") -> Tokens:
     """Reads what `Tokens.to_bytes` gave. Nothing is allocated before the sizes are known to fit."""
     if not data.startswith(MAGIC):

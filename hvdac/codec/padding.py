@@ -22,12 +22,12 @@ from hvdac.torchkit.layers import NormedConv
 
 def can_pad(codec: Codec, is_encoder: bool) -> bool:
     """Tells whether recordings of different lengths can share a batch."""
-    if isinstance(codec, ConvCodec):
+    if isinstance(codec, ConvCodec | SourceFilterCodec):
         return codec.is_unmodified()
     if isinstance(codec, HubCodec):
         return bool(codec.model.config.model_type == "mimi" and codec.latency())
     # An inverse STFT weighs its last windows by how many there are.
-    return isinstance(codec, SourceFilterCodec) or (type(codec) is SpectralCodec and is_encoder)
+    return type(codec) is SpectralCodec and is_encoder
 
 
 @contextmanager

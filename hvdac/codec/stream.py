@@ -19,6 +19,7 @@ from hvdac.models.conv.streaming import streamed
 from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
 from hvdac.models.spectral.new_decoder import NewDecoder
+from hvdac.models.spectral.source_filter import SourceFilterCodec
 from hvdac.torchkit.layers import NormedConv
 from hvdac.torchkit.past import Past
 from hvdac.torchkit.settings import default_settings
@@ -95,7 +96,8 @@ class CodecStream:
 
 
 def _why_it_cannot_stream(module: Codec) -> str:
-    if isinstance(module, ConvCodec) and module.architecture.causal:
+    is_causal = isinstance(module, ConvCodec) and module.architecture.causal
+    if is_causal or isinstance(module, SourceFilterCodec):
         return (
             f"{type(module).__name__} has layers or methods of its own, which hvdac cannot "
             "stream. Use `encode` and `decode` on whole recordings."

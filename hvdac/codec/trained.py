@@ -14,7 +14,7 @@ from hvdac.audio.loudness import LevelRule
 from hvdac.audio.signals import MonoRule, resample, with_length
 from hvdac.codec import arrays, inference, tensors
 from hvdac.codec.batching import decode_clips, encode_clips, pools
-from hvdac.codec.bitstream import Tokens, Vocabulary, from_bytes
+from hvdac.codec.bitstream import Tokens, Vocabulary, are_of, from_bytes
 from hvdac.codec.levels import AsStored, gain_to
 from hvdac.codec.stream import CodecStream
 from hvdac.codec.usage import all_codebooks, bits_per_frame, strides_of
@@ -213,6 +213,11 @@ class TrainedCodec:
         if arrays.is_batch(given, 2):
             return [self._gather(one, codebooks, layout, checked) for one in given]
         tokens = given if isinstance(given, Tokens) else None
+        if tokens and not are_of(tokens, self.vocabulary):
+            raise UserError(
+                "These Tokens are from another encoder, so they would decode to noise. Give them "
+                "to the codec that made them, or if the two do share their codes, give `.codes`."
+            )
         codes = tokens.codes if tokens else arrays.frames_first(given, self.module, layout)
         checked.append((arrays.as_codes(codes, self.module, codebooks), tokens))
         return len(checked) - 1

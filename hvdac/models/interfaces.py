@@ -154,7 +154,10 @@ class Codec(nn.Module):
         return CodecOutput(window.excerpts(audio, per_frame), window.excerpts(window.codes))
 
     def decoder_parts(self) -> Sequence[str]:
-        """Returns the names of the submodules that only `decode` uses."""
+        """Returns the names of the submodules that only `decode` uses.
+
+        Of a class of your own, only `decoder` learns from stored codes.
+        """
         return ["decoder"]
 
     def decoder_reach(self) -> tuple[int | None, int | None]:

@@ -53,6 +53,8 @@ def decode(
         codec = on_device(weights, cluster, device)
         if codebooks is not None:
             check_codebooks(codec.module, codebooks)
+            if codebooks > (most := store.header["codes"]["codebooks"]):
+                raise UserError(f"{codes} has only {most} codebooks. Give --codebooks 1 to {most}.")
         names = on_rank_zero(cluster, lambda: _name_recordings(store, out, overwrite))
         own = range(cluster.rank, len(store), cluster.size)
         with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:

@@ -12,7 +12,7 @@ import soundfile
 from families import CAUSAL_SPECTRAL, OPTIONS, duet, saved_model
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, speech, write
+from support import cli, make_store, speech, write
 
 import hvdac
 from hvdac import Tokens, UserError
@@ -119,7 +119,13 @@ def test_fewer_codebooks_and_mixed_channels_and_what_is_refused(capsys):
     with pytest.warns(UserWarning, match="averaged"):
         wanted = codec.encode(duet(0.5), 16000).codes[:, :2]
     assert np.array_equal(codec.from_bytes(Path("a.hvc").read_bytes()).codes, wanted)
+    tokens = codec.from_bytes(Path("a.hvc").read_bytes())
+    with pytest.raises(UserError, match="from another encoder"):
+        hvdac.load(other).decode([tokens])
+    assert hvdac.load(other).decode(tokens.codes).size
+    hvdac.tokenize(model, make_store("store", "a.wav"), "codes", codebooks=2).close()
     for arguments, message in (
+        ((model, "codes", "--out", "out", "--codebooks=3"), "codes has only 2 codebooks"),
         ((other, "a.hvc", "--out", "out"), "a.hvc is from the encoder"),
         ((model, "a.wav", "--out", "out"), "a.wav is no .hvc file"),
         ((model, "b.hvc", "--out", "out"), "b.hvc"),

@@ -10,6 +10,7 @@ import hvdac
 from hvdac.codec import inference
 from hvdac.engine.checkpoints import digest
 from hvdac.models.spectral import pitch
+from hvdac.models.spectral.causal import CausalSpectralCodec
 from hvdac.models.spectral.source_filter import DecoderSizes, SourceFilterDecoder, _running_phase
 from hvdac.torchkit.past import Past
 from hvdac.torchkit.spectra import mel_filters
@@ -88,3 +89,16 @@ def test_its_step_trains_every_parameter_and_can_be_replayed(store, precision):
 def test_a_stream_leaves_constants_that_training_can_use():
     hvdac.load(saved_model([*CAUSAL_SPECTRAL, "model.mel_bands=17"])).stream().encode(speech(0.1))
     assert not mel_filters(16000, 1024, 17, torch.device("cpu")).is_inference()
+
+
+@torch.no_grad()
+def test_a_subclass_is_neither_chunked_nor_streamed():
+    class Smoothed(CausalSpectralCodec):
+        def decode(self, codes):
+            return torch.nn.functional.avg_pool1d(super().decode(codes), 9, 1, 4)
+
+    module = Smoothed(hvdac.load(saved_model(CAUSAL_SPECTRAL)).module.config)
+    codec, codes = hvdac.TrainedCodec(module, -16), torch.randint(16, (1, 3, 500))
+    np.testing.assert_allclose(codec.decode(codes[0].T), module.decode(codes)[0, 0], atol=1e-6)
+    with pytest.raises(hvdac.UserError, match="Smoothed has layers or methods of its own"):
+        codec.stream()

@@ -37,6 +37,7 @@ from hvdac.formats.weights import Weights, build_codec
 from hvdac.models.hub_codec import KINDS
 from hvdac.runs.plan import make_context
 from hvdac.tasks.codec import building
+from hvdac.tasks.codec.freezing import keep_only_decoder
 from hvdac.tasks.planner import Init
 
 SMALL = {"batch_size": 3, "steps": 2, "log_every": 1, "device": "cpu", "compile": False}
@@ -349,3 +350,15 @@ def test_a_users_loss_reads_a_users_track():
         hvdac.train(MICRO, out="run", data={"tracks": ["firsts"]}, steps=steps, **settings)
     assert [line["loss/follows"] for line in logged("run")] == [0] * 4
     assert hvdac.load("run").loudness is None
+
+
+def test_only_the_decoder_of_a_users_class_learns_since_the_digest_covers_the_rest():
+    class WithPost(hvdac.DAC):
+        def decoder_parts(self):
+            return ["decoder", "post"]
+
+    codec = WithPost(hvdac.load(families.saved_model([])).module.config)
+    codec.post = torch.nn.Conv1d(1, 1, 1)
+    keep_only_decoder(codec)
+    learning = {name.split(".")[0] for name, x in codec.named_parameters() if x.requires_grad}
+    assert learning == {"decoder"}

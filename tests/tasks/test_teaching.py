@@ -236,3 +236,21 @@ def test_the_step_levels_and_shifts_only_what_no_track_depends_on(invariant):
     batch = first_batch(make_task("store", "data.tracks=[own]"))[1]
     stored = store.audio(int(batch.recordings[0]), int(batch.starts[0]))[:1000]
     assert np.array_equal(batch.audio[0, 0, :1000], stored) != invariant
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("data.loudness_range=[-30, -12]", "takes it at its own level. .* with --keep-level"),
+        ("model={type: rvq, audio_channels: 2}", "levelled as mono, .* with --keep-level"),
+    ],
+)
+def test_a_levelled_track_is_refused_where_the_codec_would_learn_another_level(change, message):
+    speech_store(stereo=True, hop=None)
+    small_teacher("whisper", 1)
+    hvdac.embed("whisper", "store", track="teacher").close()
+    with pytest.raises(UserError, match=message):
+        train("run", change, "loss.distillation=1", steps=1)
+    hvdac.embed("whisper", "store", track="teacher", keep_level=True, overwrite=True).close()
+    train("run", change, "loss.distillation=1", steps=1)
+    assert hvdac.load("run").loudness is None

@@ -64,7 +64,7 @@ class CausalSpectralCodec(SourceFilterCodec):
         return [stage.codebook.weight for stage in self.quantizer.stages()]
 
     def latency(self) -> int | None:
-        return self.hop_length
+        return self.hop_length if self.is_unmodified() else None
 
     def _features(self, audio: Tensor) -> Tensor:
         """Returns [batch, hops, features], from two windows that end where each hop does.

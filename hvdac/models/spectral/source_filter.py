@@ -170,6 +170,8 @@ class SourceFilterCodec(Codec):
         return audio
 
     def forward_from_codes(self, batch: Batch, window: CodeWindow) -> CodecOutput:
+        if not self.is_unmodified():
+            return super().forward_from_codes(batch, window)
         latents = self.to_latents(window.codes, batch.draws["codebooks"])
         decoded = self.decoder(latents, window.excerpts)
         losses = self.decoder.losses(decoded, batch.audio)
@@ -177,11 +179,16 @@ class SourceFilterCodec(Codec):
             decoded.audio, window.excerpts(window.codes), losses, window.excerpts(latents)
         )
 
+    def is_unmodified(self) -> bool:
+        """Tells whether this is one of hvdac's classes, all of whose layers are causal."""
+        return type(self).__module__.startswith(f"{__package__}.")
+
     def decoder_reach(self) -> tuple[int | None, int | None]:
-        return (KERNEL - 1) * len(self.decoder.blocks), 0
+        frames = (KERNEL - 1) * len(self.decoder.blocks)
+        return (frames, 0) if self.is_unmodified() else (None, None)
 
     def receptive_field(self) -> int | None:
-        return 0  # beyond what a `Past` carries
+        return 0 if self.is_unmodified() else None  # beyond what a `Past` carries
 
 
 def _running_phase(cycles: Tensor, restarts: Tensor) -> Tensor:

@@ -40,14 +40,17 @@ def freeze(codec: Codec, names: Sequence[str]) -> list[Tensor]:
 
 def keep_only_decoder(codec: Codec) -> None:
     """Freezes all that `encode` may use, so that the codes stay as they are."""
+    # A saved model's `encoder_digest` is made without its class, so it knows only this name.
+    is_users = not type(codec).decoder_parts.__module__.startswith("hvdac.")
+    names = ["decoder"] if is_users else codec.decoder_parts()
     try:
-        parts = [codec.get_submodule(name) for name in codec.decoder_parts()]
+        parts = [codec.get_submodule(name) for name in names]
     except AttributeError as error:
         raise UserError(
             f"{type(codec).__name__} has no submodule `decoder`. Put the layers that only `decode` "
             "uses there, since they alone learn from stored codes."
         ) from error
-    prefixes = tuple(f"{name}." for name in codec.decoder_parts())
+    prefixes = tuple(f"{name}." for name in names)
     for name, parameter in codec.named_parameters(remove_duplicate=False):
         if not name.startswith(prefixes):
             parameter.requires_grad_(False)

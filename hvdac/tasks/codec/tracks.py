@@ -64,7 +64,7 @@ def _check_embedded(config: CodecConfig, store: Store) -> None:
         if name and ":" not in model and name not in {*store.tracks(), *track_folders(store.path)}:
             words = ["hvdac", "features", "embed", model, str(store.path), "--track", name]
             words += [f"--layer={layer}" for layer in getattr(part.config, "layers", ())]
-            if config.data.loudness_range:
+            if config.data.loudness_range or config.is_stereo():
                 words.append("--keep-level")
             elif config.data.loudness != Sampling.loudness:
                 words.append(f"--loudness={config.data.loudness:g}")
@@ -153,7 +153,13 @@ def _check_alike(name: str, made: Sequence[Mapping[str, Any]], train: Sequence[S
 
 
 def _check_channels(config: CodecConfig, store: Store, name: str, made: Mapping[str, Any]) -> None:
-    """Refuses a `data.mono` that the excerpts cannot follow, since they are the track's audio."""
+    """Refuses channels that the excerpts cannot have, since they are the track's audio."""
+    is_levelled = made["loudness"] is not None and not made["invariant"]
+    if config.is_stereo() and is_levelled and name != config.from_codes.track:
+        raise UserError(
+            f"The track {name} of {store.path} was levelled as mono, so the excerpts of a stereo "
+            "codec would be too loud. Make it again with --keep-level and --overwrite."
+        )
     has_choice = store.header["channels"] == "keep" and not (
         config.is_stereo() or made["invariant"]
     )
@@ -175,14 +181,16 @@ def _at_their_level(
             f"The tracks were made from audio at different levels: {found}. Make one again with "
             "--overwrite, and with --keep-level if another is at its own level."
         )
+    wanted = None if config.data.loudness_range else config.data.loudness
     for name, level in levels.items():
-        if config.data.loudness_range or level == config.data.loudness:
+        if level == wanted:
             break
-        if origin or config.data.loudness != Sampling.loudness:
+        if origin or wanted != Sampling.loudness:
+            again = "with --keep-level" if wanted is None else "at that level"
             raise UserError(
                 f"The track {name} was made from audio at {_level(level)}, but the codec takes it "
-                f"at {config.data.loudness:g} LUFS. Make it again at that level, or if it does not "
-                "depend on the level, with hvdac.add_track and invariant=True."
+                f"at {_level(wanted)}. Make it again {again}, or if it does not depend on the "
+                "level, with hvdac.add_track and invariant=True."
             )
         return with_loudness(config, UNLEVELLED if level is None else level)
     return config
