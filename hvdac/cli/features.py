@@ -124,6 +124,27 @@ def stage(store: str, destination: str) -> None:
 
 @features.command()
 @click.argument("store", type=PATH)
+@click.option("--out", required=True, type=PATH, help="The new store's folder.")
+@click.option(
+    "--copies",
+    type=click.IntRange(2, 100),
+    default=8,
+    show_default=True,
+    help="The number of speeds, of which one is the original's.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace a store that was made in another way.")
+def perturb(store: Path, out: Path, copies: int, overwrite: bool) -> None:
+    """Copy the recordings of STORE, without its tracks, at speeds within 4% of their own.
+
+    Each copy gets other codes, so a small corpus goes further in training from a track.
+    """
+    from hvdac.workflows.stores import perturb
+
+    perturb(store, out, copies, overwrite)
+
+
+@features.command()
+@click.argument("store", type=PATH)
 @click.argument("name")
 def remove_track(store: Path, name: str) -> None:
     """Remove the track NAME from STORE."""

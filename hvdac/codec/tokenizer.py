@@ -15,7 +15,7 @@ from hvdac.codec.inference import codes_in_chunks
 from hvdac.codec.levels import StoredInput
 from hvdac.codec.trained import TrainedCodec, full_precision
 from hvdac.extraction.build import StoreBuild
-from hvdac.extraction.tracks import Computed, RangeJob, ranges_of
+from hvdac.extraction.tracks import Computed, RangeJob, ranges_of, rows_of, sources_digest
 from hvdac.formats.weights import Weights
 from hvdac.store.index import COLUMNS
 from hvdac.store.store import Store
@@ -77,7 +77,7 @@ class Tokenizer:
         """Describes the token store, and divides the recordings among its shards."""
         codec, source = self._codec, self._source
         request = {key: source.header[key] for key in ("sample_rate", "channels", "groups")}
-        request |= {"mel": None, "sources": fingerprint([source.header["digest"], _names(source)])}
+        request |= {"mel": None, "sources": sources_digest(source)}
         if request["channels"] == "keep" and codec.channels == 1:
             request["channels"] = "mix"
             if codec.mono != "mix":  # which gives other codes from the same weights
@@ -88,14 +88,11 @@ class Tokenizer:
 
     def write_shard(self, job: RangeJob) -> None:
         """Writes one shard of the token store."""
-        source, span = self._source, slice(job.recordings.start, job.recordings.stop)
-        index = {name: source.column(name, span).tolist() for name in COLUMNS}
-        rows = []
+        source, rows = self._source, []
         recordings = self.compute(job.recordings, job.receipt.parent)
         with new_hdf5(job.path) as file, closing(recordings):
             codes = Column(file, "codes", self._dtype, 512, self._width)
-            for i in range(len(job.recordings)):
-                row: dict[str, Any] = {name: values[i] for name, values in index.items()}
+            for _, row in rows_of(source, job.recordings, COLUMNS):
                 first, digest = codes.length, xxhash.xxh3_64()
                 with explaining_memory(f"{row['id']} in {source.path}"):
                     for chunk in (computed := next(recordings)).chunks:
@@ -103,13 +100,7 @@ class Tokenizer:
                         digest.update(chunk.tobytes())
                 row |= {"start": 0, "length": computed.length, "channels": self._codec.channels}
                 row |= {"codes_start": first, "codes_length": codes.length - first}
-                row |= {"group": list(source.groups)[row["group"]], "gain": computed.gain}
-                rows.append(row | {"digest": digest.intdigest()})
+                row |= {"gain": computed.gain, "digest": digest.intdigest()}
+                rows.append(row)
             codes.flush()
         job.write_receipt(rows)
-
-
-def _names(source: Store) -> str:
-    """Returns a digest of the labels that follow into the token store, beside the transcripts."""
-    names = ["id", "metadata"] if source.header["columns"] else ["id"]
-    return fingerprint([value for name in names for value in source.column(name).tolist()])

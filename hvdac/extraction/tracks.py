@@ -3,7 +3,7 @@
 import itertools
 import math
 import shutil
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -62,6 +62,24 @@ def ranges_of(source: Store, first: int = 0) -> list[range]:
     size = np.clip(seconds.sum() / _JOBS, *_JOB_SECONDS)
     cuts = first + np.unique((seconds.cumsum() - seconds) // size, return_index=True)[1]
     return list(itertools.starmap(range, itertools.pairwise([*cuts.tolist(), len(source)])))
+
+
+def rows_of(
+    source: Store, recordings: range, columns: Iterable[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each recording's number and its row of the index, with the group by its name."""
+    span, groups = slice(recordings.start, recordings.stop), list(source.groups)
+    index = {name: source.column(name, span).tolist() for name in columns}
+    for place, number in enumerate(recordings):
+        row = {name: values[place] for name, values in index.items()}
+        yield number, row | {"group": groups[row["group"]]}
+
+
+def sources_digest(source: Store) -> str:
+    """Returns a digest of the audio and the labels that follow into a store made from `source`."""
+    names = ["id", "metadata"] if source.header["columns"] else ["id"]
+    labels = [value for name in names for value in source.column(name).tolist()]
+    return fingerprint([source.header["digest"], fingerprint(labels)])
 
 
 def track_folder(store: Store, name: str) -> Path:

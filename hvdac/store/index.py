@@ -31,7 +31,7 @@ COLUMNS = {
     "source_rate": np.int32,
     "source_channels": np.int16,
 }
-_AUDIO_COLUMNS = {"file_key": np.uint64, "file_stamp": np.uint64, "file_digest": np.uint64}
+AUDIO_COLUMNS = {"file_key": np.uint64, "file_stamp": np.uint64, "file_digest": np.uint64}
 _MEL_COLUMNS = {"mel_start": np.int64, "mel_length": np.int64}
 _CODES_COLUMNS = {"codes_start": np.int64, "codes_length": np.int64, "gain": np.float32}
 _PLACE = "shard", "start", "length", "channels"
@@ -44,7 +44,7 @@ class IndexWriter:
     """Fills an index, and gathers what the header says about it."""
 
     def __init__(self, file: h5py.File, *, mel: bool, codes: bool) -> None:
-        self.kinds: dict[str, Any] = COLUMNS | (_CODES_COLUMNS if codes else _AUDIO_COLUMNS)
+        self.kinds: dict[str, Any] = COLUMNS | (_CODES_COLUMNS if codes else AUDIO_COLUMNS)
         if mel:
             self.kinds |= _MEL_COLUMNS
         self._columns = {name: Column(file, name, kind, 1024) for name, kind in self.kinds.items()}

@@ -1,18 +1,24 @@
-"""The workflows that copy and verify a finished store."""
+"""The workflows that copy, perturb and verify a finished store."""
 
 import itertools
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import unquote
 
-from hvdac.store.folder import damaged, file_problem, parse_header, read_header
+from hvdac.extraction.perturbed import Perturber
+from hvdac.store.folder import check_destination, damaged, file_problem, parse_header, read_header
 from hvdac.store.stage import copy_to_folder, header_bytes, upload
 from hvdac.store.stage_tracks import copy_track, track_headers
+from hvdac.store.store import Store
+from hvdac.store.summary import describe
 from hvdac.store.tracks import damaged_track, read_track_header, track_folders
 from hvdac.util.console import Progress, say
 from hvdac.util.errors import UserError
+from hvdac.util.locks import locked
 from hvdac.util.remote import Remote, is_url
 from hvdac.workflows.common import PathLike, workflow
+from hvdac.workflows.spreading import open_on_every_rank, write_shards
 
 
 def stage(store: PathLike, destination: PathLike) -> None:
@@ -53,6 +59,24 @@ def _as_place(place: PathLike) -> PathLike:
     if isinstance(place, str) and place.startswith("file://"):
         return Path(unquote(place.removeprefix("file://").removeprefix("localhost")))
     return place
+
+
+def perturb(store: PathLike, out: PathLike, copies: int, overwrite: bool = False) -> None:
+    """Writes a store that has each recording at several speeds, on any number of ranks."""
+    with workflow() as cluster, Store(store) as source, ExitStack() as lock:
+        source.require_audio()
+        if source.path.resolve() == Path(out).resolve():
+            raise UserError(f"{out} is the store itself. Give another --out.")
+        perturber, builds = Perturber(source, copies), []
+        if cluster.rank == 0:
+            check_destination(Path(out))
+            lock.enter_context(locked(Path(out)))
+            builds.append(perturber.plan_store(Path(out)))
+        for build in write_shards(cluster, builds, perturber.write_shard, overwrite):
+            build.finish()
+        with open_on_every_rank(cluster, Path(out)) as written:
+            if cluster.rank == 0:
+                say(describe(written))
 
 
 def verify(store: PathLike) -> None:

@@ -50,6 +50,9 @@ def test_stores_open_whole(version, capsys):
     np.testing.assert_allclose(Store("store").audio(1), spell("cad b", 1), atol=2**-15)
     assert Store("store").mel(1)[5].tolist() == expected["mel"]
     assert Store("codes").codes(1)[100].tolist() == expected["codes"]
+    cli(capsys, "features", "perturb", "store", "--copies", 2, "--out", "more")
+    assert Store("more").recording(3)._replace(loudness=0) == recording._replace(loudness=0)
+    assert np.array_equal(Store("more").audio(3), Store("store").audio(1))
 
 
 @pytest.mark.parametrize("version", VERSIONS[1:], ids=lambda path: path.name, indirect=True)

@@ -17,6 +17,7 @@ loss:
 optimizer:
   type: muon
   learning_rate: 1.0e-2
+  weight_decay: 0.3  # minutes of codes are soon learned by heart
   warmup: 20
   schedule: wsd
   cooldown: 0.5
