@@ -179,6 +179,7 @@ class Appending(StoreBuild):
         self._base, self._filled_groups = base, set(base.groups)
 
     def is_finished(self, overwrite: bool) -> bool:
+        self._check_kind()
         self._compare(self._base.header["request"], "a store", _MAY_CHANGE)
         self._check_files(self._base.header, thorough=False)
         return not (self.jobs or self._has_news())

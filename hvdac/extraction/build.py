@@ -71,13 +71,7 @@ class StoreBuild:
 
     def is_finished(self, overwrite: bool) -> bool:
         """Tells whether the folder holds this very store. Refuses any other, unless `overwrite`."""
-        present = header_if_whole(self.store)
-        if present and bool(present["codes"]) != bool(self.request["codes"]):
-            kind = "tokens" if present["codes"] else "audio"
-            raise UserError(
-                f"{self.store} is a store of {kind}, which this command never replaces. Choose "
-                "another --out."
-            )
+        self._check_kind()
         try:
             if (self.store / HEADER).exists():
                 header = read_header(self.store)
@@ -138,6 +132,16 @@ class StoreBuild:
         if header["index"] == _SPARE_INDEX:
             header = self._with_usual_index(header)
         self._clean_up(header)
+
+    def _check_kind(self) -> None:
+        """Refuses to touch a store that another command has made."""
+        if present := header_if_whole(self.store):
+            kind = kind_of(present.get("request", {}) | {"codes": present["codes"]})
+            if kind != kind_of(self.request):
+                raise UserError(
+                    f"{self.store} is a store of {kind}, which this command never replaces or "
+                    "adds to. Choose another --out."
+                )
 
     def _make_way(self) -> set[str]:
         """Returns the names of the files to keep.
@@ -280,7 +284,7 @@ class StoreBuild:
         ]
         if changes:
             cure = "Choose another --out, or add --overwrite to replace it."
-            if what == "a store" and not self.request["codes"] and not ignored:
+            if what == "a store" and kind_of(self.request) == "audio" and not ignored:
                 cure += " --append adds new files to it."
             raise UserError(
                 f"{self.store} holds {what} of other sources or settings: {'; '.join(changes)}. "
@@ -310,6 +314,10 @@ class StoreBuild:
         self._remove_files_but(header["files"])  # a shard that gave no recording is not listed
         with writing(self.store) as store:
             shutil.rmtree(store / UNFINISHED, ignore_errors=True)
+
+
+def kind_of(request: Mapping[str, Any]) -> str:
+    return "tokens" if request["codes"] else "perturbed audio" if "copies" in request else "audio"
 
 
 def first_free_shard(header: dict[str, Any]) -> int:

@@ -12,6 +12,7 @@ from hvdac.extraction.tracks import RangeJob, ranges_of, rows_of, sources_digest
 from hvdac.store.index import AUDIO_COLUMNS, COLUMNS
 from hvdac.store.store import Store
 from hvdac.store.writer import AudioWriter, new_hdf5
+from hvdac.util.errors import UserError
 from hvdac.util.files import fingerprint
 
 _SPREAD = 4000  # to each side, of `_NORMAL`. So small a change keeps a voice the same person's
@@ -23,6 +24,9 @@ class Perturber:
     """Writes so many `copies` of each recording of `source`, one of which is unchanged."""
 
     def __init__(self, source: Store, copies: int) -> None:
+        source.require_audio()
+        if "copies" in source.header.get("request", {}):
+            raise UserError(f"{source.path} is perturbed already. Give the store it was made from.")
         self._source, self._mel = source, (source.header["mel"] or {}).get("bands")
         steps = np.arange(copies) - copies // 2
         self._speeds: list[int] = (_NORMAL + steps * _SPREAD // (copies // 2)).tolist()
@@ -57,5 +61,6 @@ def _renamed(row: dict[str, Any], speed: int) -> dict[str, Any]:
     """Gives a changed copy an id and a path of its own, since its times are not the file's."""
     if speed == _NORMAL:
         return row
-    names = {key: f"{row[key]}*{speed / _NORMAL:g}" for key in ("id", "path")}
-    return row | names | dict.fromkeys(AUDIO_COLUMNS, 0)
+    names = {key: f"sp{speed / _NORMAL:g}-{row[key]}" for key in ("id", "path")}
+    offset = row["offset"] * _NORMAL / speed
+    return row | names | {"offset": offset} | dict.fromkeys(AUDIO_COLUMNS, 0)

@@ -64,9 +64,6 @@ def _as_place(place: PathLike) -> PathLike:
 def perturb(store: PathLike, out: PathLike, copies: int, overwrite: bool = False) -> None:
     """Writes a store that has each recording at several speeds, on any number of ranks."""
     with workflow() as cluster, Store(store) as source, ExitStack() as lock:
-        source.require_audio()
-        if source.path.resolve() == Path(out).resolve():
-            raise UserError(f"{out} is the store itself. Give another --out.")
         perturber, builds = Perturber(source, copies), []
         if cluster.rank == 0:
             check_destination(Path(out))

@@ -19,7 +19,8 @@ def test_each_copy_has_its_speed_and_the_labels(capsys):
     source = Store(make_store("one", "audio", channels="keep", mel=20))
     perturb(capsys, "one", "--copies", 5)
     more = Store("more")
-    assert [*more.column("id")] == [f"a.wav{x}" for x in ("*0.96", "*0.98", "", "*1.02", "*1.04")]
+    prefixes = "sp0.96-", "sp0.98-", "", "sp1.02-", "sp1.04-"
+    assert [*more.column("id")] == [f"{prefix}a.wav" for prefix in prefixes]
     assert np.array_equal(more.audio(2, mono=False), source.audio(0, mono=False))
     assert np.array_equal(more.mel(2), source.mel(0))
     for number, speed in enumerate([0.96, 0.98, 1, 1.02, 1.04]):
@@ -38,18 +39,24 @@ def test_a_slower_segment_is_not_taken_for_the_next_one(capsys):
             table.write(f"path,start,end\nlong.wav,{start},{end}\n")
         make_store(name, f"{name}.csv")
     perturb(capsys, "first")
-    assert len(Store("more")) == 8 and not overlap(Store("second"), Store("more"))
+    cli(capsys, "features", "perturb", "second", "--out", "others")
+    assert len(more := Store("more")) == 8
+    assert not overlap(Store("second"), more) and not overlap(Store("others"), more)
 
 
 def test_it_replaces_no_other_store_unasked(capsys, store, corpus, weights):
     perturb(capsys, store, "--copies", 2)
     digest = Store("more").header["digest"]
     assert "up to date" in perturb(capsys, store, "--copies", 2)
-    assert "copies was 2 and is now 8" in perturb(capsys, store, status=2)
-    assert "the store itself" in perturb(capsys, "more", "--overwrite", status=2)
+    refusal = perturb(capsys, store, status=2)
+    assert "copies was 2 and is now 8" in refusal and "--append" not in refusal
+    assert "perturbed already" in perturb(capsys, "more", "--overwrite", status=2)
+    for source in store, make_store("audio", corpus):
+        command = "features", "perturb", source, "--out", "audio", "--overwrite"
+        assert "never replaces" in cli(capsys, *command, status=2).err
     hvdac.tokenize(weights, store, "codes").close()
     assert "holds codes" in perturb(capsys, "codes", "--overwrite", status=2)
-    with pytest.raises(hvdac.UserError, match="copies was 2"):
+    with pytest.raises(hvdac.UserError, match="store of perturbed audio"):
         hvdac.extract(corpus, "more", sample_rate=16000, append=True)
     assert Store("more").header["digest"] == digest
     perturb(capsys, store, "--overwrite")
