@@ -20,7 +20,6 @@ from hvdac.torchkit.settings import default_settings
 from hvdac.workflows.common import workflow
 
 
-@torch.no_grad()
 def distance(args: argparse.Namespace, stages: int) -> float:
     request = Request(
         [args.store], Path("/nonexistent"), None, None, args.init, False, None, "latest"
@@ -34,7 +33,7 @@ def distance(args: argparse.Namespace, stages: int) -> float:
         with task.sparing(), default_settings(tf32=False), torch.no_grad():
             codes = codec.encode(torch.nn.functional.pad(batch.audio.to(task.device), (0, missing)))
             wanted = codec.decode(codes)
-        with autocast(task.device, torch.bfloat16):
+        with autocast(task.device, torch.bfloat16), torch.no_grad():
             found = codec.decode(codes).float()
         return float(mel_distance(found, wanted, codec.output_rate).mean())
 
