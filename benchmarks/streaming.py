@@ -70,7 +70,8 @@ def main() -> None:
             figures[f"{label} ms"] = 1000 * np.percentile(seconds, share)
         first, *_, last = map(np.median, np.array_split(seconds, 10))
         figures |= {"last tenth / first": last / first, "same codes": same.mean()}
-        print(json.dumps(figures | {"largest error": error.max()}))
+        figures |= {"frames within 1e-4": (error <= 1e-4).mean(), "largest error": error.max()}
+        print(json.dumps(figures))
     print(json.dumps({"MiB after the first turn": memory[0], "after the last": memory[-1]}))
 
 

@@ -39,6 +39,8 @@ def test_a_wheel_trains_with_no_mpi(corpus, tmp_path):
     train = ["train", "tiny", "--train", "store", "--out", "run", "--steps", 1]
     run(site / "bin/hvdac", *train, "--set", "compile=false", env=env)
     assert logged("run")[0]["loss"] > 0
+    run(site / "bin/hvdac", "report", "run", env=env)  # which needs the packaged page
+    assert "</html>" in Path("run/report.html").read_text()
 
 
 def test_an_installed_horovod_is_not_built_again(capsys):

@@ -64,6 +64,18 @@ def test_lists_and_padded_tensors_give_what_each_recording_gets_alone(codec):
             assert not row[:, audio.shape[-1] :].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_tensors_come_back_on_their_own_device():
+    codec, found = hvdac.load(saved_model(CAUSAL_SPECTRAL)), {}
+    audio = torch.tensor(clips_for(codec)[0])[None]
+    for device in ("cpu", "cuda"):
+        codes, frames = codec.encode_tensor(audio.to(device))
+        found[device] = codec.decode_tensor(codec.latents(codes), frames)
+        assert {one.device.type for one in (codes, frames, found[device])} == {device}
+    torch.testing.assert_close(found["cuda"].cpu(), found["cpu"], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("codec", ["dac", "stereo-vae", "stream", HUB[0]], indirect=True)
 def test_latents_get_gradients_and_the_codec_none(codec):
     codes = codec.encode_tensor(torch.tensor(clips_for(codec)[0])[None].repeat(2, 1, 1))[0]

@@ -95,7 +95,7 @@ def test_runs_side_by_side_and_a_saved_evaluation(store, capsys):
     stoi = json.loads(cli(capsys, *command).out)["models"]["b"]["stoi"]
     cli(capsys, "report", "b")
     text = Page("b/report.html").text
-    assert "opus:6" in text and f"{stoi:.3f}" in text
+    assert "opus:6" in text and f"{stoi:.3f}" in text and "decoder FLOP/s" in text
     assert text.index("tokens per second") < text.index("STOI") < text.index("efficiency")
 
     found = json.loads(cli(capsys, "compare", *names, "--json", "--out", "both.html").out)
