@@ -25,7 +25,7 @@ from hvdac.store.store import Store
 T = TypeVar("T")
 
 SHORT_SECONDS = 4  # a longer recording gains nothing from a batch
-_BATCH_SECONDS = {"cpu": 8, "cuda": 32}  # with the padding. On a CPU, more falls out of the cache
+_BATCH_SECONDS = {"cpu": 3, "cuda": 32}  # with the padding. On a CPU, more falls out of the cache
 _POOL_SECONDS = 120  # that are held to be sorted
 
 
@@ -124,7 +124,7 @@ def in_batches(
     """Returns each item's result: from `together` with others of about its length, or `alone`."""
     results, batches = dict[int, np.ndarray](), [list[int]()]
     for number in sorted(range(len(items)), key=seconds.__getitem__):
-        is_full = (len(batches[-1]) + 1) * seconds[number] > _BATCH_SECONDS.get(device.type, 8)
+        is_full = (len(batches[-1]) + 1) * seconds[number] > _BATCH_SECONDS.get(device.type, 3)
         if batches[-1] and (is_full or seconds[number] > SHORT_SECONDS):
             batches.append([])
         batches[-1].append(number)

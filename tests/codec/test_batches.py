@@ -104,15 +104,16 @@ def test_tensors_that_do_not_fit_are_refused(codec):
             call()
 
 
-def test_batches_stay_within_their_budget_and_long_recordings_go_alone():
-    seconds, seen = np.random.default_rng(0).uniform(0.1, 6, 200).tolist(), []
+@pytest.mark.parametrize(("device", "budget"), [("cpu", 3), ("cuda", 32)])
+def test_batches_stay_within_their_budget_and_long_recordings_go_alone(device, budget):
+    seconds, seen = np.random.default_rng(0).uniform(0.1, 6, 600).tolist(), []
 
     def together(batch):
         seen.append(batch)
         return batch
 
-    assert batching.in_batches(seconds, seconds, torch.device("cpu"), together, abs) == seconds
-    assert all(max(batch) <= 4 and len(batch) * max(batch) <= 8 for batch in seen)
+    assert batching.in_batches(seconds, seconds, torch.device(device), together, abs) == seconds
+    assert seen and all(max(batch) <= 4 and len(batch) * max(batch) <= budget for batch in seen)
     assert sum(len(x) * max(x) for x in seen) < 1.05 * sum(map(sum, seen))
 
 

@@ -31,8 +31,10 @@ def _sine_and_cosine(angle: Tensor) -> tuple[Tensor, Tensor]:
 @Kernel
 def _snake(x: Tensor, alpha: Tensor, inverse: Tensor) -> Tensor:
     angle = alpha * x  # fp32 [rows, channels]
-    sine = _sine_and_cosine(angle)[0] if torch.compiler.is_compiling() else angle.sin_()
-    return torch.addcmul(x, sine.square_(), inverse).to(x.dtype)
+    if torch.compiler.is_compiling():
+        return torch.addcmul(x, _sine_and_cosine(angle)[0].square_(), inverse).to(x.dtype)
+    # In place, since fresh pages cost more than this arithmetic.
+    return torch.addcmul(x, angle.sin_().square_(), inverse, out=angle).to(x.dtype)
 
 
 @Kernel
