@@ -20,6 +20,7 @@ from hvdac.formats.table import FORMATS, WRITTEN
 from hvdac.formats.weights import Format, Origin, Reloaded, Weights
 from hvdac.models.conv.codecs import ConvCodec
 from hvdac.models.interfaces import Codec
+from hvdac.models.spectral.codec import SpectralCodec
 from hvdac.util.errors import UserError
 from hvdac.util.files import checksum, move_files, staging_folder
 from hvdac.util.outputs import Outputs, check_apart
@@ -28,6 +29,7 @@ _ANY_MODEL = "Export it as a .safetensors file, which hvdac.load reads, or with 
 _FRAMES = 50
 _AGREEING = 0.9  # of the frames: at a tie, rounding may choose another code
 _TOLERANCE = 1e-3
+_GRIFFIN_LIM_TOLERANCE = 5e-2  # its iterations grow a rounding error to as much as 1%
 
 
 def export(
@@ -187,7 +189,8 @@ def _compare(codec: Codec, library: Reloaded) -> str:
     missing = wanted.shape[1] - decoded.shape[1]  # an odd stride may lose a few samples
     error = _error(decoded, wanted[:, : decoded.shape[1]]) if 0 <= missing < codec.hop_length else 1
     found += f"audio within {error:.0e}"
-    if not (codes_agree and error < _TOLERANCE):
+    iterates = isinstance(codec, SpectralCodec) and codec.config.griffin_lim
+    if not (codes_agree and error < (_GRIFFIN_LIM_TOLERANCE if iterates else _TOLERANCE)):
         raise UserError(
             f"Nothing was exported: loaded again, the model gave {found}. If its class is your "
             "own, that library cannot compute it. If not, please report this, with `pip list`."

@@ -20,7 +20,7 @@ from hvdac.models.hub_codec import HubCodec
 from hvdac.models.interfaces import Codec
 from hvdac.torchkit.layers import portable
 from hvdac.torchkit.past import Past
-from hvdac.torchkit.tracing import Traceable
+from hvdac.torchkit.tracing import Fourier, Traceable
 from hvdac.torchkit.weights import constant_weights
 from hvdac.util.errors import UserError, first_line
 from hvdac.util.varint import varint
@@ -36,7 +36,7 @@ class _Half(nn.Module):
 
     def __init__(self, codec: Codec, is_encoder: bool) -> None:
         super().__init__()
-        self.codec, self.is_encoder = codec, is_encoder
+        self.codec, self.is_encoder, self.fourier = codec, is_encoder, Fourier()
         self._encoder = encoder_of(codec) if is_encoder else None
         self._has_state = can_stream(self._encoder or codec)
         self._shapes: list[list[int]] = []  # of one row of each state, from the first call
@@ -89,19 +89,18 @@ def _traced(half: _Half, example: Tensor) -> bytes:
     )
     given, made = names if half.is_encoder else names[::-1]
     with portable(half), constant_weights(half), mock.patch(lookup, lambda graph, _: graph):
-        state = [torch.zeros_like(one) for one in half(example)[1:]]
-        before = [f"state{number}" for number in range(len(state))]
-        after = [f"next_{name}" for name in before]
-        axes |= {name: {0: "batch"} for name in before + after}
         try:
-            with Traceable():
+            with Traceable(half.fourier):
+                state = [torch.zeros_like(one) for one in half(example)[1:]]
+                before = [f"state{number}" for number in range(len(state))]
+                after = [f"next_{name}" for name in before]
                 torch.onnx.export(
                     half.eval(),
                     (example, *state),
                     file := io.BytesIO(),
                     input_names=[given, *before],
                     output_names=[made, *after],
-                    dynamic_axes=axes,
+                    dynamic_axes=axes | {name: {0: "batch"} for name in before + after},
                     opset_version=_OPSET,
                     dynamo=False,
                 )

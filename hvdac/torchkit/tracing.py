@@ -1,13 +1,12 @@
 """Rewrites the operations that torch's ONNX tracer lacks: FFTs, complex numbers and a few views."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 
@@ -44,27 +43,37 @@ class _Complex:
         return NotImplemented
 
 
-def _rfft(x: Tensor, n: int | None = None) -> _Complex:
-    """A product with a matrix, since onnxruntime's DFT is slow but for powers of two."""
-    cosines, sines = _forward_basis(int(x.shape[-1]), n or int(x.shape[-1]))
-    return _Complex(x @ cosines, x @ sines)
+class Fourier(nn.Module):
+    """FFTs as products with matrices, since onnxruntime's DFT is slow but for powers of two.
+
+    Each matrix becomes a buffer at its first use. A graph holds a buffer once, where it would hold
+    a constant again for every use.
+    """
+
+    def rfft(self, x: Tensor, n: int | None = None) -> _Complex:
+        length = int(x.shape[-1])
+        basis = self._basis(f"forward_{length}_{n}", lambda: _forward_basis(length, n or length))
+        return _Complex(*(x @ basis).chunk(2, -1))
+
+    def irfft(self, x: _Complex, n: int) -> Tensor:
+        basis = self._basis(f"inverse_{n}", lambda: _inverse_basis(n))
+        return torch.cat([x.real, x.imag], -1) @ basis
+
+    def _basis(self, name: str, make: Callable[[], np.ndarray]) -> Tensor:
+        if not hasattr(self, name):
+            self.register_buffer(name, torch.from_numpy(make().astype(np.float32)))
+        basis: Tensor = getattr(self, name)
+        return basis
 
 
-def _irfft(x: _Complex, n: int) -> Tensor:
-    cosines, sines = _inverse_basis(n)
-    return x.real @ cosines + x.imag @ sines
-
-
-@functools.lru_cache(4)  # a graph holds a tensor once, however often it is used
-def _forward_basis(length: int, size: int) -> list[Tensor]:
+def _forward_basis(length: int, size: int) -> np.ndarray:
     basis = np.fft.rfft(np.eye(length), size)
-    return [torch.from_numpy(part.astype(np.float32)) for part in (basis.real, basis.imag)]
+    return np.hstack([basis.real, basis.imag])  # [length, 2 * bins]
 
 
-@functools.lru_cache(4)
-def _inverse_basis(size: int) -> list[Tensor]:
+def _inverse_basis(size: int) -> np.ndarray:
     units = np.eye(size // 2 + 1)
-    return [torch.from_numpy(np.fft.irfft(x, size).astype(np.float32)) for x in (units, 1j * units)]
+    return np.fft.irfft(np.vstack([units, 1j * units]), size)  # [2 * bins, size]
 
 
 def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
@@ -79,8 +88,6 @@ def _unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
 
 
 _REWRITES: dict[Any, Callable[..., Any]] = {
-    torch.fft.rfft: _rfft,
-    torch.fft.irfft: _irfft,
     torch.complex: _Complex,
     Tensor.unfold: _unfold,
     Tensor.unflatten: _unflatten,
@@ -92,9 +99,13 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 class Traceable(TorchFunctionMode):
     """Within the block, those operations are computed by ones that ONNX has."""
 
+    def __init__(self, fourier: Fourier) -> None:
+        super().__init__()
+        self._rewrites = _REWRITES | {torch.fft.rfft: fourier.rfft, torch.fft.irfft: fourier.irfft}
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is Tensor.mul and isinstance(args[1], _Complex):
             return args[1].__rmul__(args[0])
-        return _REWRITES.get(function, function)(*args, **kwargs or {})
+        return self._rewrites.get(function, function)(*args, **kwargs or {})

@@ -84,6 +84,16 @@ def test_the_metadata_has_the_level_and_the_rates_and_only_an_export_is_replaced
     )
 
 
+def test_a_trained_codec_with_griffin_lim_exports_and_holds_its_fourier_matrices_once(store):
+    sizes = "model={width: 16, encoder_blocks: 1, decoder_blocks: 1}", "batch_size=2"
+    hvdac.train("tiny-spectral", train=store, out="run", steps=20, overrides=sizes, compile=False)
+    hvdac.export("run", "graphs", format="onnx")
+    assert Path("graphs/decoder.onnx").stat().st_size < 4e6  # each of two takes 1 MB
+    codes = (codec := hvdac.load("run")).encode(speech(1), 16000).codes
+    [audio] = onnxruntime.InferenceSession("graphs/decoder.onnx").run(None, {"codes": codes[None]})
+    assert np.linalg.norm(audio[0, 0] - codec.decode(codes)) < 0.05 * np.linalg.norm(audio)
+
+
 @pytest.mark.parametrize("name", ["FixedLength", "Sorted"])
 def test_a_graph_that_computes_something_else_is_not_kept(name):
     with pytest.raises(hvdac.UserError, match="Nothing was exported"):
