@@ -59,7 +59,7 @@ def main(folder):
     Path("tracks.json").write_text(json.dumps({"runs": expected, "peaks": peaks(1).tolist()}))
     shutil.rmtree("in")
     with tarfile.open(folder / "tracks.tar.xz", "w:xz") as archive:
-        for path in sorted(Path().iterdir()):
+        for path in sorted({*Path().iterdir()} - {*Path().glob("job-*.log")}):
             archive.add(path)
 
 

@@ -27,6 +27,7 @@ _FILTER_HOPS = 4  # the length of a hop with its tail
 _NOISE_HOPS = 256  # after which the noise repeats
 _LARGEST_LOG_GAIN = 3
 _SHARPNESS = 6  # which keeps the mean of the predicted pitches at their mode
+_NEAR_THE_MODE = 0.09  # octaves
 _TARGET_SPREAD = 0.04  # octaves
 
 
@@ -90,6 +91,9 @@ class SourceFilterDecoder(nn.Module):
         """Returns band-limited pulses [batch, hops, hop] of unit power, with no constant part."""
         # The phase adds up every error in the pitch, so that is averaged in float64.
         weights = (_SHARPNESS * logits).softmax(2).double()
+        if not self.training:  # a mean of two distant modes magnifies rounding, and parts streams
+            mode = self.pitches[logits.argmax(2, keepdim=True)]
+            weights = weights * ((self.pitches - mode).abs() < _NEAR_THE_MODE)
         octaves = (weights * self.pitches).sum(2, keepdim=True) / weights.sum(2, keepdim=True)
         exact = 2**octaves * (pitch.LOWEST / self.rate)  # in cycles for each sample
         frequency, gate = exact.float(), ((voicing + 3) / 2).clamp(0, 1)
