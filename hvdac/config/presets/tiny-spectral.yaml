@@ -1,4 +1,4 @@
-# The small codec that sounds best after minutes on a CPU: 16 kHz at 1.6 kbit/s.
+# A small codec that learns speech in a few minutes on a CPU: 16 kHz at 1.6 kbit/s.
 task: codec
 batch_size: 16
 steps: 4000

@@ -1,4 +1,7 @@
 # A codec that streams, and learns speech in minutes on a CPU: 16 kHz at 2 kbit/s, 40 ms of latency.
+# The design comes from runs of 300 steps with one seed. A pitch that is classified beat one that is
+# regressed, by about 0.2 PESQ. Training on the predicted pitch, noise with flat short spectra, the
+# `perceptual` loss and blocks at each hop each added a little. A teacher or a GAN is untried.
 task: codec
 batch_size: 16
 steps: 6000
