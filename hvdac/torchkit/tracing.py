@@ -101,7 +101,8 @@ class Traceable(TorchFunctionMode):
 
     def __init__(self, fourier: Fourier) -> None:
         super().__init__()
-        self._rewrites = _REWRITES | {torch.fft.rfft: fourier.rfft, torch.fft.irfft: fourier.irfft}
+        self._rewrites = _REWRITES.copy()
+        self._rewrites.update({torch.fft.rfft: fourier.rfft, torch.fft.irfft: fourier.irfft})
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
