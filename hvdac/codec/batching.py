@@ -122,16 +122,22 @@ def in_batches(
     alone: Callable[[T], np.ndarray],
 ) -> list[np.ndarray]:
     """Returns each item's result: from `together` with others of about its length, or `alone`."""
-    results, batches = dict[int, np.ndarray](), [list[int]()]
-    for number in sorted(range(len(items)), key=seconds.__getitem__):
-        is_full = (len(batches[-1]) + 1) * seconds[number] > _BATCH_SECONDS.get(device.type, 3)
-        if batches[-1] and (is_full or seconds[number] > SHORT_SECONDS):
-            batches.append([])
-        batches[-1].append(number)
-    for batch in filter(None, batches):
+    results = dict[int, np.ndarray]()
+    for batch in batches_of(seconds, device):
         own = [items[number] for number in batch]
         results |= dict(zip(batch, together(own) if own[1:] else [alone(*own)], strict=True))
     return [results[number] for number in range(len(items))]
+
+
+def batches_of(seconds: Sequence[float], device: torch.device) -> list[list[int]]:
+    """Divides recordings of these lengths into batches of their places. A long one is alone."""
+    batches, budget = list[list[int]](), _BATCH_SECONDS.get(device.type, _BATCH_SECONDS["cpu"])
+    for number in sorted(range(len(seconds)), key=seconds.__getitem__):
+        own = seconds[number]
+        if not batches or own > SHORT_SECONDS or (len(batches[-1]) + 1) * own > budget:
+            batches.append([])
+        batches[-1].append(number)
+    return batches
 
 
 def pools(items: Iterable[T], seconds: Callable[[T], float]) -> Iterator[list[T]]:

@@ -12,7 +12,7 @@ from hvdac.audio.loudness import loudness
 from hvdac.audio.signals import as_mono
 from hvdac.cluster.protocol import Cluster
 from hvdac.codec.arrays import check_scale
-from hvdac.codec.batching import SHORT_SECONDS, pools
+from hvdac.codec.batching import SHORT_SECONDS, batches_of
 from hvdac.codec.levels import StoredInput, gain_to
 from hvdac.codec.systems import Coded, Decoded, Piece, System
 from hvdac.codec.usage import bits_per_frame, count_codes, entropy
@@ -41,7 +41,10 @@ def evaluate_system(
     as_the_paper: bool,
 ) -> tuple[dict[str, Any], list[Row]]:
     """Returns the summary, and a row for each recording and each of the system's settings."""
-    sizes, own = system.codebook_sizes, recordings[cluster.rank :: cluster.size]
+    sizes, seconds = system.codebook_sizes, store.lengths[[*recordings]] / store.sample_rate
+    # Ranks share out whole batches, so that not even the rounding depends on how many there are.
+    batches = sorted(batches_of(seconds.tolist(), system.device), key=min)
+    own = [[recordings[place] for place in one] for one in batches[cluster.rank :: cluster.size]]
     counts = np.zeros((len(store.groups), len(sizes), max(sizes, default=0)))
     rows: list[Row] = []
     tokens: list[tuple[int, TokenPiece]] = []
@@ -55,7 +58,7 @@ def evaluate_system(
             found = token_scorer.piece(coded.codes, coded.frame_rate, real, *place)
             tokens.append((piece.recording, found))
 
-    with Progress("recordings", len(own), shown=cluster.rank == 0) as bar:
+    with Progress("recordings", sum(map(len, own)), shown=cluster.rank == 0) as bar:
         for done, (recording, coded) in enumerate(_coded(system, store, own, as_the_paper), 1):
             rows += _score_recording(system, store, recording, coded, scorer, keep_codes)
             bar.update(done)
@@ -145,12 +148,12 @@ class _Recording:
 
 
 def _coded(
-    system: System, store: Store, numbers: Sequence[int], as_the_paper: bool
+    system: System, store: Store, batches: Iterable[Sequence[int]], as_the_paper: bool
 ) -> Iterator[tuple[_Recording, Iterable[tuple[Piece, Coded]]]]:
     """Yields each recording with its pieces and their results. Short ones are coded together."""
     rate, seconds = store.sample_rate, store.lengths / store.sample_rate
-    for pool in pools(numbers, seconds.__getitem__):
-        recordings = [_Recording(system, store, number, as_the_paper) for number in pool]
+    for batch in batches:
+        recordings = [_Recording(system, store, number, as_the_paper) for number in batch]
         short = {x: x.piece(*x.spans[0]) for x in recordings if seconds[x.number] <= SHORT_SECONDS}
         results = dict(zip(short, system.code_clips([*short.values()], rate), strict=True))
         for one in recordings:

@@ -10,12 +10,13 @@ from typing import NamedTuple, Protocol
 import av
 import numpy as np
 import soundfile
+import torch
 
 from hvdac.audio.decode import checked_blocks, opened, resampled
 from hvdac.audio.signals import MonoRule, as_mono, resample, with_length
 from hvdac.audio.spool import Spool
 from hvdac.codec.batching import decode_clips, encode_clips
-from hvdac.codec.inference import as_original, at_bitrates
+from hvdac.codec.inference import as_original, at_bitrates, device_of
 from hvdac.codec.trained import TrainedCodec, full_precision
 from hvdac.codec.usage import bits_per_frame
 from hvdac.formats.original import encoder_of
@@ -55,6 +56,7 @@ class System(Protocol):
     settings: Sequence[int | None]
     codebook_sizes: Sequence[int]
     codebook_strides: Sequence[int]
+    device: torch.device  # which sizes its batches
 
     def code(self, piece: Piece, rate: int) -> Coded:
         """Returns audio of the piece's own rate and length."""
@@ -67,7 +69,7 @@ class Neural:
     """A trained codec. Audio is resampled to its rate and back, if that is not the store's."""
 
     def __init__(self, codec: TrainedCodec, codebooks: Sequence[int | None]) -> None:
-        self._codec, self.settings = codec, codebooks
+        self._codec, self.settings, self.device = codec, codebooks, device_of(codec.module)
         self.loudness, self.channels, self.mono = codec.loudness, codec.channels, codec.mono
         self.codebook_sizes: Sequence[int] = codec.codebook_sizes
         self.codebook_strides: Sequence[int] = codec.codebook_strides
@@ -112,6 +114,7 @@ class _Baseline:
     settings: Sequence[int | None] = (None,)
     codebook_sizes: Sequence[int] = ()
     codebook_strides: Sequence[int] = ()
+    device = torch.device("cpu")
 
     def code(self, piece: Piece, rate: int) -> Coded:
         raise NotImplementedError

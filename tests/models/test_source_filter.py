@@ -97,7 +97,7 @@ def test_a_subclass_is_neither_chunked_nor_streamed():
         def decode(self, codes):
             return torch.nn.functional.avg_pool1d(super().decode(codes), 9, 1, 4)
 
-    module = Smoothed(hvdac.load(saved_model(CAUSAL_SPECTRAL)).module.config)
+    module = Smoothed(hvdac.load(saved_model(CAUSAL_SPECTRAL)).module.config).eval()
     codec, codes = hvdac.TrainedCodec(module, -16), torch.randint(16, (1, 3, 500))
     np.testing.assert_allclose(codec.decode(codes[0].T), module.decode(codes)[0, 0], atol=1e-6)
     with pytest.raises(hvdac.UserError, match="Smoothed has layers or methods of its own"):

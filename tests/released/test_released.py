@@ -22,7 +22,8 @@ def broken(released, today, path=()):
     if not (isinstance(released, dict) and isinstance(today, dict)):
         takes_more = str(path[-1]).startswith("argument") and today == -1
         # `auto` draws by recording too, but for lopsided groups: see test_rules.py.
-        today = "recording" if (path[-2:], today) == (("data", "by"), "auto") else today
+        if (path[-2:], released, today) == (("data", "by"), "recording", "auto"):
+            return []
         needs_fewer = path[-1] == "required" and (
             set(today.split()) <= set(released.split())
             if isinstance(today, str)

@@ -41,6 +41,7 @@ WRITERS = {
     "extract": ("features extract audio --sample-rate 16000 --overwrite --out", "", "store.json"),
     "append": ("features extract audio --sample-rate 16000 --append --out", "", "shard-00000.h5"),
     "tokenize": ("features tokenize run store --overwrite --out", "", "index.h5"),
+    "perturb": ("features perturb store --copies 2 --overwrite --out", "", "index.h5"),
     "stage": ("features stage store", "", "store.json"),
     "train": (f"train {TOY} --train store --steps 1 --out", "", "progress.json"),
     "export": ("export run --out", ".pth", ""),
@@ -114,7 +115,11 @@ def test_a_writer_replaces_only_its_own_output(writer, work, capsys, monkeypatch
     write("audio/0.wav", voice(0.7))
     if writer == "tokenize":
         command.insert(2, "--keep-level")
+    if writer == "perturb":
+        make_store("other", "audio")
+        command[2] = "other"
     old, writes, sync = identities(own), [], files._sync
+    count = 2 if writer == "perturb" else 1  # recordings
 
     def failing(path):
         if path.is_file() and (name := path.name) not in writes:
@@ -125,7 +130,7 @@ def test_a_writer_replaces_only_its_own_output(writer, work, capsys, monkeypatch
     monkeypatch.setattr(files, "_sync", failing)
     monkeypatch.setattr(sys, "argv", ["hvdac", *command, own])
     while main.run():
-        assert old.items() <= identities(own).items() or is_a_new_store(own, old), writes
+        assert old.items() <= identities(own).items() or is_new(own, old, count), writes
         assert "Cannot write" in capsys.readouterr().err
     assert writes and identities(own) != old
 
@@ -134,9 +139,9 @@ def identities(name):
     return {path: (path.stat().st_ino, data) for path, data in contents(name).items()}
 
 
-def is_a_new_store(name, old):
+def is_new(name, old, count):
     header = Path(name, "store.json")
-    return header.read_bytes() != old[header][1] and len(hvdac.Store(name)) == 1
+    return header.read_bytes() != old[header][1] and len(hvdac.Store(name)) == count
 
 
 @pytest.mark.parametrize("has_header", [True, False])
