@@ -24,7 +24,7 @@ from hvdac.store.store import Store
 
 T = TypeVar("T")
 
-SHORT_SECONDS = 4  # a longer recording gains nothing from a batch
+SHORT_SECONDS = 4  # a longer recording gains nothing from a batch, on any device
 _BATCH_SECONDS = {"cpu": 3, "cuda": 32}  # with the padding. On a CPU, more falls out of the cache
 _POOL_SECONDS = 120  # that are held to be sorted
 

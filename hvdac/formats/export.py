@@ -37,7 +37,7 @@ def export(
     out: Path,
     name: str | None,
     outputs: Outputs,
-    card: Callable[[Format], str] | None = None,
+    card: Callable[[Format, Path], str] | None = None,
 ) -> tuple[str, str]:
     """Writes a codec in the named format, or in the one that suits it and `out`.
 
@@ -62,7 +62,7 @@ def export(
         assert kind.write
         kind.write(weights if kind.files else for_folder(weights, out.parent), temporary)
         if card and kind.files and (not (out / CARD).exists() or _is_noted(out / CARD)):
-            (temporary / CARD).write_text(card(kind), encoding="utf-8")
+            (temporary / CARD).write_text(card(kind, temporary), encoding="utf-8")
         if kind.reload:
             return name, _compare(codec, kind.reload(temporary, weights))
         assert kind.read

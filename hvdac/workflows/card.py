@@ -13,13 +13,16 @@ from hvdac.report import tables
 from hvdac.report.costs import fact_rows
 
 
-def model_card(weights: Weights, source: str, kind: Format) -> str:
-    """Returns Markdown on the weights that `source` names, exported in a format."""
+def model_card(weights: Weights, source: str, kind: Format, folder: Path) -> str:
+    """Returns Markdown on the weights that `source` names, exported in a format to a folder."""
     codec = codec_of(weights, "cpu")
     level = "any level" if codec.loudness is None else f"{codec.loudness:g} LUFS"
+    use = f"It takes audio at {level}."
+    if [file.name for file in folder.glob("*.onnx")] == ["decoder.onnx"]:
+        use = "Only its decoder is here. The codes come from the encoder of its origin, below."
     sections = [
         "---\ntags: [audio, codec, hvdac]\n---",
-        f"# A neural audio codec\n\nExported by hvdac {__version__}. It takes audio at {level}.",
+        f"# A neural audio codec\n\nExported by hvdac {__version__}. {use}",
         _table([["", ""], *fact_rows(facts_of(codec))]),
         f"## Scores\n\n{_scores(weights, Path(source))}",
         f"## Origin\n\n{_origin(weights)}",

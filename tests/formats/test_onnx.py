@@ -69,6 +69,8 @@ def test_every_family_gives_one_pass_at_any_batch_and_length_and_in_ragged_chunk
     new_decoder("encodec", "for-encodec", 24000)
     hvdac.export("for-encodec", "dac", format="onnx")
     assert [path.name for path in Path("dac").glob("*.onnx")] == ["decoder.onnx"]
+    cards = [Path(name, "README.md").read_text() for name in ("dac", "new")]
+    assert ["Only its decoder" in card for card in cards] == [True, False]
 
 
 def test_the_metadata_has_the_level_and_the_rates_and_only_an_export_is_replaced(weights, capsys):
