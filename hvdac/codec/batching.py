@@ -130,7 +130,7 @@ def in_batches(
 
 
 def batches_of(seconds: Sequence[float], device: torch.device) -> list[list[int]]:
-    """Divides recordings of these lengths into batches of their places. A long one is alone."""
+    """Returns batches of indices into `seconds`, of like lengths. A long recording is alone."""
     batches, budget = list[list[int]](), _BATCH_SECONDS.get(device.type, _BATCH_SECONDS["cpu"])
     for number in sorted(range(len(seconds)), key=seconds.__getitem__):
         own = seconds[number]

@@ -150,20 +150,17 @@ class _Recording:
 def _coded(
     system: System, store: Store, batches: Iterable[Sequence[int]], as_the_paper: bool
 ) -> Iterator[tuple[_Recording, Iterable[tuple[Piece, Coded]]]]:
-    """Yields each recording with its pieces and their results. Short ones are coded together."""
+    """Yields each recording with its pieces and their results. A long one is a batch by itself."""
     rate, seconds = store.sample_rate, store.lengths / store.sample_rate
     for batch in batches:
         recordings = [_Recording(system, store, number, as_the_paper) for number in batch]
-        short = {x: x.piece(*x.spans[0]) for x in recordings if seconds[x.number] <= SHORT_SECONDS}
-        results = dict(zip(short, system.code_clips([*short.values()], rate), strict=True))
-        for one in recordings:
-            if one in short:
-                yield one, [(short[one], results[one])]
-            else:
-                yield (
-                    one,
-                    ((x, system.code(x, rate)) for x in itertools.starmap(one.piece, one.spans)),
-                )
+        if seconds[batch[0]] > SHORT_SECONDS:
+            [one] = recordings
+            yield one, ((x, system.code(x, rate)) for x in itertools.starmap(one.piece, one.spans))
+            continue
+        clips = [one.piece(*one.spans[0]) for one in recordings]
+        for one, clip, coded in zip(recordings, clips, system.code_clips(clips, rate), strict=True):
+            yield one, [(clip, coded)]
 
 
 def _score_recording(

@@ -98,7 +98,7 @@ class StoredInput:
         if target is None:
             return 1.0
         store, number = self._store, self._number
-        measured = float(self._own("loudness"))  # of the mean of its channels
+        measured = float(self._cell("loudness"))  # of the mean of its channels
         if self._channels == 2:
             measured = _stereo_loudness(store.power(number, mono=False), store.sample_rate)
         elif self._channel is not None:
@@ -118,10 +118,10 @@ class StoredInput:
                 new = AsStored(blocks, store.sample_rate, rate, self._channels, file)
                 blocks, length = new.blocks(), new.length
                 gain = gain_to(target, new.loudness, new.peak)
-            name = f"{self._own('id')} in {store.path}"
+            name = f"{self._cell('id')} in {store.path}"
             levelled = (check_scale(block * np.float32(gain), name) for block in blocks)
             yield Computed(levelled, length, gain, self._channel)
 
-    def _own(self, column: str) -> Any:
+    def _cell(self, column: str) -> Any:
         """Reads one cell of the index. A whole row would take a tenth of a short clip's time."""
         return self._store.column(column, slice(self._number, self._number + 1))[0]

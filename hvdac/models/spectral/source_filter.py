@@ -91,7 +91,8 @@ class SourceFilterDecoder(nn.Module):
         """Returns band-limited pulses [batch, hops, hop] of unit power, with no constant part."""
         # The phase adds up every error in the pitch, so that is averaged in float64.
         weights = (_SHARPNESS * logits).softmax(2).double()
-        if not self.training:  # a mean of two distant modes magnifies rounding, and parts streams
+        if not self.training:
+            # A mean of two distant modes magnifies rounding, so streams would differ from one pass.
             mode = self.pitches[logits.argmax(2, keepdim=True)]
             weights = weights * ((self.pitches - mode).abs() < _NEAR_THE_MODE)
         octaves = (weights * self.pitches).sum(2, keepdim=True) / weights.sum(2, keepdim=True)
